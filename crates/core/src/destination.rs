@@ -1,0 +1,76 @@
+//! The contract between a lane and the place that it delivers to.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+
+use crate::Envelope;
+
+/// Where a queue's messages go.
+///
+/// The relay keeps order, rate, concurrency and the timeout, so a destination only sends and says
+/// what happened. The relay drops the future when the timeout passes or its lease runs out, and
+/// the work must stop with it. The future is first polled on the lane's own task: it must not block.
+#[async_trait]
+pub trait Destination: Send + Sync + 'static {
+    /// Sends a batch, and answers for each message in the same order.
+    ///
+    /// A batch is never empty and never holds two messages of one ordering key.
+    async fn send(&self, batch: &[Delivery]) -> Vec<Outcome>;
+
+    /// The most messages that one call of [`send`](Self::send) takes.
+    fn max_batch(&self) -> usize {
+        1
+    }
+}
+
+/// Finds out what became of an attempt whose outcome is unknown.
+#[async_trait]
+pub trait Reconciler: Send + Sync + 'static {
+    /// Asks the receiver about one message. `None` leaves it unknown, to be asked about again.
+    async fn reconcile(&self, delivery: &Delivery) -> Option<Resolution>;
+}
+
+/// One attempt to deliver one message.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    /// The message. Its `attempts` counts those before this one.
+    pub envelope: Envelope,
+    /// The name of the queue.
+    pub queue: Arc<str>,
+    /// Rises in each key's delivery order.
+    pub sequence: i64,
+    /// The receiver cannot dedupe (`on_unknown = "hold"`). The destination must not send twice by
+    /// itself, and answers [`Outcome::Unknown`] whenever the message may have taken effect.
+    pub hold: bool,
+}
+
+/// What became of one attempt. Reasons are stored for operators, and never logged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The receiver has the message.
+    Delivered,
+    /// The message did not take effect, and may be tried again.
+    Failed(String),
+    /// As `Failed`, and the receiver asked for quiet: the message and its queue both wait.
+    Throttled(String, Duration),
+    /// No retry can help: the message is dead at once.
+    Rejected(String),
+    /// The message may or may not have taken effect.
+    Unknown(String),
+    /// Try again after this long, and give the attempt back.
+    Snoozed(Duration),
+    /// The message is not wanted.
+    Discarded(String),
+}
+
+/// How an operator or a [`Reconciler`] settles an unknown outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolution {
+    /// It took effect.
+    Delivered,
+    /// It did not take effect: send it again.
+    Retry,
+    /// Give up on it.
+    Dead,
+}

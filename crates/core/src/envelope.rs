@@ -1,0 +1,69 @@
+//! A message as it is stored and delivered.
+
+use std::{borrow::Cow, collections::BTreeMap, fmt};
+
+use base64::{display::Base64Display, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde::{Serialize, Serializer};
+
+/// The content type of a text or JSON payload that names none.
+pub const JSON: &str = "application/json";
+
+/// A message with everything that travels with it.
+///
+/// Serializing it gives the canonical JSON, so the order of the fields is part of the format.
+#[derive(Clone, PartialEq, Eq, Serialize)]
+pub struct Envelope {
+    /// The same on every delivery of this message.
+    pub id: String,
+    /// What queues subscribe to.
+    pub topic: String,
+    /// The bytes that were enqueued, never altered.
+    #[serde(serialize_with = "base64")]
+    pub payload: Bytes,
+    /// The version of the payload's format, from 1.
+    pub payload_version: u16,
+    /// Delivered with the message.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
+    /// Messages that share one go one at a time, in order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ordering_key: Option<String>,
+    /// Enqueueing it again adds nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idempotency_key: Option<String>,
+    /// The attempts made before the present one.
+    pub attempts: u32,
+    /// The message is not delivered before this time.
+    #[serde(serialize_with = "microseconds")]
+    pub available_at: Timestamp,
+    /// When the message was enqueued.
+    #[serde(serialize_with = "microseconds")]
+    pub created_at: Timestamp,
+    /// The payload's media type.
+    pub content_type: Cow<'static, str>,
+}
+
+impl Envelope {
+    /// Appends the canonical JSON to `out`. Equal envelopes give equal bytes.
+    pub fn write_json(&self, out: &mut Vec<u8>) {
+        serde_json::to_writer(out, self).expect("strings and numbers always serialize");
+    }
+}
+
+// By hand, so that no log line can hold a payload or metadata.
+impl fmt::Debug for Envelope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Envelope");
+        fields.field("id", &self.id).field("topic", &self.topic).finish_non_exhaustive()
+    }
+}
+
+fn base64<S: Serializer>(payload: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&Base64Display::new(payload, &BASE64_STANDARD))
+}
+
+fn microseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{time:.6}"))
+}

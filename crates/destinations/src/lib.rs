@@ -1,0 +1,1 @@
+//! The places that Sendoff delivers to.

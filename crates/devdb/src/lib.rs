@@ -1,0 +1,1 @@
+//! A private PostgreSQL server for development, tests and benchmarks.

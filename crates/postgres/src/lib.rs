@@ -1,0 +1,1 @@
+//! Sendoff's schema, store and operations on PostgreSQL.

@@ -1,0 +1,1 @@
+//! Sendoff's relay: drives the sorter and the lanes on Tokio.

@@ -1,0 +1,1 @@
+//! A transactional outbox and push dispatcher on PostgreSQL.
