@@ -1,0 +1,35 @@
+//! One server for a whole test binary, and a database for each test.
+//!
+//! ```
+//! use sendoff_devdb::testing::fresh_database;
+//!
+//! assert_ne!(fresh_database(), fresh_database());
+//! ```
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::{Error, Server};
+
+/// This process's temporary server, started on first use. It goes when the process ends.
+///
+/// # Panics
+///
+/// If the server cannot start.
+pub fn shared() -> &'static Server {
+    static SERVER: LazyLock<Result<Server, Error>> = LazyLock::new(|| {
+        Server::temporary().setting("fsync", "off").setting("max_connections", 300).start()
+    });
+    SERVER.as_ref().unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The URL of a new, empty database on the [`shared`] server.
+///
+/// # Panics
+///
+/// If the database cannot be created.
+pub fn fresh_database() -> String {
+    static CREATED: AtomicU32 = AtomicU32::new(0);
+    let name = format!("test_{}", CREATED.fetch_add(1, Ordering::Relaxed));
+    shared().create_database(&name).unwrap_or_else(|error| panic!("{error}"))
+}
