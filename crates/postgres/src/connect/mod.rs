@@ -1,0 +1,150 @@
+//! Connects to PostgreSQL with the strings, variables and TLS modes that psql takes.
+
+mod endpoint;
+mod error;
+mod parameters;
+mod tls;
+mod verifier;
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fmt};
+
+use tokio_postgres::config::{LoadBalanceHosts, SslMode};
+use tokio_postgres::tls::MakeTlsConnect;
+use tokio_postgres::{Client, Config, Socket};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use endpoint::Endpoint;
+pub use error::ConnectError;
+use parameters::Parameters;
+use tls::{Mode, Tls};
+
+/// The half of a connection that does the I/O. Await or poll it, or its [`Client`] makes no progress.
+pub type Connection =
+    tokio_postgres::Connection<Socket, <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream>;
+
+/// A database and how to reach it. It prints as `host:port/dbname`, never with the password.
+///
+/// ```
+/// let target = sendoff_postgres::Target::parse("postgres://app:secret@db.internal:6432/shop?sslmode=require")?;
+/// assert_eq!(target.to_string(), "db.internal:6432/shop");
+/// # Ok::<(), sendoff_postgres::ConnectError>(())
+/// ```
+#[derive(Clone)]
+pub struct Target {
+    endpoints: Vec<Endpoint>,
+    /// What the endpoints share.
+    config: Arc<Config>,
+    tls: Tls,
+}
+
+impl Target {
+    /// Reads a URL or a `key=value` string. The `PG*` environment variables give what it leaves out.
+    pub fn parse(text: &str) -> Result<Self, ConnectError> {
+        Self::parse_with_env(text, |name| env::var(name).ok())
+    }
+
+    /// Like [`parse`](Self::parse), with `env` in place of this process's environment.
+    pub fn parse_with_env(
+        text: &str,
+        env: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, ConnectError> {
+        let parameters = Parameters::read(text, &env)?;
+        Ok(Self {
+            endpoints: Endpoint::list(&parameters)?,
+            config: Arc::new(parameters.driver_config()?),
+            tls: Tls::new(&parameters, env("HOME"))?,
+        })
+    }
+
+    /// Opens a connection to the first host that is up, and shows it as `application_name` in
+    /// `pg_stat_activity`. Each host has `connect_timeout`, 5 s by default, to get through TLS and login.
+    pub async fn connect(
+        &self,
+        application_name: &str,
+    ) -> Result<(Client, Connection), ConnectError> {
+        let mut endpoints: Vec<_> = self.endpoints.iter().collect();
+        if self.config.get_load_balance_hosts() == LoadBalanceHosts::Random {
+            fastrand::shuffle(&mut endpoints);
+        }
+        let mut causes = Vec::new();
+        for endpoint in endpoints {
+            let limit = self.config.get_connect_timeout().copied().unwrap_or(Duration::MAX);
+            let cause = match tokio::time::timeout(
+                limit,
+                self.connect_to(endpoint, application_name),
+            )
+            .await
+            {
+                Ok(Err(ConnectError::Unreachable { cause, .. })) => cause,
+                Ok(answer) => return answer,
+                Err(_) => format!("no answer within {} s (connect_timeout)", limit.as_secs()),
+            };
+            causes.push(if self.endpoints.len() > 1 {
+                format!("{endpoint}: {cause}")
+            } else {
+                cause
+            });
+        }
+        Err(ConnectError::Unreachable { target: self.to_string(), cause: causes.join("; ") })
+    }
+
+    async fn connect_to(
+        &self,
+        endpoint: &Endpoint,
+        name: &str,
+    ) -> Result<(Client, Connection), ConnectError> {
+        let mut config = endpoint.apply_to(&self.config);
+        config.application_name(name);
+        let tls = if endpoint.is_unix_socket() { Tls::default() } else { self.tls.clone() };
+        let (first, second) = match tls.mode {
+            Mode::Disable => (SslMode::Disable, None),
+            Mode::Allow => (SslMode::Disable, Some(SslMode::Require)),
+            Mode::Prefer => (SslMode::Prefer, Some(SslMode::Disable)),
+            Mode::Require | Mode::VerifyCa | Mode::VerifyFull => (SslMode::Require, None),
+        };
+        let connector = tls.connector().await?;
+        let mut attempt = async |mode| {
+            let result = config.ssl_mode(mode).connect(connector.clone()).await;
+            result.map_err(|error| ConnectError::explain(self.to_string(), &error))
+        };
+        match (attempt(first).await, second) {
+            (Err(error), Some(second)) if error.may_depend_on_tls() => attempt(second)
+                .await
+                .map_err(|later| if later.may_depend_on_tls() { error } else { later }),
+            (result, _) => result,
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = ConnectError;
+
+    fn from_str(text: &str) -> Result<Self, ConnectError> {
+        Self::parse(text)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let endpoints: Vec<_> = self.endpoints.iter().map(Endpoint::to_string).collect();
+        f.write_str(&endpoints.join(","))?;
+        match self.config.get_dbname().or(self.config.get_user()) {
+            Some(database) => write!(f, "/{}", printable(database)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Target({self})")
+    }
+}
+
+/// Keeps a name or a server's words from steering a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

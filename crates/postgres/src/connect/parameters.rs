@@ -1,0 +1,219 @@
+//! Reads a connection string into its parameters. Errors quote no value: it may be part of a password.
+
+use std::collections::BTreeMap;
+
+use percent_encoding::percent_decode_str;
+use tokio_postgres::Config;
+
+use super::ConnectError;
+
+const SECONDS: &str = "a whole number of seconds";
+
+/// The parameters that the driver reads, and what each may be.
+const FOR_DRIVER: &[(&str, &str)] = &[
+    ("user", "text"),
+    ("password", "text"),
+    ("dbname", "text"),
+    ("options", "text"),
+    ("connect_timeout", SECONDS),
+    ("keepalives", "0 or 1"),
+    ("keepalives_idle", SECONDS),
+    ("keepalives_interval", SECONDS),
+    ("keepalives_count", "a whole number"),
+    ("tcp_user_timeout", "a whole number of milliseconds"),
+    ("target_session_attrs", "any, read-write or read-only"),
+    ("load_balance_hosts", "disable or random"),
+    ("channel_binding", "disable, prefer or require"),
+    ("sslnegotiation", "postgres or direct"),
+];
+const FOR_US: &[&str] =
+    &["host", "hostaddr", "port", "sslmode", "sslrootcert", "sslcert", "sslkey", "gssencmode"];
+const IGNORED: &[&str] =
+    &["application_name", "fallback_application_name", "client_encoding", "sslcompression"];
+
+/// With these, a connection to a silent peer fails after about 20 s, whether it is idle or sending.
+const DEFAULTS: &[(&str, &str)] = &[
+    ("connect_timeout", "5"),
+    ("keepalives_idle", "5"),
+    ("keepalives_interval", "5"),
+    ("keepalives_count", "3"),
+    ("tcp_user_timeout", "20000"),
+];
+
+const VARIABLES: &[(&str, &str)] = &[
+    ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
+    ("port", "PGPORT"),
+    ("user", "PGUSER"),
+    ("password", "PGPASSWORD"),
+    ("dbname", "PGDATABASE"),
+    ("options", "PGOPTIONS"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+    ("load_balance_hosts", "PGLOADBALANCEHOSTS"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("gssencmode", "PGGSSENCMODE"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("sslmode", "PGSSLMODE"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+];
+
+/// The string's parameters, then the environment's, then our defaults.
+#[derive(Default)]
+pub(super) struct Parameters(BTreeMap<String, String>);
+
+impl Parameters {
+    pub(super) fn read(
+        text: &str,
+        env: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, ConnectError> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let mut parameters = Self::default();
+        match text.strip_prefix("postgres://").or(text.strip_prefix("postgresql://")) {
+            Some(rest) => parameters.read_url(rest)?,
+            None => parameters.read_pairs(text)?,
+        }
+        let from_env = VARIABLES.iter().filter_map(|&(key, variable)| Some((key, env(variable)?)));
+        for (key, value) in
+            from_env.chain(DEFAULTS.iter().map(|&(key, value)| (key, value.to_owned())))
+        {
+            if !value.is_empty() {
+                parameters.0.entry(key.to_owned()).or_insert(value);
+            }
+        }
+        if !matches!(parameters.get("gssencmode"), None | Some("disable" | "prefer")) {
+            return Err(ConnectError::invalid(
+                "GSSAPI is not supported; remove gssencmode and use sslmode",
+            ));
+        }
+        Ok(parameters)
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// Everything but the hosts and TLS.
+    pub(super) fn driver_config(&self) -> Result<Config, ConnectError> {
+        let mut pairs = String::new();
+        let mut config = Config::new();
+        for &(key, allowed) in FOR_DRIVER {
+            let Some(value) = self.get(key) else { continue };
+            let drivers_key = if key == "keepalives_count" { "keepalives_retries" } else { key };
+            pairs +=
+                &format!("{drivers_key}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'"));
+            // Parsed after each addition, so that an error can say which one is wrong.
+            config = pairs
+                .parse()
+                .map_err(|_| ConnectError::invalid(format!("{key} must be {allowed}")))?;
+        }
+        Ok(config)
+    }
+
+    fn set(&mut self, key: &str, value: String) -> Result<(), ConnectError> {
+        let known = FOR_DRIVER.iter().map(|(key, _)| key).chain(FOR_US);
+        if !known.clone().chain(IGNORED).any(|&name| name == key) {
+            let known = known.copied().collect::<Vec<_>>().join(", ");
+            return Err(ConnectError::invalid(format!(
+                "the parameter {key:?} is not supported; use one of {known}"
+            )));
+        }
+        if value.contains('\0') {
+            return Err(ConnectError::invalid(format!("{key} must not contain a NUL character")));
+        }
+        self.0.insert(key.to_owned(), value);
+        Ok(())
+    }
+
+    /// Reads `[user[:password]@][host[:port][,...]][/dbname][?key=value[&...]]`.
+    fn read_url(&mut self, url: &str) -> Result<(), ConnectError> {
+        // As in libpq, a password may hold a bare `?`, but not a `/`.
+        let (credentials, rest) = match url[..url.find('/').unwrap_or(url.len())].rfind('@') {
+            Some(at) => (&url[..at], &url[at + 1..]),
+            None => ("", url),
+        };
+        let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (servers, dbname) = rest.split_once('/').unwrap_or((rest, ""));
+        if dbname.contains('@') {
+            return Err(ConnectError::invalid(
+                "write / as %2F in a password, and @ as %40 in a database's name",
+            ));
+        }
+        let (hosts, ports): (Vec<_>, Vec<_>) = servers.split(',').map(split_port).unzip();
+        let (host, port) = (hosts.join(","), ports.join(","));
+        for (key, value) in [
+            ("user", user),
+            ("password", password),
+            ("host", &host),
+            ("port", &port),
+            ("dbname", dbname),
+        ] {
+            if !value.is_empty() {
+                self.set(key, decode(value)?)?;
+            }
+        }
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            match pair
+                .split_once('=')
+                .ok_or_else(|| ConnectError::invalid("write each parameter as key=value"))?
+            {
+                ("ssl", "true") => self.set("sslmode", "require".to_owned())?,
+                (key, value) => self.set(&decode(key)?, decode(value)?)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads `key=value key = 'a \'quoted\' value' ...`.
+    fn read_pairs(&mut self, mut text: &str) -> Result<(), ConnectError> {
+        let is_word = |key: &str| key.trim().chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        loop {
+            let (key, rest) = text.split_once('=').filter(|(key, _)| is_word(key)).ok_or_else(|| {
+                ConnectError::invalid("write postgres://USER:PASSWORD@HOST:PORT/DBNAME, or pairs such as host=HOST dbname=DBNAME")
+            })?;
+            let (value, rest) = split_value(rest.trim_start())?;
+            self.set(key.trim(), value)?;
+            if rest.is_empty() {
+                return Ok(());
+            }
+            text = rest;
+        }
+    }
+}
+
+fn split_port(server: &str) -> (&str, &str) {
+    match server.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some((ipv6, rest)) => (ipv6, rest.strip_prefix(':').unwrap_or(rest)),
+        None => server.split_once(':').unwrap_or((server, "")),
+    }
+}
+
+fn decode(text: &str) -> Result<String, ConnectError> {
+    let is_escape = |after: &str| after.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
+    match percent_decode_str(text).decode_utf8() {
+        Ok(decoded) if text.split('%').skip(1).all(is_escape) => Ok(decoded.into_owned()),
+        _ => Err(ConnectError::invalid(
+            "a % in a URL must start an escape of UTF-8; write % itself as %25",
+        )),
+    }
+}
+
+/// The value that `text` starts with, and what follows it.
+fn split_value(text: &str) -> Result<(String, &str), ConnectError> {
+    let quoted = text.strip_prefix('\'');
+    let mut chars = quoted.unwrap_or(text).chars();
+    let mut value = String::new();
+    loop {
+        match (chars.next(), quoted) {
+            (None, Some(_)) => return Err(ConnectError::invalid("close the quoted value with '")),
+            (None, None) | (Some('\''), Some(_)) => break,
+            (Some(c), None) if c.is_ascii_whitespace() => break,
+            (Some('\\'), _) => value.extend(chars.next()),
+            (Some(c), _) => value.push(c),
+        }
+    }
+    Ok((value, chars.as_str()))
+}

@@ -1,0 +1,182 @@
+//! `sslmode` and the certificate files, as libpq reads them.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::ConnectError;
+use super::parameters::Parameters;
+use super::verifier::{Roots, Verifier};
+
+const SYSTEM: &str = "system";
+
+/// `sslmode`, weakest first.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(super) enum Mode {
+    #[default]
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+/// The default is no TLS at all.
+#[derive(Clone, Default)]
+pub(super) struct Tls {
+    pub(super) mode: Mode,
+    /// With roots, the chain is checked in every mode.
+    roots: Option<PathBuf>,
+    /// The client's certificate and key.
+    identity: Option<(PathBuf, PathBuf)>,
+}
+
+impl Tls {
+    pub(super) fn new(parameters: &Parameters, home: Option<String>) -> Result<Self, ConnectError> {
+        let system = parameters.get("sslrootcert") == Some(SYSTEM);
+        let mode = match parameters.get("sslmode").unwrap_or(if system {
+            "verify-full"
+        } else {
+            "prefer"
+        }) {
+            "disable" => Mode::Disable,
+            "allow" => Mode::Allow,
+            "prefer" => Mode::Prefer,
+            "require" => Mode::Require,
+            "verify-ca" => Mode::VerifyCa,
+            "verify-full" => Mode::VerifyFull,
+            _ => {
+                return Err(ConnectError::invalid(
+                    "sslmode must be disable, allow, prefer, require, verify-ca or verify-full",
+                ));
+            }
+        };
+        if system && mode < Mode::VerifyFull {
+            // Anyone can get a certificate from a public authority, so only its name proves anything.
+            return Err(ConnectError::invalid("sslrootcert=system needs sslmode=verify-full"));
+        }
+        if parameters.get("sslnegotiation") == Some("direct") && mode < Mode::Require {
+            return Err(ConnectError::invalid(
+                "sslnegotiation=direct needs sslmode=require or stronger",
+            ));
+        }
+        if mode == Mode::Disable {
+            return Ok(Self::default());
+        }
+
+        let file = |key, usual_name| {
+            let usual = || {
+                Some(Path::new(home.as_ref()?).join(".postgresql").join(usual_name))
+                    .filter(|path| path.exists())
+            };
+            parameters.get(key).map(PathBuf::from).or_else(usual)
+        };
+        let identity = match (file("sslcert", "postgresql.crt"), file("sslkey", "postgresql.key")) {
+            (Some(_), None) => {
+                return Err(ConnectError::invalid("sslcert needs its private key in sslkey"));
+            }
+            (certificate, key) => certificate.zip(key),
+        };
+        Ok(Self { mode, roots: file("sslrootcert", "root.crt"), identity })
+    }
+
+    /// Reads the files for each connection, so that renewed certificates need no restart.
+    pub(super) async fn connector(self) -> Result<MakeRustlsConnect, ConnectError> {
+        match tokio::task::spawn_blocking(move || self.load()).await {
+            Ok(config) => config.map(MakeRustlsConnect::new),
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_cancelled) => std::future::pending().await, // the runtime is about to drop this task too
+        }
+    }
+
+    fn load(&self) -> Result<ClientConfig, ConnectError> {
+        let roots = self.roots.as_deref().map(load_roots).transpose()?;
+        if roots.is_none() && self.mode >= Mode::VerifyCa {
+            return Err(ConnectError::invalid(
+                "to verify the server, set sslrootcert to its authority's PEM file, \
+                 or use sslmode=verify-full with sslrootcert=system",
+            ));
+        }
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let algorithms = provider.signature_verification_algorithms;
+        let verifier = Verifier { roots, check_name: self.mode == Mode::VerifyFull, algorithms };
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .expect("ring supports TLS 1.2 and 1.3")
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        let mut config = match &self.identity {
+            None => builder.with_no_client_auth(),
+            Some((certificate, key)) => {
+                let unusable = |cause: &dyn Display| {
+                    file_error(
+                        "sslkey",
+                        key,
+                        cause,
+                        "Give the unencrypted PEM key that belongs to sslcert",
+                    )
+                };
+                let chain = load_certificates("sslcert", certificate)?;
+                // The parser's own errors quote the file, which is a secret.
+                let key = read_pem(key)
+                    .and_then(|pem| PrivateKeyDer::from_pem_slice(&pem))
+                    .map_err(|error| match error {
+                        pem::Error::Io(error) => unusable(&error),
+                        _ => unusable(&"it holds no private key"),
+                    })?;
+                builder.with_client_auth_cert(chain, key).map_err(|error| unusable(&error))?
+            }
+        };
+        config.alpn_protocols = vec![b"postgresql".to_vec()];
+        Ok(config)
+    }
+}
+
+fn load_roots(path: &Path) -> Result<Roots, ConnectError> {
+    let certificates = if path == Path::new(SYSTEM) {
+        rustls_native_certs::load_native_certs().certs
+    } else {
+        load_certificates("sslrootcert", path)?
+    };
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(certificates.iter().cloned());
+    if store.is_empty() {
+        return Err(file_error("sslrootcert", path, &"it holds no valid certificate", GIVE_PEM));
+    }
+    Ok(Roots { store, certificates })
+}
+
+const GIVE_PEM: &str = "Give the path of a PEM file of certificates";
+
+fn load_certificates(
+    parameter: &'static str,
+    path: &Path,
+) -> Result<Vec<CertificateDer<'static>>, ConnectError> {
+    match read_pem(path)
+        .and_then(|pem| CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>())
+    {
+        Ok(certificates) if !certificates.is_empty() => Ok(certificates),
+        Err(pem::Error::Io(error)) => Err(file_error(parameter, path, &error, GIVE_PEM)),
+        _ => Err(file_error(parameter, path, &"it holds no valid certificate", GIVE_PEM)),
+    }
+}
+
+fn read_pem(path: &Path) -> Result<Vec<u8>, pem::Error> {
+    let bytes = std::fs::read(path).map_err(pem::Error::Io)?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+}
+
+fn file_error(
+    parameter: &'static str,
+    path: &Path,
+    cause: &dyn Display,
+    remedy: &'static str,
+) -> ConnectError {
+    ConnectError::TlsFile { parameter, path: path.to_owned(), cause: cause.to_string(), remedy }
+}

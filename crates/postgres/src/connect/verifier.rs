@@ -1,0 +1,115 @@
+//! Checks as much of a server's certificate as `sslmode` asks for.
+//!
+//! PostgreSQL's manual has people make certificates that a browser would refuse: ones that are their
+//! own authority, that name the host only in the common name, or that are X.509 version 1.
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{
+    WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature_with_raw_key,
+};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use x509_cert::der::oid::db::{rfc4519::COMMON_NAME, rfc5280::ID_CE_SUBJECT_ALT_NAME};
+use x509_cert::der::{Decode, Encode};
+use x509_cert::{Certificate, TbsCertificate};
+
+/// The contents of `sslrootcert`.
+#[derive(Debug)]
+pub(super) struct Roots {
+    pub(super) store: RootCertStore,
+    pub(super) certificates: Vec<CertificateDer<'static>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Verifier {
+    /// Without roots, any certificate will do.
+    pub(super) roots: Option<Roots>,
+    pub(super) check_name: bool,
+    pub(super) algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        host: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let (parsed, fields) = (ParsedCertificate::try_from(certificate)?, fields(certificate)?);
+        if roots.certificates.contains(certificate) {
+            check_dates(&fields, now)?;
+        } else {
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &roots.store,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?;
+        }
+        if self.check_name && !named_only_by_common_name(&fields, &host.to_str()) {
+            verify_server_name(&parsed, host)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        // By the bare key, since rustls cannot parse a version 1 certificate.
+        let key = fields(certificate)?
+            .subject_public_key_info
+            .to_der()
+            .map_err(|_| CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+fn fields(certificate: &[u8]) -> Result<TbsCertificate, CertificateError> {
+    Ok(Certificate::from_der(certificate)
+        .map_err(|_| CertificateError::BadEncoding)?
+        .tbs_certificate)
+}
+
+fn check_dates(fields: &TbsCertificate, now: UnixTime) -> Result<(), CertificateError> {
+    if now.as_secs() < fields.validity.not_before.to_unix_duration().as_secs() {
+        Err(CertificateError::NotValidYet)
+    } else if now.as_secs() > fields.validity.not_after.to_unix_duration().as_secs() {
+        Err(CertificateError::Expired)
+    } else {
+        Ok(())
+    }
+}
+
+fn named_only_by_common_name(fields: &TbsCertificate, host: &str) -> bool {
+    let has_alt_names = fields
+        .extensions
+        .iter()
+        .flatten()
+        .any(|extension| extension.extn_id == ID_CE_SUBJECT_ALT_NAME);
+    let common_name =
+        fields.subject.0.iter().flat_map(|part| part.0.iter()).find(|part| part.oid == COMMON_NAME);
+    !has_alt_names
+        && common_name.is_some_and(|name| name.value.value().eq_ignore_ascii_case(host.as_bytes()))
+}
