@@ -130,16 +130,16 @@ impl Parameters {
     /// Reads `[user[:password]@][host[:port][,...]][/dbname][?key=value[&...]]`.
     fn read_url(&mut self, url: &str) -> Result<(), ConnectError> {
         // As in libpq, a password may hold a bare `?`, but not a `/`.
-        let (credentials, rest) = match url[..url.find('/').unwrap_or(url.len())].rfind('@') {
+        let (credentials, rest) = match url[..url.find('/').unwrap_or(url.len())].find('@') {
             Some(at) => (&url[..at], &url[at + 1..]),
             None => ("", url),
         };
         let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (servers, dbname) = rest.split_once('/').unwrap_or((rest, ""));
-        if dbname.contains('@') {
+        if rest.contains('@') {
             return Err(ConnectError::invalid(
-                "write / as %2F in a password, and @ as %40 in a database's name",
+                "within a password or a name, write / as %2F and @ as %40",
             ));
         }
         let (hosts, ports): (Vec<_>, Vec<_>) = servers.split(',').map(split_port).unzip();

@@ -103,6 +103,10 @@ impl Tls {
                  or use sslmode=verify-full with sslrootcert=system",
             ));
         }
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but keeps a large C library out of the build"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let algorithms = provider.signature_verification_algorithms;
         let verifier = Verifier { roots, check_name: self.mode == Mode::VerifyFull, algorithms };
