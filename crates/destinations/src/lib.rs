@@ -1,1 +1,6 @@
-//! The places that Sendoff delivers to.
+//! The places that Sendoff delivers to. Each has a module and a Cargo feature of the same name.
+
+#[cfg(feature = "http")]
+pub mod http;
+#[cfg(feature = "stdout")]
+pub mod stdout;

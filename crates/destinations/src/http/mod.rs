@@ -1,0 +1,63 @@
+//! Delivers each message as a POST. `docs/http.md` describes what a receiver sees.
+
+mod body;
+mod endpoint;
+mod headers;
+mod options;
+mod reconcile;
+mod reply;
+mod signature;
+mod trust;
+mod url;
+
+use async_trait::async_trait;
+use sendoff_core::{Delivery, Destination, Outcome};
+
+pub use self::{
+    body::Format,
+    headers::{FixedName, FixedValue},
+    options::{Error, Options},
+    reconcile::HttpReconciler,
+    signature::Secret,
+    trust::Trust,
+    url::Url,
+};
+use self::{endpoint::Endpoint, reply::Rules};
+
+/// The HTTP destination, with its own pool of connections.
+pub struct Http {
+    endpoint: Endpoint,
+    format: Format,
+    rules: Rules,
+}
+
+impl Http {
+    /// Prepares to deliver to `url`. Nothing is connected until the first message.
+    pub fn new(url: &Url, options: &Options, trust: &mut Trust) -> Result<Self, Error> {
+        let endpoint = Endpoint::new(url, options, trust)?;
+        Ok(Self { endpoint, format: options.format, rules: Rules::new(url, options) })
+    }
+
+    async fn deliver(&self, delivery: &Delivery) -> Outcome {
+        let (content_type, body) = self.format.encode(delivery);
+        let Ok(headers) = headers::of_delivery(self.endpoint.headers(), delivery, content_type)
+        else {
+            return Outcome::Rejected("the metadata is too large for HTTP headers".into());
+        };
+        match self.endpoint.post(headers, body).await {
+            Ok(response) => self.rules.judge(response, delivery.hold).await,
+            Err(error) => reply::judge_error(&error),
+        }
+    }
+}
+
+#[async_trait]
+impl Destination for Http {
+    async fn send(&self, batch: &[Delivery]) -> Vec<Outcome> {
+        let mut outcomes = Vec::with_capacity(batch.len());
+        for delivery in batch {
+            outcomes.push(self.deliver(delivery).await);
+        }
+        outcomes
+    }
+}

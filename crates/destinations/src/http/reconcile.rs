@@ -1,0 +1,65 @@
+//! Asks a receiver what became of a message whose outcome is unknown.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::{HeaderValue, header::CONTENT_TYPE};
+use jiff::Timestamp;
+use sendoff_core::{Delivery, Envelope, JSON, Reconciler, Resolution};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    Error, Options, Trust, Url,
+    endpoint::Endpoint,
+    headers::{ID, Values},
+    reply,
+};
+
+const ANSWER_WAIT: Duration = Duration::from_secs(5);
+
+/// The reconciler behind `reconcile_url`.
+pub struct HttpReconciler {
+    endpoint: Endpoint,
+}
+
+#[derive(Serialize)]
+struct Question<'a> {
+    r#type: &'static str,
+    queue: &'a str,
+    message: &'a Envelope,
+}
+
+impl HttpReconciler {
+    /// Prepares to ask `url`, with the secrets, headers and connection settings of `options`.
+    pub fn new(url: &Url, options: &Options, trust: &mut Trust) -> Result<Self, Error> {
+        Ok(Self { endpoint: Endpoint::new(url, options, trust)? })
+    }
+}
+
+#[async_trait]
+impl Reconciler for HttpReconciler {
+    async fn reconcile(&self, delivery: &Delivery) -> Option<Resolution> {
+        let message = &delivery.envelope;
+        let question = Question { r#type: "sendoff.reconcile", queue: &delivery.queue, message };
+        let body = serde_json::to_vec(&question).expect("strings and numbers always serialize");
+
+        // An id of its own, or a receiver that dedupes would take the question for the message.
+        let id = format!("reconcile-{}-{}", Timestamp::now().as_nanosecond(), message.id);
+        let mut headers = self.endpoint.headers();
+        headers.insert(ID, Values::new().text(&id));
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+
+        let response = self.endpoint.post(headers, body.into()).await.ok()?;
+        if !response.status().is_success() {
+            return None;
+        }
+        let answer = reply::prefix(response.into_body(), ANSWER_WAIT).await;
+        match serde_json::from_slice::<Value>(&answer).ok()?["outcome"].as_str()? {
+            "delivered" => Some(Resolution::Delivered),
+            "retry" => Some(Resolution::Retry),
+            "dead" => Some(Resolution::Dead),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Keep-alive, HTTP/2, TLS, and each way that a connection can fail.
+
+use std::{
+    env,
+    future::pending,
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use http::Version;
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+use sendoff_core::{Destination, Outcome};
+use sendoff_destinations::http::{Http, Options, Trust};
+use tempfile::NamedTempFile;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpSocket,
+    sync::mpsc,
+};
+
+use crate::{
+    common::{delivery, held, soon},
+    failure, http,
+    receiver::{Receiver, listen, read_request, reply},
+    send,
+};
+
+/// A receiver with a certificate for `name`, and the file that trusts it.
+async fn tls_receiver(name: &str, protocol: &str) -> (Receiver, NamedTempFile) {
+    let certified = rcgen::generate_simple_self_signed([name.into()]).unwrap();
+    let file = NamedTempFile::new().unwrap();
+    let pem = format!("\u{feff}{}\n", certified.cert.pem()).replace('\n', "\r\n");
+    std::fs::write(&file, pem).unwrap();
+    let key = PrivatePkcs8KeyDer::from(certified.signing_key.serialize_der());
+    #[expect(deprecated, reason = "ring is the provider that the destination uses")]
+    let builder =
+        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let mut config =
+        builder.with_single_cert(vec![certified.cert.der().clone()], key.into()).unwrap();
+    config.alpn_protocols = vec![protocol.into()];
+    (Receiver::start(reply(200, &[], b"ok"), Some(Arc::new(config).into())).await, file)
+}
+
+fn trusting(file: &NamedTempFile) -> Options {
+    Options { ca_file: Some(file.path().into()), ..Options::default() }
+}
+
+fn http2() -> Options {
+    Options { http2: true, ..Options::default() }
+}
+
+async fn assert_one_connection(mut receiver: Receiver, options: &Options, version: Version) {
+    let http = http(&receiver.url, options);
+    for _ in 0..20 {
+        assert_eq!(send(&http, &delivery("a")).await, Outcome::Delivered);
+        assert_eq!(receiver.next().await.version(), version);
+        // The pool takes a connection back on a task of its own.
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(receiver.connections(), 1);
+}
+
+#[tokio::test]
+async fn one_connection_serves_many_messages_in_each_protocol() {
+    assert_one_connection(Receiver::ok().await, &Options::default(), Version::HTTP_11).await;
+    assert_one_connection(Receiver::ok().await, &http2(), Version::HTTP_2).await;
+    for (protocol, version) in [("h2", Version::HTTP_2), ("http/1.1", Version::HTTP_11)] {
+        for http2 in [false, true] {
+            let (receiver, file) = tls_receiver("127.0.0.1", protocol).await;
+            assert_one_connection(receiver, &Options { http2, ..trusting(&file) }, version).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_certificate_fails_before_anything_is_sent() {
+    let (unknown, _) = tls_receiver("127.0.0.1", "h2").await;
+    let (misnamed, file) = tls_receiver("localhost", "h2").await;
+    for receiver in [unknown, misnamed] {
+        let reason = failure(send(&http(&receiver.url, &trusting(&file)), &held("a")).await);
+        assert!(reason.contains("certificate"), "{reason}");
+        assert!(receiver.requests.is_empty());
+    }
+}
+
+/// The environment belongs to a process, so this test runs itself again as the sender.
+#[tokio::test]
+async fn system_roots_follow_ssl_cert_file_and_no_proxy_is_used() {
+    if let Ok(url) = env::var("SENDOFF_TEST_RECEIVER") {
+        assert_eq!(
+            send(&http(&url, &Options::default()), &delivery("a")).await,
+            Outcome::Delivered
+        );
+        return;
+    }
+    let ((mut receiver, file), proxy) =
+        (tls_receiver("127.0.0.1", "h2").await, Receiver::ok().await);
+    let pem = std::fs::read_to_string(&file).unwrap();
+    std::fs::write(&file, pem.trim_start_matches('\u{feff}')).unwrap();
+    let mut sender = Command::new(env::current_exe().unwrap());
+    sender.arg("system_roots_follow").env("SENDOFF_TEST_RECEIVER", &receiver.url);
+    sender.env("SSL_CERT_FILE", file.path()).env("HTTPS_PROXY", &proxy.url);
+    let output = tokio::process::Command::from(sender).output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(receiver.next().await.headers()["webhook-id"], "a");
+    assert_eq!(proxy.connections(), 0);
+}
+
+#[test]
+fn a_ca_file_must_hold_a_certificate() {
+    let (url, empty) = ("https://localhost".parse().unwrap(), NamedTempFile::new().unwrap());
+    let error = Http::new(&url, &trusting(&empty), &mut Trust::default()).err().unwrap();
+    assert!(error.to_string().contains("it holds none"), "{error}");
+}
+
+#[tokio::test]
+async fn a_refused_connection_is_a_plain_failure() {
+    // Bound and not listening, so the port is ours and refuses.
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://me:hunter2@{}/?key=hunter2", socket.local_addr().unwrap());
+    for options in [Options::default(), http2()] {
+        let reason = failure(send(&http(&url, &options), &held("a")).await);
+        assert!(reason.contains("refused") && !reason.contains("hunter2"), "{reason}");
+    }
+}
+
+#[tokio::test]
+async fn a_handshake_with_no_answer_is_a_plain_failure() {
+    let (_, file) = tls_receiver("127.0.0.1", "h2").await;
+    let url = listen(|stream| async { (pending::<()>().await, stream) }).await;
+    let options = Options { connect_timeout: Duration::from_millis(50), ..trusting(&file) };
+    let reason = failure(send(&http(&url.replace("http", "https"), &options), &held("a")).await);
+    assert_eq!(reason, "cannot connect: no answer within 50ms");
+}
+
+#[tokio::test]
+async fn a_reused_connection_lost_after_sending_is_unknown_and_not_resent() {
+    let arrivals = Arc::new(AtomicUsize::new(0));
+    let count = arrivals.clone();
+    let url = listen(move |mut stream| {
+        let count = count.clone();
+        async move {
+            read_request(&mut stream).await;
+            count.fetch_add(1, Ordering::SeqCst);
+            stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            read_request(&mut stream).await;
+            count.fetch_add(1, Ordering::SeqCst);
+        }
+    });
+    let http = http(&url.await, &Options::default());
+    assert_eq!(send(&http, &held("a")).await, Outcome::Delivered);
+    tokio::task::yield_now().await;
+    assert!(matches!(send(&http, &held("b")).await, Outcome::Unknown(_)));
+    assert_eq!(arrivals.load(Ordering::SeqCst), 2);
+}
+
+#[tokio::test]
+async fn dropping_the_attempt_closes_its_connection() {
+    let (signal, mut signals) = mpsc::unbounded_channel();
+    let url = listen(move |mut stream| {
+        let signal = signal.clone();
+        async move {
+            read_request(&mut stream).await;
+            signal.send("arrived").unwrap();
+            stream.read_u8().await.unwrap_err();
+            signal.send("closed").unwrap();
+        }
+    });
+    let (http, batch) = (http(&url.await, &Options::default()), [delivery("a")]);
+    tokio::select! {
+        outcomes = http.send(&batch) => panic!("{outcomes:?}"),
+        signal = soon(signals.recv()) => assert_eq!(signal, Some("arrived")),
+    }
+    assert_eq!(soon(signals.recv()).await, Some("closed"));
+}
+
+#[tokio::test]
+async fn http2_fails_plainly_only_when_the_receiver_promises_that_it_did_nothing() {
+    const SETTINGS: &[u8] = &[0, 0, 0, 4, 0, 0, 0, 0, 0];
+    let reset = |code| vec![0, 0, 4, 3, 0, 0, 0, 0, 1, 0, 0, 0, code];
+    let go_away = |last_stream| vec![0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, last_stream, 0, 0, 0, 0];
+    for (case, frame, expected) in [
+        ("refused stream", reset(7), "Failed"),
+        ("going away before this stream", go_away(0), "Failed"),
+        ("internal error", reset(2), "Unknown"),
+        ("reset with no error", reset(0), "Unknown"),
+        ("going away after this stream", go_away(1), "Unknown"),
+        ("closed", vec![], "Unknown"),
+    ] {
+        let url = listen(move |mut stream| {
+            let frames = [SETTINGS, &frame].concat();
+            async move {
+                read_request(&mut stream).await;
+                stream.write_all(&frames).await?;
+                stream.shutdown().await?;
+                stream.read_to_end(&mut Vec::new()).await
+            }
+        });
+        let outcome = format!("{:?}", send(&http(&url.await, &http2()), &held("a")).await);
+        assert!(outcome.starts_with(expected), "{case}: {outcome}");
+    }
+}
