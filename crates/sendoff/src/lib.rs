@@ -1,1 +1,3 @@
 //! A transactional outbox and push dispatcher on PostgreSQL.
+
+pub mod config;

@@ -1,0 +1,145 @@
+//! Errors that point into the file, and show no more of it than is safe.
+
+use std::{
+    fmt::{self, Display},
+    io,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use miette::{
+    Diagnostic, LabeledSpan, MietteError, MietteSpanContents, SourceCode, SourceSpan, SpanContents,
+};
+
+/// What is wrong with a configuration, as `FILE:LINE: cause; remedy`.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ConfigError {
+    message: String,
+    snippet: Option<Box<Snippet>>,
+}
+
+impl ConfigError {
+    pub(super) fn unreadable(path: &Path, error: &io::Error) -> Self {
+        let remedy = match error.kind() {
+            io::ErrorKind::InvalidData => "save it as UTF-8",
+            _ => "create it, or name another file with --config",
+        };
+        let message = format!("{}: cannot read the file: {error}; {remedy}", path.display());
+        Self { message, snippet: None }
+    }
+}
+
+impl Diagnostic for ConfigError {
+    fn source_code(&self) -> Option<&dyn SourceCode> {
+        Some(self.snippet.as_deref()?)
+    }
+
+    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
+        let label = LabeledSpan::underline(self.snippet.as_ref()?.marked.clone());
+        Some(Box::new([label].into_iter()))
+    }
+}
+
+/// The text of a configuration, and where it came from.
+pub(super) struct File {
+    pub(super) path: PathBuf,
+    pub(super) text: String,
+}
+
+impl File {
+    pub(super) fn new(path: &Path, text: &str) -> Arc<Self> {
+        Arc::new(Self { path: path.into(), text: text.trim_start_matches('\u{feff}').into() })
+    }
+
+    /// Has no snippet: in text that does not parse, there is no telling which part is a secret.
+    pub(super) fn syntax_error(&self, offset: usize, cause: &str) -> ConfigError {
+        let (line, before) = self.position(offset);
+        let column = before.chars().count() + 1;
+        let message = format!("{}:{line}:{column}: invalid TOML: {cause}", self.path.display());
+        ConfigError { message, snippet: None }
+    }
+
+    /// The number of the line that holds `offset`, and that line's text up to it.
+    fn position(&self, offset: usize) -> (usize, &str) {
+        let before = &self.text[..self.text.floor_char_boundary(offset)];
+        (before.matches('\n').count() + 1, before.rsplit('\n').next().unwrap_or_default())
+    }
+}
+
+/// A key or a value in a file, whose own text is safe to show.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub(super) file: Arc<File>,
+    pub(super) span: Range<usize>,
+}
+
+impl Place {
+    /// Shows the marked text, and of its line only what cannot be another value or a comment.
+    pub(super) fn error(&self, cause: impl Display) -> ConfigError {
+        let File { path, text } = &*self.file;
+        let (line, before) = self.file.position(self.span.start);
+        let column = before.chars().count();
+        let before = if before.contains(['"', '\'', ',']) { "… " } else { before };
+        let marked = text[self.span.clone()].lines().next().unwrap_or_default();
+        let after = match text[self.span.end..].lines().next().unwrap_or_default().trim_end() {
+            rest @ ("" | "]") => rest,
+            _ => " …",
+        };
+        let snippet = Snippet {
+            name: path.display().to_string(),
+            text: [before, marked, after].concat(),
+            marked: before.len()..before.len() + marked.len(),
+            line,
+            column,
+        };
+        let message = format!("{}:{line}: {cause}", path.display());
+        ConfigError { message, snippet: Some(Box::new(snippet)) }
+    }
+}
+
+impl fmt::Debug for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{:?}", self.file.path.display(), self.span)
+    }
+}
+
+#[derive(Debug)]
+struct Snippet {
+    name: String,
+    text: String,
+    marked: Range<usize>,
+    line: usize,
+    column: usize,
+}
+
+impl SourceCode for Snippet {
+    fn read_span<'a>(
+        &'a self,
+        _: &SourceSpan,
+        _: usize,
+        _: usize,
+    ) -> Result<Box<dyn SpanContents<'a> + 'a>, MietteError> {
+        let (name, text, all) = (self.name.clone(), self.text.as_bytes(), 0..self.text.len());
+        Ok(Box::new(MietteSpanContents::new_named(
+            name,
+            text,
+            all.into(),
+            self.line - 1,
+            self.column,
+            1,
+        )))
+    }
+}
+
+/// A question that offers the nearest of `known` or, if none is near, a list of them.
+pub(super) fn suggest(written: &str, known: &[&str]) -> String {
+    let written = written.to_lowercase();
+    let scored = known.iter().map(|name| (strsim::jaro_winkler(&written, name), name));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((score, name)) if score >= 0.8 => format!("did you mean {name:?}?"),
+        Some(_) => format!("expected one of: {}", known.join(", ")),
+        None => "none is expected here".into(),
+    }
+}

@@ -1,0 +1,115 @@
+//! Reads sendoff.toml. `docs/configuration.md` is the reference of its keys.
+
+mod destination;
+mod document;
+mod error;
+mod http;
+mod queue;
+mod setting;
+mod values;
+
+use std::{fs, path::Path, time::Duration};
+
+use sendoff_core::{InvalidQueue, Limit, Queue, Subject, validate};
+use sendoff_destinations::http::Trust;
+
+pub use self::{
+    destination::{Connected, DestinationConfig},
+    error::ConfigError,
+    http::HttpConfig,
+    values::{InvalidValue, parse_duration, parse_rate, parse_time},
+};
+use self::{
+    document::{Node, Table},
+    error::File,
+};
+
+type Result<T, E = ConfigError> = std::result::Result<T, E>;
+
+const KEYS: &[&str] = &["schema", "lease", "shutdown_grace", "queues", "limits"];
+
+/// A checked sendoff.toml. It names secrets, and has not read them.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The PostgreSQL schema, if the file names one.
+    pub schema: Option<String>,
+    /// How long a dead relay keeps its work.
+    pub lease: Duration,
+    /// How long a stopping relay waits for what it has started.
+    pub shutdown_grace: Duration,
+    /// In the order of the file.
+    pub queues: Vec<QueueConfig>,
+    /// In the order of the file.
+    pub limits: Vec<Limit>,
+}
+
+/// One `[queues.NAME]` table.
+#[derive(Clone, Debug)]
+pub struct QueueConfig {
+    /// Its topics and policy.
+    pub queue: Queue,
+    /// Where its messages go.
+    pub destination: DestinationConfig,
+}
+
+impl Config {
+    /// Reads and checks the file at `path`.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text =
+            fs::read_to_string(path).map_err(|error| ConfigError::unreadable(path, &error))?;
+        Self::parse(path, &text)
+    }
+
+    /// Checks `text`. Errors call it `name`, and relative paths in it start from the folder of `name`.
+    pub fn parse(name: impl AsRef<Path>, text: &str) -> Result<Self> {
+        let file = File::new(name.as_ref(), text);
+        let document = document::parse(&file)?;
+        let root = Table::root(&file, &document, KEYS)?;
+
+        let schema = root.read("schema", read_schema)?;
+        let lease = root.read("lease", read_lease)?.unwrap_or(Duration::from_secs(15));
+        let shutdown_grace =
+            root.read("shutdown_grace", Node::duration)?.unwrap_or(Duration::from_secs(25));
+        let limits = root.read_each("limits", queue::read_limit)?;
+        let queues = root.read_each("queues", |node| queue::read(node, &limits))?;
+
+        let plain: Vec<_> = queues.iter().map(|config| config.queue.clone()).collect();
+        validate(&plain, &limits).map_err(|invalid| locate(&root, &invalid))?;
+        Ok(Self { schema, lease, shutdown_grace, queues, limits })
+    }
+
+    /// Reads the secrets and certificates, and builds each queue's destination. It uses no network.
+    pub fn connect(&self) -> Result<Vec<Connected>> {
+        let mut trust = Trust::default();
+        self.queues.iter().map(|one| one.destination.connect(&one.queue, &mut trust)).collect()
+    }
+}
+
+fn read_schema(node: Node) -> Result<String> {
+    let name = node.text()?;
+    // PostgreSQL would cut a longer name short without saying so.
+    if !(1..=63).contains(&name.len()) || name.contains(char::is_control) {
+        return Err(node.bad_value("must be a name of 1 to 63 bytes, with no control characters"));
+    }
+    Ok(name.into())
+}
+
+fn read_lease(node: Node) -> Result<Duration> {
+    let lease = node.duration()?;
+    if lease < Duration::from_secs(1) {
+        return Err(node.bad_value("must be at least 1s, or a relay cannot renew it in time"));
+    }
+    Ok(lease)
+}
+
+/// Points at the field at fault or, if it was left to its default, at the table around it.
+fn locate(root: &Table, invalid: &InvalidQueue) -> ConfigError {
+    let section = match invalid.subject {
+        Subject::Queue => "queues",
+        Subject::Limit => "limits",
+    };
+    let section = root.get(section).expect("what was checked came from this section");
+    let path = [invalid.name.as_str()].into_iter().chain(invalid.field.split('.'));
+    path.fold(section, |node, key| node.child(key).unwrap_or(node)).place().error(invalid)
+}

@@ -1,0 +1,113 @@
+//! `[queues.NAME]` and `[limits.NAME]`.
+
+use std::num::NonZeroU32;
+
+use sendoff_core::{Limit, OnDead, OnUnknown, Ordering, Policy, Queue, Retry, Start};
+
+use super::{
+    DestinationConfig, QueueConfig, Result,
+    document::{Node, Table},
+    error::suggest,
+    parse_time,
+};
+
+const KEYS: &[&str] = &[
+    "topics",
+    "start",
+    "ordering",
+    "rate",
+    "burst",
+    "concurrency",
+    "limit",
+    "lanes",
+    "timeout",
+    "on_unknown",
+    "on_dead",
+    "retry",
+    "dead_letter_topic",
+    "delivered_topic",
+];
+const RETRY_KEYS: &[&str] =
+    &["max_attempts", "max_duration", "min_backoff", "max_backoff", "max_snoozes"];
+const LIMIT_KEYS: &[&str] = &["rate", "burst", "concurrency"];
+
+const ORDERING: &[(&str, Ordering)] =
+    &[("key", Ordering::Key), ("topic", Ordering::Topic), ("none", Ordering::None)];
+const ON_UNKNOWN: &[(&str, OnUnknown)] = &[("retry", OnUnknown::Retry), ("hold", OnUnknown::Hold)];
+const ON_DEAD: &[(&str, OnDead)] = &[("block", OnDead::Block), ("continue", OnDead::Continue)];
+
+pub(super) fn read(node: Node, limits: &[Limit]) -> Result<QueueConfig> {
+    let table = node.table(&[KEYS, DestinationConfig::KEYS].concat())?;
+    let queue = Queue {
+        name: node.key().into(),
+        topics: table.read("topics", |node| node.list(Node::string))?.unwrap_or_default(),
+        start: table.read("start", read_start)?.unwrap_or_default(),
+        policy: read_policy(&table, limits)?,
+    };
+    let destination = DestinationConfig::read(node, &table, &queue.policy)?;
+    Ok(QueueConfig { queue, destination })
+}
+
+pub(super) fn read_limit(node: Node) -> Result<Limit> {
+    let table = node.table(LIMIT_KEYS)?;
+    Ok(Limit {
+        name: node.key().into(),
+        rate: table.read("rate", Node::rate)?,
+        burst: table.read("burst", Node::positive)?.unwrap_or(NonZeroU32::MIN),
+        concurrency: table.read("concurrency", Node::positive)?,
+    })
+}
+
+fn read_policy(table: &Table, limits: &[Limit]) -> Result<Policy> {
+    let default = Policy::default();
+    Ok(Policy {
+        ordering: table.read("ordering", |n| n.choice(ORDERING))?.unwrap_or(default.ordering),
+        rate: table.read("rate", Node::rate)?,
+        burst: table.read("burst", Node::positive)?.unwrap_or(default.burst),
+        concurrency: table.read("concurrency", Node::positive)?.unwrap_or(default.concurrency),
+        limit: table.read("limit", |node| read_limit_name(node, limits))?,
+        lanes: table.read("lanes", Node::positive)?.unwrap_or(default.lanes),
+        timeout: table.read("timeout", Node::duration)?.unwrap_or(default.timeout),
+        on_unknown: table
+            .read("on_unknown", |n| n.choice(ON_UNKNOWN))?
+            .unwrap_or(default.on_unknown),
+        on_dead: table.read("on_dead", |n| n.choice(ON_DEAD))?.unwrap_or(default.on_dead),
+        retry: table.read("retry", read_retry)?.unwrap_or(default.retry),
+        dead_letter_topic: table.read("dead_letter_topic", Node::string)?,
+        delivered_topic: table.read("delivered_topic", Node::string)?,
+    })
+}
+
+fn read_retry(node: Node) -> Result<Retry> {
+    let (table, default) = (node.table(RETRY_KEYS)?, Retry::default());
+    Ok(Retry {
+        max_attempts: table.read("max_attempts", Node::positive)?.unwrap_or(default.max_attempts),
+        max_duration: table.read("max_duration", Node::duration)?.unwrap_or(default.max_duration),
+        min_backoff: table.read("min_backoff", Node::duration)?.unwrap_or(default.min_backoff),
+        max_backoff: table.read("max_backoff", Node::duration)?.unwrap_or(default.max_backoff),
+        max_snoozes: table.read("max_snoozes", |n| n.count(0))?.unwrap_or(default.max_snoozes),
+    })
+}
+
+/// `validate` refuses an unknown limit too, but cannot offer the name that was meant.
+fn read_limit_name(node: Node, limits: &[Limit]) -> Result<String> {
+    let name = node.text()?;
+    if limits.iter().any(|limit| limit.name == name) {
+        return Ok(name.into());
+    }
+    let names: Vec<_> = limits.iter().map(|limit| limit.name.as_str()).collect();
+    let remedy = if names.is_empty() { "add it".into() } else { suggest(name, &names) };
+    Err(node.bad_value(format!("there is no [limits.{}]; {remedy}", name.escape_debug())))
+}
+
+fn read_start(node: Node) -> Result<Start> {
+    let text = match node.value().as_datetime() {
+        Some(time) => time.to_string(),
+        None => node.text_like("\"now\", \"earliest\" or a time")?.into(),
+    };
+    if text.contains(|c: char| c.is_ascii_digit()) {
+        parse_time(&text).map(Start::At).map_err(|error| node.bad_value(error))
+    } else {
+        node.choice(&[("now", Start::Now), ("earliest", Start::Earliest)])
+    }
+}

@@ -1,0 +1,107 @@
+//! Durations, rates and times, as the file and the command line spell them.
+
+use std::time::Duration;
+
+use jiff::{Timestamp, civil, fmt::rfc2822, tz::Offset};
+use sendoff_core::MAX_DURATION;
+
+/// Text that is not a duration, a rate or a time. It says what to write instead.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} {problem}")]
+pub struct InvalidValue {
+    text: String,
+    problem: String,
+}
+
+fn invalid(text: &str, problem: impl Into<String>) -> InvalidValue {
+    InvalidValue { text: text.into(), problem: problem.into() }
+}
+
+/// Parses `"500ms"`, `"15s"`, `"1.5h"`, `"1h30m"` or `"3d"`, up to 100 years. A day is 24 hours.
+pub fn parse_duration(text: &str) -> Result<Duration, InvalidValue> {
+    let nanoseconds = nanoseconds(text).ok_or_else(|| {
+        invalid(
+            text,
+            "is not a duration; write a number and ms, s, m, h or d, like \"15s\" or \"1h30m\"",
+        )
+    })?;
+    if nanoseconds > MAX_DURATION.as_nanos() as f64 {
+        return Err(invalid(text, "is too long; a duration can be at most 100 years (36525d)"));
+    }
+    Ok(Duration::from_nanos(nanoseconds.round() as u64))
+}
+
+/// Parses `"50/s"`, `"600/m"`, `"0.5/s"`, `"100/h"` or `"10/30s"` into a number a second.
+pub fn parse_rate(text: &str) -> Result<f64, InvalidValue> {
+    let rate = text.split_once('/').and_then(|(count, period)| {
+        let period = unit(period.trim()).or_else(|| nanoseconds(period))?;
+        Some(count.trim().parse::<f64>().ok()? / (period / 1e9))
+    });
+    match rate {
+        Some(rate) if rate.is_finite() && rate > 0.0 => Ok(rate),
+        Some(_) => Err(invalid(text, "is not a finite rate above zero; to stop a queue, pause it")),
+        None => {
+            Err(invalid(text, "is not a rate; write one like \"50/s\", \"600/m\" or \"100/h\""))
+        }
+    }
+}
+
+/// Parses a time with its offset: RFC 3339, as PostgreSQL, `git` or `date -R` print it, or with `UTC`.
+pub fn parse_time(text: &str) -> Result<Timestamp, InvalidValue> {
+    let Some(time) = timestamp(text.trim()) else {
+        let problem = match text.trim().parse::<civil::DateTime>() {
+            Ok(local) => {
+                format!("has no offset; write \"{local}Z\" for UTC, or end it like +02:00")
+            }
+            Err(_) => "is not an unambiguous time; write year, month, day and offset, \
+                       like \"2026-03-01T09:30:00Z\" or \"2026-03-01 09:30+02:00\""
+                .into(),
+        };
+        return Err(invalid(text, problem));
+    };
+    if Offset::UTC.to_datetime(time).year() < 1 {
+        return Err(invalid(text, "is outside the years 1 to 9999"));
+    }
+    Ok(time)
+}
+
+fn timestamp(text: &str) -> Option<Timestamp> {
+    if let Ok(time) = text.parse() {
+        return Some(time);
+    }
+    let (local, zone) = text.rsplit_once(' ')?;
+    // Other names are ambiguous: CST is in America, China and Cuba.
+    let offset = match zone.to_ascii_uppercase().as_str() {
+        "UTC" | "GMT" | "Z" => "+0000",
+        _ if zone.starts_with(['+', '-']) => zone,
+        _ => return None,
+    };
+    let mail = || Some(rfc2822::parse(&format!("{local} {offset}")).ok()?.timestamp());
+    format!("{}{offset}", local.trim_end()).parse().ok().or_else(mail)
+}
+
+fn nanoseconds(text: &str) -> Option<f64> {
+    let is_number = |c: char| c.is_ascii_digit() || c == '.';
+    let (mut rest, mut total, mut last_unit) = (text.trim(), None, f64::INFINITY);
+    while !rest.is_empty() {
+        let (number, after) = rest.split_at(rest.find(|c| !is_number(c))?);
+        let (name, after) = after.split_at(after.find(is_number).unwrap_or(after.len()));
+        // Units must fall, so that a slip like "1m30m" is caught.
+        last_unit = unit(name.trim()).filter(|&unit| unit < last_unit)?;
+        *total.get_or_insert(0.0) += number.parse::<f64>().ok()? * last_unit;
+        rest = after;
+    }
+    total
+}
+
+/// In nanoseconds.
+fn unit(name: &str) -> Option<f64> {
+    Some(match name {
+        "ms" => 1e6,
+        "s" | "sec" | "second" | "seconds" => 1e9,
+        "m" | "min" | "minute" | "minutes" => 60e9,
+        "h" | "hour" | "hours" => 3600e9,
+        "d" | "day" | "days" => 86400e9,
+        _ => return None,
+    })
+}
