@@ -1,3 +1,106 @@
-//! The benchmark.
+//! Runs Sendoff beside its peers on one PostgreSQL, and prints medians and ratios.
 
-fn main() {}
+mod consumer;
+mod contest;
+mod contestants;
+mod database;
+mod message;
+mod receiver;
+mod report;
+mod run;
+mod scenarios;
+mod tally;
+mod tools;
+
+use anyhow::{Result, bail, ensure};
+use clap::{
+    Parser,
+    builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser},
+};
+
+use crate::{database::Database, report::Report};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Runs Sendoff beside its peers on one PostgreSQL, and prints medians and ratios.
+#[derive(Parser)]
+struct Options {
+    /// What to measure [default: everything]
+    #[arg(value_name = "SCENARIO", value_parser = scenario_names())]
+    scenarios: Vec<String>,
+    /// Who takes part [default: everyone]
+    #[arg(long, value_name = "CONTESTANT", num_args = 1.., value_parser = contestant_names())]
+    only: Vec<String>,
+    /// Runs of each contestant in each scenario, up to 100
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = up_to(100))]
+    runs: usize,
+    /// Messages in every run, up to 100,000,000 [default: the scenario's own]
+    #[arg(long, value_name = "N", value_parser = up_to(100_000_000))]
+    messages: Option<usize>,
+    /// A superuser's URL for a server on this machine [default: start a private one]
+    #[arg(long, value_name = "URL")]
+    database_url: Option<String>,
+    /// Print JSON, with every run's figures
+    #[arg(long)]
+    json: bool,
+}
+
+fn scenario_names() -> PossibleValuesParser {
+    let plans = scenarios::all().into_iter().map(|scenario| scenario.plan());
+    PossibleValuesParser::new(plans.map(|plan| PossibleValue::new(plan.name).help(plan.title)))
+}
+
+fn contestant_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(contestants::all().iter().map(|contestant| contestant.name()))
+}
+
+fn up_to(most: u64) -> RangedU64ValueParser<usize> {
+    (1..=most).into()
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let options = Options::parse();
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this build is not optimised; use --release for figures that count");
+    }
+    let private_server;
+    let server_url = match &options.database_url {
+        Some(url) => url.clone(),
+        None => {
+            private_server = database::start_private_server()?;
+            private_server.url()
+        }
+    };
+    let database = Database::on(&server_url).await?;
+    let report = tokio::select! {
+        report = measure(&options, &database) => Some(report),
+        _ = tokio::signal::ctrl_c() => None,
+    };
+    database.remove().await?;
+    let Some(report) = report else { bail!("interrupted") };
+
+    if options.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else {
+        print!("{report}");
+    }
+    ensure!(!report.has_failures(), "the results are incomplete: see the rows marked as failed");
+    Ok(())
+}
+
+async fn measure(options: &Options, database: &Database) -> Report {
+    let chosen = |names: &[String], name| names.is_empty() || names.iter().any(|n| n == name);
+    let mut contestants = contestants::all();
+    contestants.retain(|contestant| chosen(&options.only, contestant.name()));
+
+    let mut report = Report::new(database.version);
+    for scenario in scenarios::all() {
+        if chosen(&options.scenarios, scenario.plan().name) {
+            let entries = contest::hold(&*scenario, &contestants, database, options).await;
+            report.add(scenario.plan(), entries);
+        }
+    }
+    report
+}

@@ -1,0 +1,69 @@
+//! Who is measured. A contestant is a file here and a line in [`all`].
+
+mod bare_insert;
+mod claim;
+mod graphile_worker;
+mod outbox;
+mod pgmq;
+mod pgq;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use crate::{
+    consumer::Consumer,
+    run::{Run, Target, Workload},
+};
+
+/// The name of the contestant that the others are compared with.
+pub(crate) const SENDOFF: &str = "sendoff";
+
+/// Why a queue that the application must poll stays out of some scenarios.
+const NO_WORKER: &str = "it has no worker of its own";
+
+pub(crate) fn all() -> Vec<Box<dyn Contestant>> {
+    vec![
+        Box::new(graphile_worker::GraphileWorker::default()),
+        Box::new(pgmq::Pgmq::default()),
+        Box::new(pgq::Pgq::default()),
+        Box::new(outbox::Outbox),
+        Box::new(bare_insert::BareInsert),
+    ]
+}
+
+#[async_trait(?Send)]
+pub(crate) trait Contestant {
+    /// Chooses the contestant on the command line.
+    fn name(&self) -> &'static str;
+
+    /// Why it cannot do this work, if it cannot.
+    fn declines(&self, _workload: Workload) -> Option<&'static str> {
+        None
+    }
+
+    /// Shortens the runs of a slow peer. It must never lower that peer's rate.
+    fn most_messages(&self, _workload: Workload) -> usize {
+        usize::MAX
+    }
+
+    /// Fetches what it needs, and creates its schema and one queue in the run's database.
+    async fn install(&self, run: &Run) -> Result<()>;
+
+    /// SQL that enqueues the payload `$1` (`text`).
+    fn enqueue_one(&self) -> &'static str;
+
+    /// SQL that enqueues the payloads `$1` (`text[]`) in order, with the ordering keys `$2`
+    /// (`text[]` or null) and the due time `$3` (`timestamptz` or null).
+    fn enqueue_many(&self) -> &'static str;
+
+    /// Upkeep after a bulk enqueue that brought the run's total to `enqueued`.
+    async fn after_enqueue(&self, _run: &Run, _enqueued: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts delivering.
+    async fn start(&self, run: &Run, target: Target) -> Result<Consumer>;
+
+    /// How many messages it would still deliver, asked after its consumer has stopped.
+    async fn unsettled(&self, run: &Run) -> Result<i64>;
+}

@@ -1,0 +1,120 @@
+//! The server, and the database that is made afresh for each run.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use sendoff_devdb::Server;
+use tokio_postgres::{Client, Config, NoTls, config::Host};
+
+/// Starts a server with durable commits, on which no checkpoint starts by itself during a run.
+pub(crate) fn start_private_server() -> Result<Server> {
+    let server = Server::temporary()
+        .setting("fsync", "on")
+        .setting("synchronous_commit", "on")
+        .setting("shared_buffers", "2GB")
+        .setting("max_wal_size", "32GB")
+        .setting("checkpoint_timeout", "1h")
+        .setting("max_connections", 200)
+        // Compiling costs more than it saves on a queue's short statements.
+        .setting("jit", "off");
+    Ok(server.start()?)
+}
+
+/// The benchmark's own database. It touches no other.
+pub(crate) struct Database {
+    pub(crate) url: String,
+    /// The server's major version.
+    pub(crate) version: i32,
+    name: String,
+    admin: Client,
+}
+
+impl Database {
+    /// Chooses a name on the server. Nothing exists until [`renew`](Self::renew).
+    pub(crate) async fn on(server_url: &str) -> Result<Self> {
+        let name = format!("sendoff_bench_{}", std::process::id());
+        let url = local_url(server_url, &name)?;
+        let admin = connect(server_url).await?;
+        let version = "select current_setting('server_version_num')::int / 10000";
+        let version = admin.query_one(version, &[]).await?.get(0);
+        Ok(Self { url, version, name, admin })
+    }
+
+    /// Replaces the database with an empty one.
+    pub(crate) async fn renew(&self) -> Result<()> {
+        self.remove().await?;
+        Ok(self.admin.batch_execute(&format!("create database {}", self.name)).await?)
+    }
+
+    pub(crate) async fn remove(&self) -> Result<()> {
+        let drop = format!("drop database if exists {} with (force)", self.name);
+        Ok(self.admin.batch_execute(&drop).await?)
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Client> {
+        connect(&self.url).await
+    }
+}
+
+async fn connect(url: &str) -> Result<Client> {
+    let (client, connection) =
+        tokio_postgres::connect(url, NoTls).await.context("cannot connect to PostgreSQL")?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+/// The URL of another database on the same server, which must be on this machine.
+fn local_url(server_url: &str, database: &str) -> Result<String> {
+    const FORM: &str = "--database-url must look like postgres://USER:PASSWORD@127.0.0.1:PORT/NAME";
+    let (scheme, rest) = server_url.split_once("://").context(FORM)?;
+    let (location, parameters) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
+    let authority = location.split_once('/').map_or(location, |(authority, _)| authority);
+    let url = format!("{scheme}://{authority}/{database}{parameters}");
+
+    let config: Config = url.parse().context(FORM)?;
+    ensure!(config.get_dbname() == Some(database), FORM);
+    ensure!(
+        config.get_hosts().iter().all(is_local)
+            && config.get_hostaddrs().iter().all(IpAddr::is_loopback),
+        "the benchmark loads only a server on this machine: use 127.0.0.1 in --database-url"
+    );
+    Ok(url)
+}
+
+fn is_local(host: &Host) -> bool {
+    match host {
+        Host::Tcp(name) => {
+            name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        }
+        Host::Unix(_) => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::local_url;
+
+    #[test]
+    fn only_the_database_changes() {
+        let url = local_url("postgres://me:pw@127.0.0.1:5/app?application_name=a/b", "fresh");
+        assert_eq!(url.unwrap(), "postgres://me:pw@127.0.0.1:5/fresh?application_name=a/b");
+        assert_eq!(
+            local_url("postgres://localhost", "fresh").unwrap(),
+            "postgres://localhost/fresh"
+        );
+    }
+
+    #[test]
+    fn another_machine_is_refused() {
+        for url in ["postgres://db.invalid/app", "postgres://localhost/app?hostaddr=192.0.2.1"] {
+            assert!(local_url(url, "fresh").unwrap_err().to_string().contains("this machine"));
+        }
+    }
+
+    #[test]
+    fn a_url_that_would_keep_its_own_database_is_refused() {
+        for url in ["host=localhost dbname=app", "postgres://localhost/?dbname=app"] {
+            assert!(local_url(url, "fresh").unwrap_err().to_string().contains("must look like"));
+        }
+    }
+}

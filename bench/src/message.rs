@@ -1,0 +1,68 @@
+//! The messages, which are the same for every contestant. A run numbers them from 0.
+
+use std::{ops::Range, time::SystemTime};
+
+use anyhow::Result;
+use tokio_postgres::{Client, Statement, types::Type};
+
+/// About 250 bytes of JSON, spelled as `jsonb` prints it, so that no contestant carries more.
+pub(crate) fn payload(number: usize) -> String {
+    let (customer, total) = (number * 7919 % 100_000, 1000 + number * 31 % 9000);
+    format!(
+        r#"{{"n": {number}, "note": "Leave the parcel with the front desk", "items": [{{"qty": 2, "sku": "A-1042"}}, {{"qty": 1, "sku": "B-2210"}}], "total": {total}, "address": "12 Harbour Street, Wellington 6011", "currency": "NZD", "customer": "customer-{customer:05}"}}"#
+    )
+}
+
+/// Reads a payload's number, without the cost of parsing the JSON.
+pub(crate) fn number(payload: &[u8]) -> Option<usize> {
+    let rest = payload.strip_prefix(br#"{"n":"#)?.trim_ascii_start();
+    let digits = rest.split(|&byte| byte == b',').next()?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+/// Messages that are enqueued in one statement.
+pub(crate) struct Batch {
+    pub(crate) numbers: Range<usize>,
+    payloads: Vec<String>,
+    keys: Option<Vec<String>>,
+    due: Option<SystemTime>,
+}
+
+impl Batch {
+    /// Deals the messages round `keys` ordering keys, if there are any.
+    pub(crate) fn new(numbers: Range<usize>, keys: Option<usize>, due: Option<SystemTime>) -> Self {
+        Self {
+            payloads: numbers.clone().map(payload).collect(),
+            keys: keys.map(|keys| numbers.clone().map(|n| format!("key-{}", n % keys)).collect()),
+            numbers,
+            due,
+        }
+    }
+
+    /// Prepares a contestant's statement for [`send`](Self::send).
+    pub(crate) async fn prepare(client: &Client, sql: &str) -> Result<Statement> {
+        let types = [Type::TEXT_ARRAY, Type::TEXT_ARRAY, Type::TIMESTAMPTZ];
+        Ok(client.prepare_typed(sql, &types).await?)
+    }
+
+    pub(crate) async fn send(&self, client: &Client, statement: &Statement) -> Result<()> {
+        client.execute(statement, &[&self.payloads, &self.keys, &self.due]).await?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_is_json_of_about_250_bytes_that_gives_its_number_back() {
+        for n in [0, 999_999] {
+            let payload = payload(n);
+            assert!((240..=260).contains(&payload.len()), "{} bytes", payload.len());
+            assert_eq!(serde_json::from_str::<serde_json::Value>(&payload).unwrap()["n"], n);
+            assert_eq!(number(payload.as_bytes()), Some(n));
+            assert_eq!(number(payload.replace(": ", ":").as_bytes()), Some(n));
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The HTTP receiver that every contestant posts to.
+
+use std::{net::Ipv4Addr, sync::Arc};
+
+use anyhow::Result;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty};
+use hyper::{
+    Request, Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::tally::Tally;
+
+/// Hands each body to the tally and answers 204, until it is dropped.
+pub(crate) struct Receiver {
+    pub(crate) url: String,
+    _stop: DropGuard,
+}
+
+impl Receiver {
+    /// Serves on a thread of its own, so that a contestant in this process is no nearer to it than
+    /// one outside.
+    pub(crate) fn start(tally: Arc<Tally>) -> Result<Self> {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true)?;
+        let url = format!("http://{}/", listener.local_addr()?);
+        let stop = CancellationToken::new();
+        let serving = stop.clone().run_until_cancelled_owned(serve(listener, tally));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        std::thread::spawn(move || {
+            if let Some(Err(error)) = runtime.block_on(serving) {
+                eprintln!("the HTTP receiver stopped: {error}");
+            }
+        });
+        Ok(Self { url, _stop: stop.drop_guard() })
+    }
+}
+
+async fn serve(listener: std::net::TcpListener, tally: Arc<Tally>) -> Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    loop {
+        let (stream, _) = listener.accept().await?;
+        stream.set_nodelay(true)?;
+        let tally = Arc::clone(&tally);
+        let service = service_fn(move |request| answer(request, Arc::clone(&tally)));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+async fn answer(request: Request<Incoming>, tally: Arc<Tally>) -> Result<Response<Empty<Bytes>>> {
+    tally.handle(&request.collect().await?.to_bytes());
+    Ok(Response::builder().status(StatusCode::NO_CONTENT).body(Empty::new())?)
+}

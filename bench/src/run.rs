@@ -1,0 +1,128 @@
+//! One run of one contestant: the steps from which scenarios are made.
+
+use std::{sync::Arc, time::SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use tokio_postgres::{Client, Statement, types::Type};
+
+use crate::{
+    consumer::Consumer, contestants::Contestant, database::Database, message::Batch, tally::Tally,
+};
+
+/// Messages in one bulk enqueue.
+const BATCH: usize = 1000;
+
+/// What a scenario asks of a contestant, beyond delivering to a handler in any order.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Workload {
+    /// Messages are dealt round this many ordering keys.
+    pub(crate) keys: Option<usize>,
+    /// Messages have a due time.
+    pub(crate) scheduled: bool,
+    /// Messages are posted to a receiver.
+    pub(crate) http: bool,
+    /// Messages come one at a time, to a consumer that is waiting for them.
+    pub(crate) from_idle: bool,
+}
+
+/// Where a consumer delivers.
+#[derive(Clone)]
+pub(crate) enum Target {
+    /// To the run's tally.
+    Handler,
+    /// To a receiver at this URL, which tells the tally.
+    Http(String),
+}
+
+/// A fresh database with one contestant installed in it.
+pub(crate) struct Run<'a> {
+    pub(crate) database: &'a Database,
+    pub(crate) client: Client,
+    pub(crate) workload: Workload,
+    pub(crate) messages: usize,
+    pub(crate) tally: Arc<Tally>,
+    contestant: &'a dyn Contestant,
+}
+
+impl<'a> Run<'a> {
+    pub(crate) async fn prepare(
+        contestant: &'a dyn Contestant,
+        database: &'a Database,
+        workload: Workload,
+        messages: usize,
+    ) -> Result<Self> {
+        database.renew().await?;
+        let client = database.connect().await?;
+        let tally = Tally::new(messages, workload.keys);
+        let run = Self { database, client, workload, messages, tally, contestant };
+        let name = contestant.name();
+        contestant.install(&run).await.with_context(|| format!("cannot install {name}"))?;
+        // Never after loading: a peer that updates rows would then log each of their pages whole.
+        run.client.batch_execute("checkpoint").await?;
+        Ok(run)
+    }
+
+    /// All of the run's messages.
+    pub(crate) fn batches(&self, due: Option<SystemTime>) -> impl Iterator<Item = Batch> + use<> {
+        let (messages, keys) = (self.messages, self.workload.keys);
+        let firsts = (0..messages).step_by(BATCH);
+        firsts.map(move |first| Batch::new(first..messages.min(first + BATCH), keys, due))
+    }
+
+    /// Enqueues each batch in a transaction of its own.
+    pub(crate) async fn enqueue(&self, batches: impl Iterator<Item = Batch>) -> Result<()> {
+        let statement = Batch::prepare(&self.client, self.contestant.enqueue_many()).await?;
+        for batch in batches {
+            batch.send(&self.client, &statement).await?;
+            self.contestant.after_enqueue(self, batch.numbers.end).await?;
+        }
+        Ok(())
+    }
+
+    /// A new connection, and a statement on it that enqueues the payload `$1`.
+    pub(crate) async fn producer(&self) -> Result<(Client, Statement)> {
+        let client = self.database.connect().await?;
+        let statement = client.prepare_typed(self.contestant.enqueue_one(), &[Type::TEXT]).await?;
+        Ok((client, statement))
+    }
+
+    /// Gives the loaded tables their statistics and hint bits. Analyzing the catalog too would
+    /// add to everyone's WAL.
+    pub(crate) async fn vacuum(&self) -> Result<()> {
+        let tables = "select string_agg(relid::regclass::text, ', ') from pg_stat_user_tables";
+        let tables: String = self.client.query_one(tables, &[]).await?.try_get(0)?;
+        Ok(self.client.batch_execute(&format!("vacuum analyze {tables}")).await?)
+    }
+
+    pub(crate) async fn start(&self, target: Target) -> Result<Consumer> {
+        self.contestant.start(self, target).await
+    }
+
+    /// Waits for every message, stops the consumer, checks its work and says when each arrived.
+    pub(crate) async fn finish(&self, consumer: Consumer) -> Result<Vec<SystemTime>> {
+        consumer.stop_after(self.tally.wait()).await?;
+        let arrivals = self.tally.arrivals()?;
+        let unsettled = self.contestant.unsettled(self).await?;
+        ensure!(unsettled == 0, "{unsettled} messages arrived but are not recorded as delivered");
+        Ok(arrivals)
+    }
+
+    /// Vacuums, delivers all that is enqueued, and returns the messages a second.
+    pub(crate) async fn drain(&self, target: Target) -> Result<f64> {
+        self.vacuum().await?;
+        let consumer = self.start(target).await?;
+        let since = consumer.since;
+        let last = self.finish(consumer).await?.into_iter().max();
+        self.rate(since, last.context("no messages")?)
+    }
+
+    /// Messages a second, had all of them taken this time.
+    pub(crate) fn rate(&self, from: SystemTime, to: SystemTime) -> Result<f64> {
+        Ok(self.messages as f64 / to.duration_since(from)?.as_secs_f64())
+    }
+
+    /// Runs a query that gives one `bigint`.
+    pub(crate) async fn count(&self, sql: &str) -> Result<i64> {
+        Ok(self.client.query_one(sql, &[]).await?.try_get(0)?)
+    }
+}

@@ -1,0 +1,34 @@
+//! Enqueueing many messages at a time, from one client.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use super::{Figure, Plan, Scenario};
+use crate::run::{Run, Target, Workload};
+
+pub(super) struct Bulk;
+
+#[async_trait(?Send)]
+impl Scenario for Bulk {
+    fn plan(&self) -> Plan {
+        Plan {
+            name: "bulk",
+            title: "bulk enqueue, 1,000 messages a transaction",
+            figures: &[Figure::RATE],
+            messages: 200_000,
+            workload: Workload::default(),
+        }
+    }
+
+    async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
+        let batches: Vec<_> = run.batches(None).collect();
+        let start = SystemTime::now();
+        run.enqueue(batches.into_iter()).await?;
+        let rate = run.rate(start, SystemTime::now())?;
+
+        run.drain(Target::Handler).await?;
+        Ok(vec![rate])
+    }
+}

@@ -1,0 +1,53 @@
+//! How long one message takes to reach a consumer that has nothing else to do.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use super::{Figure, Plan, Scenario};
+use crate::{
+    message,
+    report::quantile,
+    run::{Run, Target, Workload},
+};
+
+pub(super) struct Latency;
+
+#[async_trait(?Send)]
+impl Scenario for Latency {
+    fn plan(&self) -> Plan {
+        Plan {
+            name: "latency",
+            title: "enqueue to handler from idle (lower is better)",
+            figures: &[
+                Figure { unit: "p50 ms", decimals: 2 },
+                Figure { unit: "p99 ms", decimals: 2 },
+            ],
+            messages: 500,
+            workload: Workload { from_idle: true, ..Workload::default() },
+        }
+    }
+
+    async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
+        let (client, enqueue) = run.producer().await?;
+        let consumer = run.start(Target::Handler).await?;
+        // Uneven pauses, the same for everyone, cannot fall into step with a poll.
+        let mut pauses = fastrand::Rng::with_seed(0);
+        let mut departures = Vec::new();
+        for payload in (0..run.messages).map(message::payload) {
+            tokio::time::sleep(Duration::from_millis(pauses.u64(30..70))).await;
+            departures.push(SystemTime::now());
+            client.execute(&enqueue, &[&payload]).await?;
+        }
+        let arrivals = run.finish(consumer).await?;
+
+        let warm_up = run.messages / 10;
+        let mut millis = Vec::new();
+        for (arrival, departure) in arrivals.into_iter().zip(departures).skip(warm_up) {
+            millis.push(arrival.duration_since(departure)?.as_secs_f64() * 1000.0);
+        }
+        millis.sort_by(f64::total_cmp);
+        Ok(vec![quantile(&millis, 0.5), quantile(&millis, 0.99)])
+    }
+}

@@ -1,0 +1,63 @@
+//! What is measured. A scenario is a file here and a line in [`all`].
+
+mod bulk;
+mod drain;
+mod due;
+mod http;
+mod latency;
+mod transactions;
+mod wal;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::Serialize;
+
+use crate::run::{Run, Workload};
+
+pub(crate) fn all() -> Vec<Box<dyn Scenario>> {
+    vec![
+        Box::new(drain::UNORDERED),
+        Box::new(drain::ORDERED),
+        Box::new(http::Http),
+        Box::new(due::Due),
+        Box::new(latency::Latency),
+        Box::new(transactions::Transactions),
+        Box::new(bulk::Bulk),
+        Box::new(wal::Wal),
+    ]
+}
+
+#[async_trait(?Send)]
+pub(crate) trait Scenario {
+    fn plan(&self) -> Plan;
+
+    /// Whether the peers stay out, because the scenario uses Sendoff's own interface.
+    fn sendoff_only(&self) -> bool {
+        false
+    }
+
+    /// Makes one run, checks it, and returns a value for each of the plan's figures.
+    async fn measure(&self, run: &Run) -> Result<Vec<f64>>;
+}
+
+pub(crate) struct Plan {
+    /// Chooses the scenario on the command line.
+    pub(crate) name: &'static str,
+    pub(crate) title: &'static str,
+    pub(crate) figures: &'static [Figure],
+    /// Messages in a run, unless the contestant or the command line sets another number.
+    pub(crate) messages: usize,
+    pub(crate) workload: Workload,
+}
+
+/// One number that a scenario reports.
+#[derive(Serialize)]
+pub(crate) struct Figure {
+    pub(crate) unit: &'static str,
+    #[serde(skip)]
+    pub(crate) decimals: usize,
+}
+
+impl Figure {
+    pub(crate) const RATE: Self = Self { unit: "messages/s", decimals: 0 };
+}

@@ -1,0 +1,32 @@
+//! How much write-ahead log a message costs, from enqueue to delivered.
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use super::{Figure, Plan, Scenario};
+use crate::run::{Run, Target, Workload};
+
+const WAL_WRITTEN: &str = "select (pg_current_wal_insert_lsn() - '0/0')::bigint";
+
+pub(super) struct Wal;
+
+#[async_trait(?Send)]
+impl Scenario for Wal {
+    fn plan(&self) -> Plan {
+        Plan {
+            name: "wal",
+            title: "WAL from enqueue to delivered (lower is better)",
+            figures: &[Figure { unit: "bytes a message", decimals: 0 }],
+            messages: 100_000,
+            workload: Workload::default(),
+        }
+    }
+
+    async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
+        let before = run.count(WAL_WRITTEN).await?;
+        run.enqueue(run.batches(None)).await?;
+        run.drain(Target::Handler).await?;
+        let bytes = run.count(WAL_WRITTEN).await? - before;
+        Ok(vec![bytes as f64 / run.messages as f64])
+    }
+}
