@@ -1,11 +1,28 @@
 //! Sendoff's envelope, policies and state machines, with no I/O and no clock.
+//!
+//! The [`sorter`] turns the log into batches, and a [`lane`] turns batches into deliveries. They
+//! meet the world through two traits: [`store::Store`] and [`Destination`].
 
+mod bounds;
 mod destination;
 mod envelope;
+pub mod lane;
+mod limiter;
 mod policy;
+mod ranges;
+pub mod shares;
+pub mod sorter;
+mod state;
+pub mod store;
+mod time;
 mod validate;
 
+pub use bounds::Bounds;
 pub use destination::{Delivery, Destination, Outcome, Reconciler, Resolution};
 pub use envelope::{Envelope, JSON};
+pub use limiter::{Limiter, Quota};
 pub use policy::{Limit, OnDead, OnUnknown, Ordering, Policy, Queue, Retry, Start, topic_matches};
+pub use ranges::RangeSet;
+pub use state::{Counts, State};
+pub use time::Time;
 pub use validate::{InvalidQueue, MAX_DURATION, Subject, validate};

@@ -1,1 +1,16 @@
-//! Sendoff's relay: drives the sorter and the lanes on Tokio.
+//! Sendoff's relay: drives the sorter and the lanes on Tokio, against any store.
+//!
+//! A [`Relay`] holds one lease at a time. Under each lease (a `term`) it runs a `heartbeat`, the
+//! `sorting` task, one `crew` for each group of lanes that it owns, and one `committer`.
+
+mod attempt;
+mod clock;
+mod committer;
+mod context;
+mod crew;
+mod heartbeat;
+mod relay;
+mod sorting;
+mod term;
+
+pub use relay::{Endpoint, Relay};

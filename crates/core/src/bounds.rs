@@ -1,0 +1,38 @@
+//! How much the sorter and a lane handle at once.
+
+/// How much the sorter and a lane handle at once. The simulation shrinks these, so that a few
+/// hundred messages reach every limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// Messages in one round, or one read of batches.
+    pub round: usize,
+    /// Gaps that one scan looks into.
+    pub gaps: usize,
+    /// Messages from batches that a lane holds in memory, besides its concurrency.
+    pub window: usize,
+    /// Parked messages that a lane holds in memory, besides its concurrency.
+    pub parked: usize,
+    /// Messages that one checkpoint claims.
+    pub claims: usize,
+    /// Messages in one chunk.
+    pub chunk: usize,
+    /// Bytes that a lane has claimed. One message is allowed however large it is.
+    pub lane_bytes: usize,
+    /// Bytes that a relay has claimed, past which each lane claims one message at a time.
+    pub relay_bytes: usize,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self {
+            round: 8192,
+            gaps: 4096,
+            window: 32_768,
+            parked: 8192,
+            claims: 4096,
+            chunk: 1024,
+            lane_bytes: 32 << 20,
+            relay_bytes: 64 << 20,
+        }
+    }
+}

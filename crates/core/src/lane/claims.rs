@@ -1,0 +1,248 @@
+//! Claiming what can start soon, loading it, and starting it.
+
+use std::time::Duration;
+
+use super::{
+    Lane,
+    window::{Stage, Turn},
+};
+use crate::{
+    Delivery, Limiter, State, Time,
+    store::{Action, Amendment, Content, Position, Sequence},
+};
+
+/// A key whose attempts take longer than this is claimed one message at a time.
+pub(super) const SLOW: Duration = Duration::from_millis(50);
+/// How long a message waits for a transaction that is cancelling or rescheduling it.
+const UNDECIDED: Duration = Duration::from_millis(250);
+
+/// What the rest of the relay leaves for a lane to claim.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    /// Messages, under a shared limit.
+    pub claims: usize,
+    /// Bytes, in all.
+    pub bytes: usize,
+    /// It is this lane's turn to run a suspect.
+    pub suspect: bool,
+    /// When the bucket of the shared limit is full, for the next owner.
+    pub shared_full_at: Time,
+}
+
+/// The messages that one checkpoint claimed.
+#[derive(Debug)]
+pub struct Load {
+    /// In order.
+    pub positions: Vec<Position>,
+    sequences: Vec<Sequence>,
+    checkpoint: i64,
+}
+
+/// Work to begin at once.
+#[derive(Debug)]
+pub enum Start {
+    /// A batch for the destination.
+    Send(Vec<Delivery>),
+    /// A question for the reconciler.
+    Reconcile(Box<Delivery>),
+}
+
+/// The claims of one checkpoint, as they are gathered.
+struct Claims {
+    list: Vec<(Position, Sequence)>,
+    checkpoint: i64,
+    bytes: usize,
+}
+
+impl Lane {
+    /// How many messages wait only for the limits.
+    pub fn demand(&self) -> usize {
+        let waiting: usize = self.window.waiting.iter().map(|list| list.len()).sum();
+        if self.stopping || self.setup.paused { 0 } else { waiting + self.window.unstarted_heads }
+    }
+
+    /// How many claimed messages wait only for the limits.
+    pub fn claimed_heads(&self) -> usize {
+        self.window.unstarted_heads
+    }
+
+    /// The size of all that is claimed.
+    pub fn claimed_bytes(&self) -> usize {
+        self.window.bytes
+    }
+
+    /// Whether the lane has a suspect that it would run.
+    pub fn has_suspect(&self) -> bool {
+        self.demand() > 0 && !self.window.waiting[Turn::Suspect as usize].is_empty()
+    }
+
+    /// Whether the store may have one of this lane's suspects as claimed.
+    pub fn runs_suspect(&self) -> bool {
+        self.suspect_claimed.contains(&true)
+    }
+
+    /// How far ahead tokens are counted when claiming.
+    pub fn horizon(&self) -> Duration {
+        Duration::from_millis(if self.holds() { 20 } else { 100 })
+    }
+
+    /// How many messages are worth having claimed under `limiter`. Under "hold" that is only what
+    /// starts now, since a crash turns every claim into work for an operator.
+    pub fn room(&self, limiter: &Limiter, now: Time) -> usize {
+        limiter.room(now, self.horizon(), !self.holds())
+    }
+
+    /// The next work to begin, of at most `most` messages.
+    pub fn poll_start(&mut self, most: usize, now: Time) -> Option<Start> {
+        let reconciles = self.window.next_ready()?.message.state == State::Unknown;
+        let most = self.limiter.available(now).min(if reconciles { most.min(1) } else { most });
+        let mut batch = Vec::with_capacity(most.min(self.window.unstarted_heads));
+        while batch.len() < most {
+            let next = self.window.next_ready();
+            if next.is_none_or(|item| (item.message.state == State::Unknown) != reconciles) {
+                break;
+            }
+            let (message, mut envelope) = self.window.start(now)?;
+            envelope.attempts = message.past.attempts;
+            let (queue, sequence) = (self.setup.queue.clone(), message.entry.sequence);
+            batch.push(Delivery { envelope, queue, sequence, hold: self.holds() });
+        }
+        if batch.is_empty() {
+            return None;
+        }
+        self.limiter.start(batch.len(), now);
+        self.sweep.starts += batch.len();
+        Some(if reconciles { Start::Reconcile(batch.pop()?.into()) } else { Start::Send(batch) })
+    }
+
+    /// Claims more if the lane is running short, or a commit is going out anyway.
+    pub(super) fn claim(&mut self, allowance: Allowance, commits: bool, now: Time) -> Option<Load> {
+        if self.stopping || self.setup.paused || self.window.items.is_empty() {
+            return None;
+        }
+        let room = self.room(&self.limiter, now).min(self.setup.bounds.claims * 4);
+        let (unstarted, heads) = (self.window.unstarted, self.window.unstarted_heads);
+        let short = unstarted <= room / 2 || heads < self.limiter.available(now);
+        if !commits && !short {
+            return None;
+        }
+
+        let most = allowance.claims.min(self.setup.bounds.claims);
+        let mut claims = Claims {
+            list: Vec::new(),
+            checkpoint: self.ledger.standing.link.number + 1,
+            bytes: allowance.bytes.min(self.setup.bounds.lane_bytes),
+        };
+        let for_heads = most.min(room.saturating_sub(heads));
+        if allowance.suspect && self.window.suspects == 0 {
+            self.claim_heads(Turn::Suspect, for_heads.min(1), &mut claims);
+        }
+        let parked_first = self.probe_order().unwrap_or(self.parked_first);
+        let turns = [Turn::Parked, Turn::Fresh];
+        for turn in if parked_first { turns } else { [turns[1], turns[0]] } {
+            self.claim_heads(turn, for_heads, &mut claims);
+        }
+        if !self.holds() && claims.list.len() < for_heads {
+            // Followers leave half the bytes, so that they cannot keep a new key waiting.
+            claims.bytes /= 2;
+            let most = (most - claims.list.len()).min(room.saturating_sub(self.window.unstarted));
+            self.claim_followers(most, &mut claims, now);
+        }
+
+        self.parked_first ^= !claims.list.is_empty();
+        claims.list.sort_unstable();
+        let (positions, sequences): (Vec<_>, _) = claims.list.into_iter().unzip();
+        (!positions.is_empty()).then_some(Load {
+            positions,
+            sequences,
+            checkpoint: claims.checkpoint,
+        })
+    }
+
+    fn claim_heads(&mut self, turn: Turn, most: usize, claims: &mut Claims) {
+        while claims.list.len() < most && self.has_bytes(claims) {
+            let Some(sequence) = self.window.waiting[turn as usize].pop_front() else { break };
+            if self.window.items.get(&sequence).is_some_and(|item| item.head) {
+                self.claim_one(sequence, claims);
+            }
+        }
+    }
+
+    /// Claims further along each key that is moving quickly, an equal number for each.
+    fn claim_followers(&mut self, most: usize, claims: &mut Claims, now: Time) {
+        if most == 0 {
+            return;
+        }
+        let items = &self.window.items;
+        let lines = self.window.lines.values().filter(|line| {
+            (1..line.items.len()).contains(&line.claimed) && !line.slow && {
+                let head = &items[&line.items[0]];
+                let slow = matches!(head.stage, Stage::Started(at) if now.since(at) > SLOW);
+                !slow && !head.is_suspect()
+            }
+        });
+        let lines: Vec<_> = lines.collect();
+        let each = most.div_ceil(lines.len().max(1));
+        let followers = lines.iter().flat_map(|line| {
+            let unclaimed = line.items.range(line.claimed..).take(each);
+            unclaimed.take_while(|sequence| !items[*sequence].is_suspect())
+        });
+        let mut followers: Vec<_> = followers.copied().collect();
+        followers.sort_unstable();
+        for sequence in followers.into_iter().take(most) {
+            if self.has_bytes(claims) {
+                self.claim_one(sequence, claims);
+            }
+        }
+    }
+
+    fn has_bytes(&self, claims: &Claims) -> bool {
+        self.window.bytes <= claims.bytes
+    }
+
+    fn claim_one(&mut self, sequence: Sequence, claims: &mut Claims) {
+        if let Some(message) = self.window.claim(sequence, claims.checkpoint) {
+            self.ledger.claim(message);
+            claims.list.push((message.entry.position, sequence));
+        }
+    }
+
+    pub(super) fn release_unstarted(&mut self) {
+        for message in self.window.release_unstarted() {
+            self.ledger.release(&message);
+        }
+    }
+
+    /// The last look at a message before it is sent.
+    pub(super) fn loaded(&mut self, load: &Load, contents: Vec<Content>, now: Time) {
+        let mut withheld = Vec::new();
+        for (&sequence, content) in load.sequences.iter().zip(contents) {
+            let Some(item) = self.window.awaiting_load(sequence, load.checkpoint) else { continue };
+            let (past, sends) = (item.message.past, item.message.state.is_waiting());
+            let Some(envelope) = content.envelope else {
+                withheld.push((sequence, Action::Erase, None));
+                continue;
+            };
+            match content.amendment.filter(|_| sends && !past.replayed) {
+                Some(Amendment::Cancelled) => withheld.push((sequence, Action::Cancel, None)),
+                Some(Amendment::Rescheduled(due)) if due > now && !past.forced => {
+                    withheld.push((sequence, Action::Reschedule, Some(due)));
+                }
+                Some(Amendment::Undecided) => {
+                    withheld.push((sequence, Action::Reschedule, Some(now + UNDECIDED)));
+                }
+                _ => {
+                    item.stage = Stage::Loaded(envelope, now);
+                    if item.head {
+                        self.window.mark_ready(sequence);
+                    }
+                }
+            }
+        }
+        withheld.sort_unstable_by_key(|&(sequence, ..)| std::cmp::Reverse(sequence));
+        for (sequence, action, due) in withheld {
+            let message = self.window.items[&sequence].message;
+            self.apply(message, action, due, now);
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! A lane: one share of a queue, delivered in order per key within the queue's limits.
+//!
+//! A message passes through `intake`, `claims` and `outcomes`, and `commands` can move it
+//! at any point between. The `window` is what the lane has in memory, and the `ledger` is what
+//! it must write down. A lane makes one step at a time: a commit, then a recall that sees it.
+
+mod claims;
+mod commands;
+mod intake;
+mod ledger;
+mod outage;
+mod outcomes;
+mod sweep;
+mod window;
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+pub use claims::{Allowance, Load, Start};
+use intake::Intake;
+use ledger::Ledger;
+use outage::Outage;
+pub use outcomes::Ending;
+use sweep::Sweep;
+use window::Window;
+
+use crate::{
+    Bounds, Limiter, OnUnknown, Policy, Quota, Time,
+    store::{Checkpoint, Content, LaneStart, Lease, Recall, Recalled, Sequence},
+};
+
+/// The longest that an outcome waits for a claim to share its commit with.
+const FLUSH: Duration = Duration::from_millis(20);
+
+/// What a lane is given when a relay takes it.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The right to write for it.
+    pub lease: Lease,
+    /// Its queue's name.
+    pub queue: Arc<str>,
+    /// It is lane `.0` of the queue's `.1`.
+    pub share: (u32, u32),
+    /// Its queue's policy.
+    pub policy: Policy,
+    /// It claims nothing.
+    pub paused: bool,
+    /// The queue has a reconciler.
+    pub reconciles: bool,
+    /// How much it handles at once.
+    pub bounds: Bounds,
+}
+
+/// A call that a lane wants made on its store. A failed call is made again until it is answered.
+#[derive(Debug)]
+pub enum Request {
+    /// Answer with [`Lane::handle_committed`].
+    Commit(Box<Checkpoint>),
+    /// Answer with [`Input::Loaded`].
+    Load(Load),
+    /// Answer with [`Lane::handle_recalled`].
+    Recall(Recall),
+}
+
+/// Something that can happen to claimed messages at any time.
+#[derive(Debug)]
+pub enum Input {
+    /// The answer to a [`Request::Load`].
+    Loaded(Load, Vec<Content>),
+    /// An attempt has ended.
+    Ended(Sequence, Ending),
+}
+
+/// A lane's state machine. Its inputs are `handle_*` and its outputs are `poll_*`.
+#[derive(Debug)]
+pub struct Lane {
+    setup: Setup,
+    ledger: Ledger,
+    window: Window,
+    intake: Intake,
+    limiter: Limiter,
+    outage: Outage,
+    sweep: Sweep,
+    random: fastrand::Rng,
+    /// The requests that wait for the commit under way.
+    after_commit: Option<Vec<Request>>,
+    requests: VecDeque<Request>,
+    recalling: bool,
+    /// While a command is read, inputs wait here, so that the store's answer is exact.
+    deferred: Option<Vec<Input>>,
+    flush_at: Option<Time>,
+    /// Parked messages and new ones take turns to be claimed first.
+    parked_first: bool,
+    /// Whether a suspect is claimed in the last checkpoint known to be durable, and in the newest.
+    suspect_claimed: [bool; 2],
+    stopping: bool,
+}
+
+impl Lane {
+    /// Goes on from where the last owner stopped.
+    pub fn new(setup: Setup, start: LaneStart, now: Time, seed: u64) -> Self {
+        let LaneStart { standing, orphans, held } = start;
+        let full_at = standing.claimed.is_empty().then_some(standing.full_at);
+        let mut limiter = Limiter::new(quota(&setup), full_at, now);
+        if standing.quiet_until > now {
+            limiter.back_off(standing.quiet_until);
+        }
+        let mut lane = Self {
+            ledger: Ledger::new(standing, &held, setup.bounds.chunk),
+            setup,
+            window: Window::default(),
+            intake: Intake::default(),
+            limiter,
+            outage: Outage::default(),
+            sweep: Sweep::default(),
+            random: fastrand::Rng::with_seed(seed),
+            after_commit: None,
+            requests: VecDeque::new(),
+            recalling: false,
+            deferred: None,
+            flush_at: None,
+            parked_first: true,
+            suspect_claimed: [false; 2],
+            stopping: false,
+        };
+        held.iter().filter(|held| held.stalled).for_each(|held| lane.wake(held.key, 0));
+        orphans.into_iter().for_each(|orphan| lane.adopt(orphan, now));
+        lane
+    }
+
+    /// What the lane was given, as last configured.
+    pub fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
+    /// Applies a change to the queue's settings.
+    pub fn configure(&mut self, policy: Policy, paused: bool, now: Time) {
+        (self.setup.policy, self.setup.paused) = (policy, paused);
+        self.limiter.configure(quota(&self.setup), now);
+        self.release_unstarted();
+    }
+
+    /// Starts nothing more. The lane [is idle](Self::is_idle) once the rest is recorded.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+        self.release_unstarted();
+    }
+
+    /// Whether the lane has recorded everything, and has nothing more to do for now.
+    pub fn is_idle(&self, now: Time) -> bool {
+        let quiet = self.after_commit.is_none() && !self.recalling && self.requests.is_empty();
+        let recorded = quiet && !self.ledger.is_dirty() && self.limiter.in_flight() == 0;
+        let drained = self.window.items.is_empty() || self.setup.paused;
+        recorded && (self.stopping || drained && !self.wants_recall(now))
+    }
+
+    /// The next call to make on the store.
+    pub fn poll_request(&mut self, allowance: Allowance, now: Time) -> Option<Request> {
+        if self.requests.is_empty() && self.after_commit.is_none() && !self.recalling {
+            self.step(allowance, now);
+        }
+        self.requests.pop_front()
+    }
+
+    /// When the lane next needs to be polled, if nothing happens before then.
+    pub fn poll_timeout(&self, now: Time) -> Option<Time> {
+        let wants_token = self.demand() > 0;
+        let token = self.limiter.next_token(now).filter(|_| wants_token);
+        let claim = token.map(|token| token - self.horizon());
+        let times = [self.flush_at, self.intake.next_due, self.next_sweep(), token, claim];
+        times.into_iter().flatten().filter(|&time| time > now).min()
+    }
+
+    /// The checkpoint is durable, so its claims may start.
+    pub fn handle_committed(&mut self) {
+        self.suspect_claimed[0] = self.suspect_claimed[1];
+        self.requests.extend(self.after_commit.take().into_iter().flatten());
+    }
+
+    /// Takes in the answer to a [`Request::Recall`].
+    pub fn handle_recalled(&mut self, recall: &Recall, recalled: Recalled, now: Time) {
+        self.recalling = false;
+        match self.deferred.take() {
+            Some(inputs) => {
+                self.obey(recalled.command, now);
+                inputs.into_iter().for_each(|input| self.handle(input, now));
+            }
+            None => self.take_in(recall, recalled, now),
+        }
+    }
+
+    /// Takes in something that has happened to claimed messages.
+    pub fn handle(&mut self, input: Input, now: Time) {
+        match (&mut self.deferred, input) {
+            (Some(deferred), input) => deferred.push(input),
+            (None, Input::Loaded(load, contents)) => self.loaded(&load, contents, now),
+            (None, Input::Ended(sequence, ending)) => self.ended(sequence, ending, now),
+        }
+    }
+
+    fn step(&mut self, allowance: Allowance, now: Time) {
+        self.sweep(now);
+        let recalls = !self.stopping && self.wants_recall(now);
+        if self.ledger.is_dirty() {
+            // Under "hold", an outcome lost in a crash costs an operator's time.
+            let wait =
+                if self.stopping || self.holds() || recalls { Duration::ZERO } else { FLUSH };
+            self.flush_at = Some(self.flush_at.map_or(now + wait, |at| at.min(now + wait)));
+        }
+        let flushes = self.flush_at.is_some_and(|at| at <= now);
+        let load = self.claim(allowance, flushes, now);
+        let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(allowance));
+        let recall = recalls.then(|| self.recall(now));
+        self.recalling = recalls;
+
+        let reads = load.map(Request::Load).into_iter().chain(recall.map(Request::Recall));
+        match checkpoint {
+            Some(checkpoint) => {
+                self.after_commit = Some(reads.collect());
+                self.requests.push_back(Request::Commit(Box::new(checkpoint)));
+            }
+            None => self.requests.extend(reads),
+        }
+    }
+
+    fn checkpoint(&mut self, allowance: Allowance) -> Checkpoint {
+        self.flush_at = None;
+        self.suspect_claimed[1] = self.window.suspects > 0;
+        let changes = self.ledger.take_changes();
+        changes.rows.iter().for_each(|(row, _)| self.intake.expect(row));
+        let standing = &mut self.ledger.standing;
+        let previous = standing.link;
+        standing.link = previous.next(&mut self.random);
+        standing.full_at = self.limiter.full_at();
+        standing.shared_full_at = allowance.shared_full_at;
+        standing.quiet_until = self.limiter.quiet_until();
+        Checkpoint { lease: self.setup.lease, previous, standing: standing.clone(), changes }
+    }
+
+    fn holds(&self) -> bool {
+        self.setup.policy.on_unknown == OnUnknown::Hold
+    }
+}
+
+fn quota(setup: &Setup) -> Quota {
+    let Policy { rate, burst, concurrency, .. } = setup.policy;
+    Quota { rate, burst, concurrency, share: setup.share }
+}

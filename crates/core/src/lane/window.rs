@@ -1,0 +1,247 @@
+//! The messages that a lane has in memory, in order per key.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    Envelope, Time,
+    store::{Key, Place, Sequence, Tracked},
+};
+
+/// A message is a suspect once this many relays in a row have died with it claimed.
+pub(super) const SUSPECT_AFTER: u32 = 2;
+
+#[derive(Debug, Default)]
+pub(super) struct Window {
+    pub(super) items: FxHashMap<Sequence, Item>,
+    pub(super) lines: FxHashMap<Key, Line>,
+    /// Unclaimed heads, by [`Turn`]. These lists and `ready` may name messages that have moved on.
+    pub(super) waiting: [VecDeque<Sequence>; 3],
+    /// Loaded heads.
+    ready: VecDeque<Sequence>,
+    /// How many items came straight from batches.
+    pub(super) fresh: usize,
+    /// How many items are claimed and not started.
+    pub(super) unstarted: usize,
+    /// How many of those are heads.
+    pub(super) unstarted_heads: usize,
+    /// How many suspects are claimed.
+    pub(super) suspects: usize,
+    /// The size of all that is claimed.
+    pub(super) bytes: usize,
+}
+
+/// The lists that unclaimed heads wait in.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Turn {
+    Fresh,
+    Parked,
+    Suspect,
+}
+
+#[derive(Debug)]
+pub(super) struct Item {
+    pub(super) message: Tracked,
+    pub(super) stage: Stage,
+    /// Nothing of its key is before it.
+    pub(super) head: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum Stage {
+    Waiting,
+    /// By the checkpoint with this number.
+    Claimed(i64),
+    Loaded(Box<Envelope>, Time),
+    Started(Time),
+}
+
+/// One key's messages. They all come from batches, or are all parked.
+#[derive(Debug)]
+pub(super) struct Line {
+    pub(super) items: VecDeque<Sequence>,
+    /// How many are claimed. They are always the first ones.
+    pub(super) claimed: usize,
+    /// Its last attempt took so long that claiming ahead would be a waste.
+    pub(super) slow: bool,
+    pub(super) since: Time,
+    pub(super) served: usize,
+}
+
+impl Item {
+    pub(super) fn is_suspect(&self) -> bool {
+        self.message.past.crashes >= SUSPECT_AFTER
+    }
+
+    pub(super) fn is_claimed(&self) -> bool {
+        !matches!(self.stage, Stage::Waiting)
+    }
+
+    pub(super) fn is_unstarted(&self) -> bool {
+        matches!(self.stage, Stage::Claimed(_) | Stage::Loaded(..))
+    }
+
+    fn turn(&self) -> usize {
+        match self.message.place {
+            _ if self.is_suspect() => Turn::Suspect as usize,
+            Place::Batch => Turn::Fresh as usize,
+            _ => Turn::Parked as usize,
+        }
+    }
+}
+
+impl Window {
+    pub(super) fn parked(&self) -> usize {
+        self.items.len() - self.fresh
+    }
+
+    /// Adds a message behind the rest of its key.
+    pub(super) fn admit(&mut self, message: Tracked, now: Time) {
+        let sequence = message.entry.sequence;
+        let head = message.entry.key.is_none_or(|key| {
+            let line = self.lines.entry(key).or_insert_with(|| Line {
+                items: VecDeque::new(),
+                claimed: 0,
+                slow: false,
+                since: now,
+                served: 0,
+            });
+            line.items.push_back(sequence);
+            line.items.len() == 1
+        });
+        let item = Item { message, stage: Stage::Waiting, head };
+        if head {
+            self.waiting[item.turn()].push_back(sequence);
+        }
+        self.fresh += usize::from(message.place == Place::Batch);
+        self.items.insert(sequence, item);
+    }
+
+    /// Claims a waiting message whose predecessors are all claimed.
+    pub(super) fn claim(&mut self, sequence: Sequence, by: i64) -> Option<&Tracked> {
+        let item = self.items.get_mut(&sequence).filter(|item| !item.is_claimed())?;
+        item.stage = Stage::Claimed(by);
+        self.unstarted += 1;
+        self.unstarted_heads += usize::from(item.head);
+        self.suspects += usize::from(item.is_suspect());
+        self.bytes += item.message.entry.size as usize;
+        if let Some(line) = item.message.entry.key.and_then(|key| self.lines.get_mut(&key)) {
+            line.claimed += 1;
+        }
+        Some(&item.message)
+    }
+
+    /// The message, if it is still claimed `by` that checkpoint. A later claim may not be durable.
+    pub(super) fn awaiting_load(&mut self, sequence: Sequence, by: i64) -> Option<&mut Item> {
+        let item = self.items.get_mut(&sequence);
+        item.filter(|item| matches!(item.stage, Stage::Claimed(number) if number == by))
+    }
+
+    pub(super) fn mark_ready(&mut self, sequence: Sequence) {
+        self.ready.push_back(sequence);
+    }
+
+    /// The next message that could start.
+    pub(super) fn next_ready(&mut self) -> Option<&Item> {
+        while let Some(sequence) = self.ready.front() {
+            match self.items.get(sequence) {
+                Some(item @ Item { stage: Stage::Loaded(..), head: true, .. }) => {
+                    return Some(item);
+                }
+                _ => self.ready.pop_front(),
+            };
+        }
+        None
+    }
+
+    /// Starts the message that [`next_ready`](Self::next_ready) has just returned.
+    pub(super) fn start(&mut self, now: Time) -> Option<(Tracked, Envelope)> {
+        let item = self.items.get_mut(&self.ready.pop_front()?)?;
+        self.unstarted -= 1;
+        self.unstarted_heads -= 1;
+        match std::mem::replace(&mut item.stage, Stage::Started(now)) {
+            Stage::Loaded(envelope, _) => Some((item.message, *envelope)),
+            _ => unreachable!("next_ready returns only what is loaded"),
+        }
+    }
+
+    /// Gives up every claim that has not started, and returns those messages.
+    pub(super) fn release_unstarted(&mut self) -> Vec<Tracked> {
+        let mut released: Vec<_> = self.items.values_mut().filter(|i| i.is_unstarted()).collect();
+        released.sort_unstable_by_key(|item| item.message.entry.sequence);
+        for item in released.iter_mut().rev() {
+            item.stage = Stage::Waiting;
+            self.suspects -= usize::from(item.is_suspect());
+            self.bytes -= item.message.entry.size as usize;
+            if let Some(line) = item.message.entry.key.and_then(|key| self.lines.get_mut(&key)) {
+                line.claimed -= 1;
+            }
+            if item.head {
+                self.waiting[item.turn()].push_front(item.message.entry.sequence);
+            }
+        }
+        (self.unstarted, self.unstarted_heads) = (0, 0);
+        self.ready.clear();
+        released.iter().map(|item| item.message).collect()
+    }
+
+    /// Takes a message out, and returns it with its line if that is now empty.
+    pub(super) fn remove(
+        &mut self,
+        sequence: Sequence,
+        slow: bool,
+    ) -> Option<(Item, Option<Line>)> {
+        let item = self.items.remove(&sequence)?;
+        self.fresh -= usize::from(item.message.place == Place::Batch);
+        self.unstarted -= usize::from(item.is_unstarted());
+        self.unstarted_heads -= usize::from(item.is_unstarted() && item.head);
+        if item.is_claimed() {
+            self.suspects -= usize::from(item.is_suspect());
+            self.bytes -= item.message.entry.size as usize;
+        }
+
+        let Some(key) = item.message.entry.key else { return Some((item, None)) };
+        let line = self.lines.get_mut(&key).expect("a keyed item is in a line");
+        line.claimed -= usize::from(item.is_claimed());
+        if !item.head {
+            line.items.remove(line.items.partition_point(|&other| other < sequence));
+            return Some((item, None));
+        }
+        line.items.pop_front();
+        line.served += 1;
+        line.slow = slow;
+        let Some(&sequence) = line.items.front() else {
+            return Some((item, self.lines.remove(&key)));
+        };
+        let next = self.items.get_mut(&sequence).expect("a line holds only items");
+        next.head = true;
+        self.unstarted_heads += usize::from(next.is_unstarted());
+        match next.stage {
+            Stage::Waiting => self.waiting[next.turn()].push_back(sequence),
+            Stage::Loaded(..) => self.ready.push_back(sequence),
+            Stage::Claimed(_) | Stage::Started(_) => {}
+        }
+        Some((item, None))
+    }
+
+    /// Takes out a key's messages after `sequence` that have not started, and returns them in order.
+    pub(super) fn remove_after(&mut self, key: Key, sequence: Sequence) -> Vec<Item> {
+        let mut removed = Vec::new();
+        while let Some(&last) = self.lines.get(&key).and_then(|line| line.items.back()) {
+            if last <= sequence || matches!(self.items[&last].stage, Stage::Started(_)) {
+                break;
+            }
+            removed.extend(self.remove(last, false).map(|(item, _)| item));
+        }
+        removed.reverse();
+        removed
+    }
+
+    /// Gives back the memory of a past backlog.
+    pub(super) fn shrink(&mut self) {
+        if self.items.is_empty() && self.items.capacity() > 1024 {
+            *self = Self::default();
+        }
+    }
+}

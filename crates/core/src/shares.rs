@@ -1,0 +1,125 @@
+//! How relays divide the lanes among themselves.
+//!
+//! Every relay works out the same answer from the same roster, then takes or hands over its part.
+
+use std::collections::BTreeMap;
+
+use crate::store::{RelayId, Roster, Seat};
+
+/// Lanes that one relay must own together: one lane, or all the lanes that share a limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Group<'a> {
+    /// The limit that they share.
+    pub limit: Option<&'a str>,
+    /// Each lane, with its queue's name.
+    pub seats: Vec<(&'a str, Seat)>,
+}
+
+impl Group<'_> {
+    fn owner(&self) -> Option<RelayId> {
+        self.seats.iter().find_map(|(_, seat)| seat.owner)
+    }
+}
+
+/// The groups that `me` should own, each cut down to the queues that it can deliver.
+///
+/// Lanes move only between `accepting` relays, and only when that makes the shares more even. A
+/// relay that is not among them keeps what it has and wants whatever is free.
+pub fn share<'a>(roster: &'a Roster, accepting: &[RelayId], me: RelayId) -> Vec<Group<'a>> {
+    let groups = groups(roster);
+    let serves = |relay: RelayId, queue: &str| {
+        let queues = roster.relays.get(&relay);
+        queues.is_some_and(|queues| queues.binary_search_by(|q| q.as_str().cmp(queue)).is_ok())
+    };
+    // For each relay, its groups in all (under "") and its lanes of each queue.
+    let mut loads = BTreeMap::<(RelayId, &str), i64>::new();
+    let count = |loads: &mut BTreeMap<_, i64>, group: &Group<'a>, relay, change| {
+        for name in ["", group.seats[0].0] {
+            *loads.entry((relay, name)).or_default() += change;
+        }
+    };
+    for group in &groups {
+        group.owner().into_iter().for_each(|owner| count(&mut loads, group, owner, 1));
+    }
+
+    let mut mine = Vec::new();
+    for mut group in groups {
+        let owner = group.owner();
+        let target = if !accepting.contains(&me) {
+            owner.or(Some(me))
+        } else if owner.is_some_and(|owner| !accepting.contains(&owner)) {
+            owner
+        } else {
+            owner.into_iter().for_each(|owner| count(&mut loads, &group, owner, -1));
+            let best = accepting.iter().copied().min_by_key(|&relay| {
+                let missing = group.seats.iter().filter(|(queue, _)| !serves(relay, queue)).count();
+                let load = |name| loads.get(&(relay, name)).copied().unwrap_or(0);
+                (missing, load(group.seats[0].0), load(""), Some(relay) != owner)
+            });
+            best.into_iter().for_each(|best| count(&mut loads, &group, best, 1));
+            best
+        };
+        group.seats.retain(|(queue, _)| serves(me, queue));
+        if target == Some(me) && !group.seats.is_empty() {
+            mine.push(group);
+        }
+    }
+    mine
+}
+
+fn groups(roster: &Roster) -> Vec<Group<'_>> {
+    let (mut groups, mut shared) = (Vec::new(), BTreeMap::<&str, Vec<_>>::new());
+    for (name, listing) in &roster.queues {
+        let seats = listing.lanes.iter().map(|&seat| (name.as_str(), seat));
+        match &listing.policy.limit {
+            Some(limit) => shared.entry(limit).or_default().extend(seats),
+            None => groups.extend(seats.map(|seat| Group { limit: None, seats: vec![seat] })),
+        }
+    }
+    groups.extend(shared.into_iter().map(|(limit, seats)| Group { limit: Some(limit), seats }));
+    groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Policy, store::Listing};
+
+    /// Queue `a` has six lanes; `b` and `c` share a limit. Relay 1 owns them all.
+    fn roster() -> Roster {
+        let listing = |lanes: std::ops::Range<i32>, limit: Option<&str>| Listing {
+            policy: Policy { limit: limit.map(Into::into), ..Policy::default() },
+            paused: false,
+            lanes: lanes.map(|lane| Seat { lane, owner: Some(1) }).collect(),
+        };
+        let queues = [("a", 1..7, None), ("b", 7..8, Some("x")), ("c", 8..9, Some("x"))];
+        Roster {
+            queues: queues.map(|(name, lanes, limit)| (name.into(), listing(lanes, limit))).into(),
+            relays: (1..=3).map(|id| (id, ["a", "b", "c"].map(Into::into).into())).collect(),
+            ..Roster::default()
+        }
+    }
+
+    fn lanes(roster: &Roster, accepting: &[RelayId], me: RelayId) -> Vec<i32> {
+        let groups = share(roster, accepting, me);
+        groups.iter().flat_map(|group| &group.seats).map(|(_, seat)| seat.lane).collect()
+    }
+
+    #[test]
+    fn shares_become_even_and_then_stay() {
+        let mut roster = roster();
+        let shares = [1, 2, 3].map(|me| lanes(&roster, &[1, 2, 3], me));
+        assert_eq!(shares.each_ref().map(|own| own.iter().filter(|&&l| l < 7).count()), [2, 2, 2]);
+        assert!(shares.iter().any(|own| own.ends_with(&[7, 8])), "a limit's lanes go together");
+        for seat in roster.queues.values_mut().flat_map(|listing| &mut listing.lanes) {
+            seat.owner = (1..).zip(&shares).find(|(_, own)| own.contains(&seat.lane)).map(|s| s.0);
+        }
+        assert_eq!([1, 2, 3].map(|me| lanes(&roster, &[1, 2, 3], me)), shares);
+    }
+
+    #[test]
+    fn a_silent_relay_is_given_nothing_and_loses_nothing() {
+        assert_eq!(lanes(&roster(), &[1], 1).len(), 8);
+        assert!(lanes(&roster(), &[2, 3], 2).is_empty());
+    }
+}

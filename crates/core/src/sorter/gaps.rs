@@ -1,0 +1,90 @@
+//! Which positions may still appear, and the proof that the others never will.
+//!
+//! A producer has its transaction id before it draws a position. So if position `drawn` is read
+//! and then transaction id `xid` is assigned, every position up to `drawn` belongs to a transaction
+//! below `xid`. That pair is a mark. Marks give each running transaction a floor: the lowest
+//! position that it could own. No timer is involved, and nothing here is stored but `open`.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::{
+    Bounds, RangeSet,
+    store::{Position, Scan, Scanned, Snapshot, Xid},
+};
+
+#[derive(Debug)]
+pub(super) struct Gaps {
+    /// Neither sorted nor proved empty. The last range is the tail, and has no end.
+    open: RangeSet,
+    /// Open positions below this were read as empty, and only `running` could fill them.
+    verified: Position,
+    /// The floor of each transaction that was running at the last scan.
+    running: BTreeMap<Xid, Position>,
+    /// The floor of every transaction that no scan has seen yet.
+    unseen: Position,
+    /// The marks that are too new to count for `unseen`: from this transaction on, this floor.
+    marks: VecDeque<(Xid, Position)>,
+}
+
+impl Gaps {
+    pub(super) fn new(open: RangeSet) -> Self {
+        Self { open, verified: 0, running: BTreeMap::new(), unseen: 0, marks: VecDeque::new() }
+    }
+
+    pub(super) fn open(&self) -> &RangeSet {
+        &self.open
+    }
+
+    /// The first position above everything that is closed.
+    pub(super) fn tail(&self) -> Position {
+        self.open.ranges().last().map_or(0, |tail| tail.start)
+    }
+
+    pub(super) fn scan(&self, bounds: Bounds) -> Scan {
+        let ranges = self.open.ranges();
+        // The newest gaps are always read, since their owners are likely to have ended.
+        let recent = ranges[ranges.len().saturating_sub(bounds.gaps / 64 + 1)].start;
+        let ranges =
+            self.open.within(self.verified.min(recent)..i64::MAX).take(bounds.gaps).collect();
+        let marked = self.marks.back().map_or(self.unseen, |&(_, floor)| floor) - 1;
+        Scan { ranges, limit: bounds.round, marked }
+    }
+
+    /// Takes in a scan, and returns the positions that it closes. Returns `None` if it passed over
+    /// a gap that may have been filled, since its messages could then overtake an earlier one.
+    pub(super) fn observe(&mut self, scan: &Scan, scanned: &Scanned) -> Option<RangeSet> {
+        self.marks.extend(scanned.mark.map(|xid| (xid, scanned.drawn + 1)));
+        self.follow(&scanned.snapshot);
+        if self.open.within(self.verified..scan.ranges[0].start).next().is_some() {
+            return None;
+        }
+
+        let read_to = match scanned.heads.get(scan.limit - 1) {
+            Some(last) => last.position + 1,
+            None => scan.ranges[scan.ranges.len() - 1].end.min(scanned.drawn + 1),
+        };
+        self.verified = self.verified.max(read_to.min(self.unseen));
+        let proved_to = self.running.values().copied().fold(self.verified, Position::min);
+
+        let mut closed: RangeSet = self.open.within(0..proved_to).collect();
+        closed.extend(scanned.heads.iter().map(|head| head.position..head.position + 1));
+        self.open.subtract(closed.ranges());
+        Some(closed)
+    }
+
+    /// Brings the floors up to date, and unverifies whatever an ended transaction could own.
+    fn follow(&mut self, snapshot: &Snapshot) {
+        let mut before = std::mem::take(&mut self.running);
+        for &xid in &snapshot.running {
+            let floor = before.remove(&xid).unwrap_or_else(|| {
+                let mark = self.marks.iter().rev().find(|&&(from, _)| from <= xid);
+                mark.map_or(self.unseen, |&(_, floor)| floor)
+            });
+            self.running.insert(xid, floor);
+        }
+        self.verified = before.into_values().fold(self.verified, Position::min);
+        while let Some((_, floor)) = self.marks.pop_front_if(|(from, _)| *from <= snapshot.xmax) {
+            self.unseen = floor;
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The sorter: finds what has committed, and routes it to lanes.
+
+mod gaps;
+mod router;
+
+use gaps::Gaps;
+use router::Router;
+
+use crate::{
+    Bounds, RangeSet,
+    store::{
+        Earlier, Head, Lease, Link, Page, Position, Progress, Round, Route, Scan, Scanned,
+        Sequence, SorterStart,
+    },
+};
+
+/// The sorter's state machine. Its owner makes each read that it asks for, hands it the answer,
+/// and commits each round before asking again.
+#[derive(Debug)]
+pub struct Sorter {
+    lease: Lease,
+    bounds: Bounds,
+    link: Link,
+    next_sequence: Sequence,
+    routing: i64,
+    gaps: Gaps,
+    router: Router,
+    /// The topics whose unrouted messages a queue now takes.
+    adopted: Vec<String>,
+    /// The ranges written since `open` was last written whole, or `None` before the first round.
+    written: Option<usize>,
+    random: fastrand::Rng,
+}
+
+/// What a scan of the log leads to.
+#[derive(Debug)]
+pub enum Sorted {
+    /// A round to commit.
+    Round(Box<Round>),
+    /// There is more to read: scan again at once.
+    Again,
+    /// Nothing new has committed.
+    Nothing,
+    /// The routing has changed, or the sequence is behind the log: start again from the store.
+    Stale,
+}
+
+impl Sorter {
+    /// Goes on from where the last sorter stopped.
+    pub fn new(lease: Lease, start: SorterStart, bounds: Bounds, seed: u64) -> Self {
+        let mut router = Router::new(start.routes);
+        let mut adopted = start.unrouted;
+        adopted.retain(|topic| !router.takers(topic).is_empty());
+        Self {
+            lease,
+            bounds,
+            link: start.link,
+            next_sequence: start.next_sequence,
+            routing: start.routing,
+            gaps: Gaps::new(start.open),
+            router,
+            adopted,
+            written: None,
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// The next read of the log, or `None` while unrouted messages must go first.
+    pub fn scan(&self) -> Option<Scan> {
+        self.adopted.is_empty().then(|| self.gaps.scan(self.bounds))
+    }
+
+    /// Takes in the answer to [`scan`](Self::scan).
+    pub fn handle_scan(&mut self, scan: &Scan, scanned: &Scanned) -> Sorted {
+        if scanned.routing != self.routing || scanned.drawn + 1 < self.gaps.tail() {
+            return Sorted::Stale;
+        }
+        let Some(closed) = self.gaps.observe(scan, scanned) else { return Sorted::Again };
+        // The first round is written even if empty: it records that this routing is in force.
+        if closed.is_empty() && self.written.is_some() {
+            let reached_tail = scan.ranges.last().is_some_and(|range| range.end == i64::MAX);
+            return if reached_tail { Sorted::Nothing } else { Sorted::Again };
+        }
+        let mut round = self.round(scanned, closed, |route, _| route.catch_up.is_none());
+        round.sorted = scanned.heads.len();
+        round.unrouted = self.router.unrouted(scanned);
+        Sorted::Round(Box::new(round))
+    }
+
+    /// Whether every position up to `drawn` is sorted or proved empty. If not, a producer that
+    /// drew one before the alarm was set will not ring.
+    pub fn is_settled(&self, drawn: Position) -> bool {
+        self.gaps.open().within(0..drawn + 1).next().is_none()
+    }
+
+    /// The earlier messages that a queue is waiting for.
+    pub fn earlier(&self) -> Option<Earlier> {
+        if !self.adopted.is_empty() {
+            return Some(Earlier::Unrouted(self.adopted.clone()));
+        }
+        self.router.routes.iter().find_map(|route| {
+            let past = route.catch_up?;
+            let end = if past.through < past.created_in { past.created_in + 1 } else { i64::MAX };
+            Some(Earlier::History { queue: route.queue.clone(), rounds: past.through + 1..end })
+        })
+    }
+
+    /// Takes in a page of [`earlier`](Self::earlier) messages, with the scan of its positions.
+    pub fn handle_earlier(&mut self, of: Earlier, page: &Page, scanned: &Scanned) -> Round {
+        let (mut through, mut done) = (page.through, page.last);
+        let mut round = self.round(scanned, RangeSet::default(), |route, head| {
+            match (&of, route.catch_up) {
+                // A new queue will meet the rest in its history.
+                (Earlier::Unrouted(_), past) => {
+                    past.is_none_or(|past| past.through > 0 || head.created.0 < past.since)
+                }
+                (Earlier::History { queue, .. }, Some(past)) if *queue == route.queue => {
+                    past.through >= past.created_in || head.created.0 >= past.since
+                }
+                (Earlier::History { .. }, _) => false,
+            }
+        });
+        match &of {
+            Earlier::Unrouted(_) if done => self.adopted.clear(),
+            Earlier::Unrouted(_) => {}
+            Earlier::History { queue, rounds } => {
+                if done && rounds.end != i64::MAX {
+                    (through, done) = (rounds.end - 1, false);
+                }
+                for route in self.router.routes.iter_mut().filter(|route| route.queue == *queue) {
+                    route.catch_up = route.catch_up.filter(|_| !done);
+                    route.catch_up.iter_mut().for_each(|past| past.through = through);
+                }
+            }
+        }
+        round.earlier = Some(Progress { of, through, done });
+        round
+    }
+
+    fn round(
+        &mut self,
+        scanned: &Scanned,
+        closed: RangeSet,
+        want: impl Fn(&Route, &Head) -> bool,
+    ) -> Round {
+        // Counting from the clock keeps sequences rising after a restore from backup.
+        let first = self.next_sequence.max(scanned.now.0);
+        self.next_sequence = first + scanned.heads.len() as i64;
+        let previous = self.link;
+        self.link = previous.next(&mut self.random);
+
+        // Writing `open` whole only after as much has changed keeps the cost in step with changes.
+        let written = self.written.map(|written| written + closed.ranges().len() + 1);
+        let whole = written.is_none_or(|written| written >= self.gaps.open().ranges().len());
+        self.written = if whole { Some(0) } else { written };
+
+        Round {
+            lease: self.lease,
+            previous,
+            link: self.link,
+            routing: self.routing,
+            next_sequence: self.next_sequence,
+            sorted: 0,
+            closed,
+            open: whole.then(|| self.gaps.open().clone()),
+            batches: self.router.batches(scanned, first, want),
+            unrouted: Vec::new(),
+            earlier: None,
+        }
+    }
+}

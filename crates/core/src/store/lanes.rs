@@ -1,0 +1,319 @@
+//! What a lane reads and writes.
+
+use std::{num::NonZeroI64, time::Duration};
+
+use super::{Batch, Lease, Link, Position, Sequence};
+use crate::{Counts, Envelope, RangeSet, Resolution, State, Time};
+
+/// The hash of an ordering key. Two keys with one hash are ordered together, which is safe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub NonZeroI64);
+
+impl Key {
+    /// Hashes a key. Hashes are stored, so the function can never change.
+    pub fn of(text: &str) -> Self {
+        let hash = xxhash_rust::xxh3::xxh3_64(text.as_bytes()) >> 1;
+        Self(NonZeroI64::new(hash.cast_signed()).unwrap_or(NonZeroI64::MAX))
+    }
+}
+
+/// As much of a message as a lane needs until it claims it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Its place in the queue.
+    pub sequence: Sequence,
+    /// Its place in the log.
+    pub position: Position,
+    /// What it is ordered by.
+    pub key: Option<Key>,
+    /// The bytes of its payload and metadata.
+    pub size: u32,
+    /// It does not start before this time.
+    pub due: Option<Time>,
+}
+
+/// A message, with where it stands in one queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tracked {
+    /// The message.
+    pub entry: Entry,
+    /// Where its state is recorded.
+    pub place: Place,
+    /// Its state apart from any claim, so never `InFlight`.
+    pub state: State,
+    /// What has happened to it.
+    pub past: Past,
+}
+
+impl Tracked {
+    /// A message that is in its batch and nowhere else.
+    pub fn pending(entry: Entry) -> Self {
+        Self { entry, place: Place::Batch, state: State::Pending, past: Past::default() }
+    }
+
+    /// A message that waits in a chunk.
+    pub fn blocked(entry: Entry, slot: Slot) -> Self {
+        Self { place: Place::Chunk(slot), state: State::Blocked, ..Self::pending(entry) }
+    }
+
+    /// When a parked row in this state is found by its due time.
+    pub fn wakes_at(&self) -> Option<Time> {
+        self.entry.due.filter(|_| self.state != State::Blocked)
+    }
+
+    pub(crate) fn is_due(&self, now: Time) -> bool {
+        self.entry.due.is_none_or(|due| due <= now)
+    }
+
+    /// Its state while it waits only for its due time.
+    pub(crate) fn timed_state(&self) -> State {
+        if self.past.attempts > 0 { State::Retrying } else { State::Scheduled }
+    }
+}
+
+/// Where a message's state is recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// Only in its batch: it is pending if the lane has not read past it, or else delivered.
+    Batch,
+    /// In a chunk of messages that wait behind another of their key.
+    Chunk(Slot),
+    /// In a parked row of its own.
+    Row {
+        /// It stands in its key's line, so that later messages of the key wait for it.
+        in_line: bool,
+    },
+}
+
+/// A place in one of a key's chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    /// The last sequence in the chunk.
+    pub chunk: Sequence,
+    /// From 0.
+    pub index: i32,
+}
+
+/// What has happened to a message in one queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Past {
+    /// The attempts that count against it.
+    pub attempts: u32,
+    /// How often it was snoozed, or a reconciler had no answer.
+    pub snoozes: u32,
+    /// How many relays in a row died while it was claimed.
+    pub crashes: u32,
+    /// When its first attempt began.
+    pub first_attempt: Option<Time>,
+    /// Some attempt's outcome was unknown.
+    pub doubt: bool,
+    /// An operator said to run it now, which outranks an earlier reschedule.
+    pub forced: bool,
+    /// An operator replayed it, which outranks an earlier cancel as well.
+    pub replayed: bool,
+}
+
+/// Where a lane stands. Each checkpoint holds the whole of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    /// The newest checkpoint.
+    pub link: Link,
+    /// The sequences that have not been settled or parked from their batches.
+    pub unread: RangeSet,
+    /// The sequences that may be in flight.
+    pub claimed: RangeSet,
+    /// Messages in each state, less those that the lane was given, which start as pending.
+    pub counts: Counts,
+    /// When the lane's token bucket is full.
+    pub full_at: Time,
+    /// When the bucket of its shared limit is full.
+    pub shared_full_at: Time,
+    /// The receiver asked for quiet until this time.
+    pub quiet_until: Time,
+}
+
+/// Where a lane's last owner stopped.
+#[derive(Clone, Debug, Default)]
+pub struct LaneStart {
+    /// The newest checkpoint.
+    pub standing: Standing,
+    /// The messages that were claimed and not settled, in order.
+    pub orphans: Vec<Tracked>,
+    /// Every key that has a parked line.
+    pub held: Vec<HeldKey>,
+}
+
+/// A key that has parked messages in line.
+#[derive(Clone, Copy, Debug)]
+pub struct HeldKey {
+    /// The key.
+    pub key: Key,
+    /// How many messages are in its line.
+    pub count: u32,
+    /// The first of them.
+    pub first: Sequence,
+    /// The first is `blocked`, so nothing but a read of the line will move it.
+    pub stalled: bool,
+}
+
+/// One step of a lane.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// The lane's lease.
+    pub lease: Lease,
+    /// The checkpoint before this one.
+    pub previous: Link,
+    /// Where the lane now stands.
+    pub standing: Standing,
+    /// What has changed since the last one.
+    pub changes: Changes,
+}
+
+/// What a checkpoint records besides the lane's [`Standing`].
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    /// Messages delivered at the first try, without ever being parked.
+    pub delivered: RangeSet,
+    /// Every other attempt.
+    pub attempts: Vec<Attempt>,
+    /// Parked rows to write, each with a new reason if there is one.
+    pub rows: Vec<(Tracked, Option<String>)>,
+    /// Parked rows to delete.
+    pub unparked: Vec<Sequence>,
+    /// New chunks. Each is of one key, in order, and spans no other chunk of that key.
+    pub chunks: Vec<Vec<Entry>>,
+    /// Messages that have left their chunks.
+    pub unblocked: Vec<(Key, Slot)>,
+    /// Messages to enqueue.
+    pub follow_ups: Vec<FollowUp>,
+    /// A command that is done, with how many messages it changed.
+    pub command: Option<(i64, usize)>,
+}
+
+/// A line in a message's history.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    /// The message.
+    pub sequence: Sequence,
+    /// From 1. An attempt that was given back shares its number with the next.
+    pub number: u32,
+    /// `delivered`, `failed`, `rejected`, `unknown`, `snoozed`, `discarded` or `resolved`.
+    pub outcome: &'static str,
+    /// When it ended.
+    pub at: Time,
+    /// How long it took, if anyone saw.
+    pub duration: Option<Duration>,
+    /// Why.
+    pub reason: Option<String>,
+}
+
+/// A message to enqueue again under another topic, in the same commit as its outcome.
+#[derive(Clone, Debug)]
+pub struct FollowUp {
+    /// The message that causes it.
+    pub position: Position,
+    /// The new topic.
+    pub topic: String,
+    /// `Delivered` or `Dead`.
+    pub outcome: State,
+    /// Some attempt's outcome was unknown.
+    pub doubt: bool,
+}
+
+/// A read of what a lane could work on next.
+#[derive(Clone, Debug, Default)]
+pub struct Recall {
+    /// Whole batches that hold this sequence or later ones, until there are `limit` entries.
+    pub batches: Option<Sequence>,
+    /// Up to so many parked rows after this due time and sequence, that are due by `now`.
+    pub due: Option<((Time, Sequence), usize)>,
+    /// For each key, up to so many messages of its line from this sequence on.
+    pub lines: Vec<(Key, Sequence, usize)>,
+    /// The oldest command.
+    pub command: bool,
+    /// See `batches`.
+    pub limit: usize,
+    /// See `due`.
+    pub now: Time,
+}
+
+/// The answer to a [`Recall`].
+#[derive(Clone, Debug, Default)]
+pub struct Recalled {
+    /// In order, with each entry's due time as last rescheduled.
+    pub batches: Vec<Batch>,
+    /// The messages in `batches` that have a parked row.
+    pub parked: RangeSet,
+    /// In order of due time and sequence.
+    pub due: Vec<Tracked>,
+    /// The due time of the next row after those.
+    pub next_due: Option<Time>,
+    /// Line by line, each in order.
+    pub lines: Vec<Tracked>,
+    /// The oldest command.
+    pub command: Option<Command>,
+}
+
+/// Something that an operator or a producer wants done to messages of one lane.
+#[derive(Clone, Debug)]
+pub struct Command {
+    /// Names it until it is done.
+    pub id: i64,
+    /// What to do.
+    pub action: Action,
+    /// The messages in order, each with its new due time if it is being rescheduled.
+    pub targets: Vec<(Tracked, Option<Time>)>,
+}
+
+/// What a [`Command`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Sends a dead or delivered message again, with its attempts reset.
+    Replay,
+    /// Drops a message that has not been delivered.
+    Discard,
+    /// Withdraws a waiting message.
+    Cancel,
+    /// Marks a message whose content has been removed.
+    Erase,
+    /// Makes a waiting message due now.
+    Run,
+    /// Gives a waiting message a new due time.
+    Reschedule,
+    /// Settles an unknown outcome.
+    Resolve(Resolution),
+}
+
+impl Action {
+    /// Whether it does anything to a message in `state`.
+    pub fn applies_to(self, state: State) -> bool {
+        match self {
+            Self::Replay => matches!(state, State::Dead | State::Delivered),
+            Self::Discard => state.is_waiting() || matches!(state, State::Dead | State::Unknown),
+            Self::Cancel | Self::Reschedule => state.is_waiting(),
+            Self::Run => matches!(state, State::Scheduled | State::Retrying | State::Blocked),
+            Self::Erase => state != State::Erased,
+            Self::Resolve(_) => state == State::Unknown,
+        }
+    }
+}
+
+/// A claimed message, as the log has it now.
+#[derive(Clone, Debug, Default)]
+pub struct Content {
+    /// Missing if it has been erased.
+    pub envelope: Option<Box<Envelope>>,
+    /// What its producer has asked for since enqueueing it.
+    pub amendment: Option<Amendment>,
+}
+
+/// What a producer has asked for since enqueueing a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Amendment {
+    /// It is cancelled.
+    Cancelled,
+    /// It has a new due time.
+    Rescheduled(Time),
+    /// A transaction that is still open is amending it.
+    Undecided,
+}

@@ -1,0 +1,88 @@
+//! Relays, and the lanes that they own.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::Deserialize;
+
+use crate::{Limit, Policy, Time};
+
+/// Names one lease of one relay. A relay that loses its lease joins again under a new id.
+pub type RelayId = i64;
+
+/// Names a lane. Ids are never used again.
+pub type LaneId = i32;
+
+/// The sorter's role is leased as if it were a lane.
+pub const SORTER: LaneId = 0;
+
+/// The right to write for a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    /// The lane.
+    pub lane: LaneId,
+    /// Random, and new at each handover.
+    pub token: i64,
+}
+
+/// A relay, as the others see it.
+#[derive(Clone, Debug)]
+pub struct Member {
+    /// Random.
+    pub id: RelayId,
+    /// For operators; it need not be unique.
+    pub name: String,
+    /// The queues that it can deliver.
+    pub queues: Vec<String>,
+    /// How long it keeps its lanes after a heartbeat.
+    pub lease: Duration,
+}
+
+/// The answer to a heartbeat.
+#[derive(Clone, Debug)]
+pub struct Pulse {
+    /// The database's clock.
+    pub now: Time,
+    /// Changes whenever the [`Roster`] does.
+    pub roster: i64,
+    /// The relays that were heard from just now and accept more lanes, in order.
+    pub accepting: Vec<RelayId>,
+    /// The lanes that have a command waiting.
+    pub commanded: Vec<LaneId>,
+}
+
+/// Who owns what, and each queue's settings.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Roster {
+    /// Changes whenever the rest does.
+    pub version: i64,
+    /// The newest round's number.
+    pub round: i64,
+    /// The relay that sorts.
+    pub sorter: Option<RelayId>,
+    /// The queues that each relay can deliver, in order.
+    pub relays: BTreeMap<RelayId, Vec<String>>,
+    /// Every queue, by name.
+    pub queues: BTreeMap<String, Listing>,
+    /// Every shared limit, by name.
+    pub limits: BTreeMap<String, Limit>,
+}
+
+/// A queue in the [`Roster`].
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Listing {
+    /// Its policy, with what an operator has set laid over it.
+    pub policy: Policy,
+    /// An operator has paused it, or its lanes are about to be replaced.
+    pub paused: bool,
+    /// Its lanes, in the order of their shares.
+    pub lanes: Vec<Seat>,
+}
+
+/// A lane and its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Seat {
+    /// The lane.
+    pub lane: LaneId,
+    /// The relay that holds it.
+    pub owner: Option<RelayId>,
+}

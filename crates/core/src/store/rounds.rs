@@ -1,0 +1,193 @@
+//! What the sorter reads and writes.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+
+use super::{Entry, Key, LaneId, Lease, Link, Position, Sequence};
+use crate::{Ordering, RangeSet, Time};
+
+/// A PostgreSQL transaction id. It is never stored, so a restore changes nothing.
+pub type Xid = i64;
+
+/// Where the sorter stopped.
+#[derive(Clone, Debug)]
+pub struct SorterStart {
+    /// The newest round.
+    pub link: Link,
+    /// The positions that are neither sorted nor proved empty.
+    pub open: RangeSet,
+    /// Above every sequence given so far.
+    pub next_sequence: Sequence,
+    /// Changes whenever `routes` does.
+    pub routing: i64,
+    /// Every queue.
+    pub routes: Vec<Route>,
+    /// The topics that have unrouted messages.
+    pub unrouted: Vec<String>,
+}
+
+/// Which messages a queue takes, and where they go.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Route {
+    /// The queue's name.
+    pub queue: String,
+    /// Its topic patterns.
+    pub topics: Vec<String>,
+    /// What its keys are made from.
+    pub ordering: Ordering,
+    /// The lanes that take its new messages.
+    pub lanes: Vec<LaneId>,
+    /// Set while it is still being given its history, and so no live messages.
+    pub catch_up: Option<CatchUp>,
+}
+
+/// How far a new queue is through its history.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct CatchUp {
+    /// It has been given the rounds up to this one.
+    pub through: i64,
+    /// The newest round when it was created.
+    pub created_in: i64,
+    /// Of the rounds up to `created_in`, it takes the messages created at or after this time.
+    pub since: i64,
+}
+
+/// A read of the log.
+#[derive(Clone, Debug)]
+pub struct Scan {
+    /// The positions to look at, in order.
+    pub ranges: Vec<Range<Position>>,
+    /// The most messages to return.
+    pub limit: usize,
+    /// A transaction id is wanted if a position above this has been drawn.
+    pub marked: Position,
+}
+
+/// The answer to a [`Scan`]. The first three fields are read in their order here.
+#[derive(Clone, Debug, Default)]
+pub struct Scanned {
+    /// The highest position drawn. The scan stops here.
+    pub drawn: Position,
+    /// The snapshot in which `heads` were read.
+    pub snapshot: Snapshot,
+    /// A newly assigned transaction id.
+    pub mark: Option<Xid>,
+    /// The messages found, lowest position first.
+    pub heads: Vec<Head>,
+    /// The topics that `heads` refer to.
+    pub topics: Vec<String>,
+    /// The routing version, in the same snapshot.
+    pub routing: i64,
+    /// The database's clock.
+    pub now: Time,
+}
+
+/// Which transactions had ended when a read began.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// None from this one on had ended.
+    pub xmax: Xid,
+    /// Those below `xmax` that had not ended, in order.
+    pub running: Vec<Xid>,
+}
+
+/// As much of a message as routing needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Head {
+    /// Its place in the log.
+    pub position: Position,
+    /// An index into [`Scanned::topics`].
+    pub topic: usize,
+    /// Its ordering key.
+    pub key: Option<Key>,
+    /// The bytes of its payload and metadata.
+    pub size: u32,
+    /// Its `available_at`, if that is still to come.
+    pub due: Option<Time>,
+    /// Its `created_at`.
+    pub created: Time,
+}
+
+/// Messages that earlier rounds have sorted, and that are wanted again.
+#[derive(Clone, Debug)]
+pub enum Earlier {
+    /// The unrouted messages of these topics.
+    Unrouted(Vec<String>),
+    /// The messages of these rounds, for a new queue.
+    History {
+        /// The queue's name.
+        queue: String,
+        /// The rounds that it has not been given.
+        rounds: Range<i64>,
+    },
+}
+
+/// Some whole rounds' worth of [`Earlier`] messages, oldest first.
+#[derive(Clone, Debug)]
+pub struct Page {
+    /// Where they are.
+    pub positions: RangeSet,
+    /// The last round that the page covers.
+    pub through: i64,
+    /// No later round holds any.
+    pub last: bool,
+}
+
+/// One step of the sorter.
+#[derive(Clone, Debug)]
+pub struct Round {
+    /// The sorter's lease.
+    pub lease: Lease,
+    /// The round before this one.
+    pub previous: Link,
+    /// This round.
+    pub link: Link,
+    /// The routing version that it used. It is refused if that has changed.
+    pub routing: i64,
+    /// Above every sequence in it.
+    pub next_sequence: Sequence,
+    /// How many messages it took from the log.
+    pub sorted: usize,
+    /// The positions that it sorted or proved empty.
+    pub closed: RangeSet,
+    /// Now and then, all the positions that stay open, so that a new sorter reads few rounds.
+    pub open: Option<RangeSet>,
+    /// At most one for each lane.
+    pub batches: Vec<Batch>,
+    /// The messages that no queue takes, by topic.
+    pub unrouted: Vec<(String, Vec<Position>)>,
+    /// The earlier messages that it routed.
+    pub earlier: Option<Progress>,
+}
+
+/// The part of an [`Earlier`] that a round has dealt with.
+#[derive(Clone, Debug)]
+pub struct Progress {
+    /// What was wanted.
+    pub of: Earlier,
+    /// The last round that is done with.
+    pub through: i64,
+    /// Nothing more is wanted.
+    pub done: bool,
+}
+
+/// One round's messages for one lane.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// The lane.
+    pub lane: LaneId,
+    /// How many messages the lane was given before these. The store counts it.
+    pub offset: i64,
+    /// Never empty. Their sequences are consecutive.
+    pub entries: Vec<Entry>,
+}
+
+/// What has been sorted lately.
+#[derive(Clone, Debug)]
+pub struct Feed {
+    /// The newest round's number.
+    pub round: i64,
+    /// The lanes that were given batches.
+    pub lanes: Vec<LaneId>,
+}

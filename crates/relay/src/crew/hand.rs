@@ -1,0 +1,165 @@
+//! One lane in a crew, with what the relay keeps beside its state machine.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use sendoff_core::{
+    Counts, State, Time,
+    lane::{Allowance, Input, Lane, Request},
+    store::{Checkpoint, Recall, Recalled},
+};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::{
+    Endpoint,
+    context::{Context, Lost, lock, persist},
+};
+
+/// A lane logs its failures at most this often.
+const QUIET: Duration = Duration::from_secs(10);
+
+pub(super) struct Hand {
+    pub(super) lane: Lane,
+    /// Missing in a relay that only applies commands.
+    pub(super) endpoint: Option<Endpoint>,
+    /// When it last claimed. Under a shared limit, the longest wait goes first.
+    pub(super) claimed_at: Time,
+    context: Arc<Context>,
+    suspect_turn: Option<OwnedSemaphorePermit>,
+    /// Its part of the relay's claimed bytes.
+    bytes: usize,
+    counts: Counts,
+    warned_at: Time,
+    in_outage: bool,
+}
+
+/// The answer to a [`Request`].
+pub(super) enum Reply {
+    /// With how the checkpoint changed the counts.
+    Committed(Counts),
+    Recalled(Recall, Box<Recalled>),
+    Input(Input),
+}
+
+impl Hand {
+    pub(super) fn new(
+        lane: Lane,
+        counts: Counts,
+        endpoint: Option<Endpoint>,
+        context: Arc<Context>,
+    ) -> Self {
+        let (claimed_at, warned_at) = Default::default();
+        Self {
+            lane,
+            endpoint,
+            claimed_at,
+            context,
+            suspect_turn: None,
+            bytes: 0,
+            counts,
+            warned_at,
+            in_outage: false,
+        }
+    }
+
+    /// The lane's next store call, if it has one. `claims` is what a shared limit leaves for it.
+    pub(super) fn poll_call(
+        &mut self,
+        claims: usize,
+        shared_full_at: Time,
+        now: Time,
+    ) -> Option<impl Future<Output = Result<Reply, Lost>> + use<>> {
+        if self.suspect_turn.is_none() && self.lane.has_suspect() {
+            self.suspect_turn = self.context.suspect_turn.clone().try_acquire_owned().ok();
+        }
+        let others = self.context.bytes.load(Relaxed).saturating_sub(self.bytes);
+        let bytes = self.context.bounds.relay_bytes.saturating_sub(others);
+        let allowance =
+            Allowance { claims, bytes, suspect: self.suspect_turn.is_some(), shared_full_at };
+        let heads = self.lane.claimed_heads();
+        let request = self.lane.poll_request(allowance, now);
+        if self.lane.claimed_heads() > heads {
+            self.claimed_at = now;
+        }
+        if !self.lane.runs_suspect() {
+            self.suspect_turn = None;
+        }
+        self.count_bytes(self.lane.claimed_bytes());
+
+        let request = request?;
+        let change = match &request {
+            Request::Commit(checkpoint) => self.observe(checkpoint, now),
+            _ => Counts::default(),
+        };
+        let (context, lease) = (self.context.clone(), self.lane.setup().lease);
+        Some(async move {
+            let store = &context.store;
+            Ok(match request {
+                Request::Commit(checkpoint) => {
+                    context.commits.commit(checkpoint).await?;
+                    Reply::Committed(change)
+                }
+                Request::Recall(recall) => {
+                    let recalled = persist("read a lane", || store.recall(lease, &recall)).await?;
+                    Reply::Recalled(recall, recalled.into())
+                }
+                Request::Load(load) => {
+                    let contents =
+                        persist("read messages", || store.load(lease, &load.positions)).await?;
+                    Reply::Input(Input::Loaded(load, contents))
+                }
+            })
+        })
+    }
+
+    pub(super) fn handle(&mut self, reply: Reply, now: Time) {
+        match reply {
+            Reply::Committed(change) => {
+                let mut tally = lock(&self.context.tally);
+                State::ALL.into_iter().for_each(|state| tally[state] += change[state]);
+                self.lane.handle_committed();
+            }
+            Reply::Recalled(recall, recalled) => self.lane.handle_recalled(&recall, *recalled, now),
+            Reply::Input(input) => self.lane.handle(input, now),
+        }
+    }
+
+    /// Logs what an operator should know, and returns how the checkpoint changes the counts.
+    /// Reasons stay out of the log, since a reply may quote the payload.
+    fn observe(&mut self, checkpoint: &Checkpoint, now: Time) -> Counts {
+        let counts = checkpoint.standing.counts;
+        let before = std::mem::replace(&mut self.counts, counts);
+        let change = Counts(State::ALL.map(|state| counts[state] - before[state]));
+
+        let queue = &self.lane.setup().queue;
+        let mut rows = checkpoint.changes.rows.iter().filter(|(_, reason)| reason.is_some());
+        let troubled = [State::Retrying, State::Dead, State::Unknown];
+        let trouble = rows.find(|(row, _)| troubled.contains(&row.state));
+        if let Some((row, _)) = trouble.filter(|_| now.since(self.warned_at) > QUIET) {
+            self.warned_at = now;
+            let state = row.state;
+            tracing::warn!(
+                "{queue} has {state} messages; for the cause, run: sendoff messages list --queue {queue} --state {state}"
+            );
+        }
+        match (std::mem::replace(&mut self.in_outage, self.lane.in_outage()), self.in_outage) {
+            (false, true) => tracing::warn!("{queue} is failing for everything: slowing to probes"),
+            (true, false) => tracing::info!("{queue} is being answered again: ramping up"),
+            _ => {}
+        }
+        change
+    }
+
+    fn count_bytes(&mut self, bytes: usize) {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        self.context.bytes.fetch_add(bytes.wrapping_sub(before), Relaxed);
+    }
+}
+
+impl Drop for Hand {
+    fn drop(&mut self) {
+        self.count_bytes(0);
+    }
+}

@@ -1,0 +1,163 @@
+//! A relay's settings, and its life from one lease to the next.
+
+use std::{
+    collections::BTreeMap,
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use sendoff_core::{
+    Bounds, Counts, Destination, Reconciler,
+    store::{Member, RelayId, Store},
+};
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    context::{Lost, lock, persist},
+    term::Term,
+};
+
+/// Where one queue's messages go.
+#[derive(Clone)]
+pub struct Endpoint {
+    /// Takes the messages.
+    pub destination: Arc<dyn Destination>,
+    /// Settles unknown outcomes under `on_unknown = "hold"`.
+    pub reconciler: Option<Arc<dyn Reconciler>>,
+}
+
+impl<D: Destination> From<D> for Endpoint {
+    fn from(destination: D) -> Self {
+        Self { destination: Arc::new(destination), reconciler: None }
+    }
+}
+
+/// Sorts the log and delivers queues, sharing the work with every other relay on its store.
+///
+/// The store holds each queue's topics and policy. A relay adds the destinations.
+pub struct Relay {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) queues: BTreeMap<String, Option<Endpoint>>,
+    pub(crate) lease: Duration,
+    pub(crate) bounds: Bounds,
+    pub(crate) guest: bool,
+    name: String,
+    shutdown_grace: Duration,
+}
+
+impl Relay {
+    /// A relay that delivers no queue yet.
+    pub fn new(store: Arc<dyn Store>) -> Self {
+        Self {
+            store,
+            queues: BTreeMap::new(),
+            lease: Duration::from_secs(15),
+            bounds: Bounds::default(),
+            guest: false,
+            name: format!("pid {}", std::process::id()),
+            shutdown_grace: Duration::from_secs(25),
+        }
+    }
+
+    /// Delivers `queue` to `endpoint`.
+    pub fn deliver(mut self, queue: impl Into<String>, endpoint: impl Into<Endpoint>) -> Self {
+        self.queues.insert(queue.into(), Some(endpoint.into()));
+        self
+    }
+
+    /// Applies commands to `queue` while no other relay has it, and sends nothing. Such a relay
+    /// is never handed lanes, and should run only for as long as the commands take.
+    pub fn attend(mut self, queue: impl Into<String>) -> Self {
+        self.queues.insert(queue.into(), None);
+        self.guest = true;
+        self
+    }
+
+    /// What operators see it as.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// How long it keeps its work if it dies. The default is 15 seconds.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// How long it may take to shut down. The default is 25 seconds.
+    pub fn shutdown_grace(mut self, grace: Duration) -> Self {
+        self.shutdown_grace = grace;
+        self
+    }
+
+    /// How much it handles at once.
+    pub fn bounds(mut self, bounds: Bounds) -> Self {
+        self.bounds = bounds;
+        self
+    }
+
+    /// Runs until `shutdown` completes, through any failure of the database. It then finishes what
+    /// it has started, hands over, and returns how it changed the count of each state.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Counts {
+        self.work(shutdown, false).await
+    }
+
+    /// As [`run`](Self::run), but takes only free lanes, and also ends when nothing is due.
+    pub async fn run_until_idle(mut self, shutdown: impl Future<Output = ()>) -> Counts {
+        self.guest = true;
+        self.work(shutdown, true).await
+    }
+
+    async fn work(&self, shutdown: impl Future<Output = ()>, until_idle: bool) -> Counts {
+        let (mut shutdown, tally) = (pin!(shutdown), Arc::<Mutex<Counts>>::default());
+        let (mut id, mut term) = (fastrand::i64(1..), None::<Term>);
+        let terms = async {
+            loop {
+                if let Ok(begun) = self.join(id, &tally).await
+                    && term.insert(begun).work(until_idle).await.is_ok()
+                {
+                    return;
+                }
+                tracing::warn!("the lease was lost or the database was rewound: starting afresh");
+                self.leave(id, &mut term).await;
+                id = fastrand::i64(1..);
+            }
+        };
+        tokio::select! {
+            biased;
+            () = &mut shutdown => {}
+            () = terms => {}
+        }
+
+        // The last part of the grace is kept for recording what was abandoned.
+        let reserve = (self.shutdown_grace / 5).min(Duration::from_secs(2));
+        let end = Instant::now() + self.shutdown_grace;
+        let finish = async {
+            if let Some(term) = &mut term {
+                _ = term.hand_over(end - reserve).await;
+            }
+            self.leave(id, &mut term).await;
+        };
+        if timeout_at(end - reserve / 4, finish).await.is_err() {
+            tracing::warn!("could not hand over: other relays take over when the lease runs out");
+        }
+        *lock(&tally)
+    }
+
+    async fn join(&self, id: RelayId, tally: &Arc<Mutex<Counts>>) -> Result<Term<'_>, Lost> {
+        let queues = self.queues.keys().cloned().collect();
+        let member = Member { id, name: self.name.clone(), queues, lease: self.lease };
+        persist("take a lease", || self.store.join(&member)).await?;
+        Term::begin(self, id, tally.clone()).await
+    }
+
+    /// Stops every attempt, and only then lets the lanes go.
+    async fn leave(&self, id: RelayId, term: &mut Option<Term<'_>>) {
+        if let Some(term) = term.take() {
+            term.end().await;
+        }
+        _ = persist("give up the lease", || self.store.leave(id)).await;
+    }
+}

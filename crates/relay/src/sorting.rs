@@ -1,0 +1,154 @@
+//! Sorts if this relay holds that role, or else follows the relay that does. Either way, it tells
+//! this relay's lanes of their new batches.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use sendoff_core::{
+    Time,
+    sorter::{Sorted, Sorter},
+    store::{Lease, Position, Round, SORTER, Scan, Scanned},
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::context::{Context, Lost, persist};
+
+/// The longest wait between looks at the log or the feed. Hints can only shorten it.
+const POLL: Duration = Duration::from_millis(200);
+/// The shortest wait between rounds that are not full, which leaves the processor to producers.
+const BREATH: Duration = Duration::from_millis(1);
+/// Messages that come closer together than this are a load, under which nobody rings.
+const LOAD: Duration = Duration::from_millis(10);
+/// How far ahead the alarm is set. Producers stop ringing this long after a sorter has died.
+const ALARM: Duration = Duration::from_secs(2);
+
+pub(crate) struct Sorting {
+    context: Arc<Context>,
+    /// This relay's lanes have been told of every round up to this one.
+    round: i64,
+    /// Gets the round's number each time that a look finds nothing new.
+    calm: watch::Sender<i64>,
+    alarm: Time,
+    last_found: Instant,
+}
+
+impl Sorting {
+    pub(crate) fn new(context: Arc<Context>, round: i64, calm: watch::Sender<i64>) -> Self {
+        Self { context, round, calm, alarm: Time(0), last_found: Instant::now() }
+    }
+
+    pub(crate) async fn run(mut self) {
+        let context = self.context.clone();
+        loop {
+            tokio::select! {
+                biased;
+                () = context.sorter_vacant.notified() => {
+                    _ = self.hold_role().await;
+                }
+                _ = timeout(POLL, context.sorted.notified()) => {
+                    if let Ok(false) = self.follow().await {
+                        self.calm.send_replace(self.round);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Reads the feed, and says whether it had anything new.
+    async fn follow(&mut self) -> Result<bool, Lost> {
+        let feed = persist("read the feed", || self.context.store.feed(self.round)).await?;
+        feed.lanes.into_iter().for_each(|lane| self.context.announce(lane, None));
+        Ok(std::mem::replace(&mut self.round, feed.round) != feed.round)
+    }
+
+    async fn hold_role(&mut self) -> Result<(), Lost> {
+        let context = self.context.clone();
+        let (store, lease) = (&context.store, Lease { lane: SORTER, token: fastrand::i64(..) });
+        let take = || store.take(context.relay, &[SORTER], lease.token);
+        if persist("take the sorter's role", take).await?.is_empty() {
+            return Ok(());
+        }
+        tracing::debug!("sorting");
+        loop {
+            let start = persist("start sorting", || store.resume_sorter(lease)).await?;
+            self.follow().await?;
+            let Err(Lost) =
+                self.sort(Sorter::new(lease, start, context.bounds, fastrand::u64(..))).await;
+            sleep(BREATH).await;
+        }
+    }
+
+    /// Sorts until what `sorter` knows is out of date.
+    async fn sort(&mut self, mut sorter: Sorter) -> Result<Infallible, Lost> {
+        let context = self.context.clone();
+        loop {
+            if let Some(wanted) = sorter.earlier() {
+                let read = || context.store.earlier(&wanted, context.bounds.round);
+                let page = persist("read earlier messages", read).await?;
+                let ranges = page.positions.ranges().to_vec();
+                let scanned =
+                    self.scan(&Scan { ranges, limit: usize::MAX, marked: Position::MAX }).await?;
+                self.commit(sorter.handle_earlier(wanted, &page, &scanned)).await?;
+            }
+            let Some(scan) = sorter.scan() else { continue };
+            let scanned = self.scan(&scan).await?;
+            match sorter.handle_scan(&scan, &scanned) {
+                Sorted::Stale => return Err(Lost),
+                Sorted::Again => {}
+                Sorted::Nothing if sorter.earlier().is_some() => {}
+                Sorted::Nothing => self.rest(&sorter, scanned.drawn).await?,
+                Sorted::Round(round) => {
+                    let found = round.sorted;
+                    self.commit(*round).await?;
+                    self.pace(found).await?;
+                }
+            }
+        }
+    }
+
+    async fn scan(&self, scan: &Scan) -> Result<Scanned, Lost> {
+        persist("read the log", || self.context.store.scan(scan)).await
+    }
+
+    async fn commit(&mut self, round: Round) -> Result<(), Lost> {
+        let offsets = persist("record a round", || self.context.store.commit_round(&round)).await?;
+        self.round = round.link.number;
+        for (mut batch, offset) in round.batches.into_iter().zip(offsets) {
+            batch.offset = offset;
+            self.context.announce(batch.lane, Some(batch));
+        }
+        Ok(())
+    }
+
+    /// After a round: stops the ringing if this is a load.
+    async fn pace(&mut self, found: usize) -> Result<(), Lost> {
+        let since = std::mem::replace(&mut self.last_found, Instant::now()).elapsed();
+        if (found > 1 || since < LOAD) && self.alarm > Time(0) {
+            self.set_alarm(Time(0)).await?;
+        }
+        if found < self.context.bounds.round {
+            sleep(BREATH).await;
+        }
+        Ok(())
+    }
+
+    /// After an empty scan: sleeps, for long only if whoever commits next is sure to ring.
+    async fn rest(&mut self, sorter: &Sorter, mut drawn: Position) -> Result<(), Lost> {
+        self.calm.send_replace(self.round);
+        let (quiet, now) = (self.last_found.elapsed(), self.context.clock.now());
+        if quiet >= LOAD && self.alarm < now + POLL * 2 {
+            drawn = self.set_alarm(now + ALARM).await?;
+        }
+        let will_ring = self.alarm > now + POLL && sorter.is_settled(drawn);
+        let wait = if will_ring { POLL } else { (quiet / 2).clamp(BREATH, POLL) };
+        _ = timeout(wait, self.context.enqueued.notified()).await;
+        Ok(())
+    }
+
+    async fn set_alarm(&mut self, until: Time) -> Result<Position, Lost> {
+        self.alarm = until;
+        persist("set the alarm", || self.context.store.set_alarm(until)).await
+    }
+}

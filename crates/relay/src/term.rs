@@ -1,0 +1,286 @@
+//! One lease of a relay: takes its share of the lanes, and hands them over again.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+};
+
+use sendoff_core::{
+    Counts, Limit,
+    lane::Setup,
+    shares::{Group, share},
+    store::{LaneId, Lease, Listing, Pulse, RelayId, Roster, Signal},
+};
+use tokio::{
+    sync::{Semaphore, mpsc, oneshot, watch},
+    task::{JoinError, JoinSet},
+    time::Instant,
+};
+
+use crate::{
+    Relay,
+    clock::Clock,
+    committer::Commits,
+    context::{Context, Lost, lock, persist},
+    crew::{Crew, Note},
+    heartbeat,
+    sorting::Sorting,
+};
+
+/// A relay is idle once this many looks in a row have found nothing to do.
+const CALM_LOOKS: u32 = 3;
+
+pub(crate) struct Term<'a> {
+    relay: &'a Relay,
+    context: Arc<Context>,
+    /// The heartbeat and the committer, which are needed to the last.
+    upkeep: JoinSet<()>,
+    /// Sorting and listening, which stop first.
+    intake: JoinSet<()>,
+    pulses: watch::Receiver<Pulse>,
+    calm: watch::Receiver<i64>,
+    roster: Roster,
+    /// Each gives back its leases as it ends.
+    crews: JoinSet<Vec<Lease>>,
+    /// By their lanes.
+    posts: BTreeMap<Vec<LaneId>, Post>,
+}
+
+/// A running crew, with the settings that it was last given.
+struct Post {
+    notes: mpsc::UnboundedSender<Note>,
+    settings: (Vec<Listing>, Option<Limit>),
+}
+
+impl<'a> Term<'a> {
+    /// Starts work under a lease that the store has just given.
+    pub(crate) async fn begin(
+        relay: &'a Relay,
+        id: RelayId,
+        tally: Arc<Mutex<Counts>>,
+    ) -> Result<Self, Lost> {
+        let (commits, committer) = Commits::new(relay.store.clone());
+        let context = Arc::new(Context {
+            store: relay.store.clone(),
+            relay: id,
+            bounds: relay.bounds,
+            clock: Clock::new(),
+            commits,
+            accepting: (!relay.guest).into(),
+            bytes: 0.into(),
+            suspect_turn: Semaphore::new(1).into(),
+            crews: Mutex::default(),
+            tally,
+            enqueued: Default::default(),
+            sorted: Default::default(),
+            changed: Default::default(),
+            sorter_vacant: Default::default(),
+        });
+        let (pulse, pulses) = watch::channel(heartbeat::beat(&context, relay.lease).await?);
+        let (mut upkeep, mut intake) = (JoinSet::new(), JoinSet::new());
+        upkeep.spawn(heartbeat::run(context.clone(), relay.lease, pulse));
+        upkeep.spawn(committer);
+
+        let roster = persist("read the roster", || context.store.roster()).await?;
+        let (calm_sender, calm) = watch::channel(roster.round);
+        intake.spawn(Sorting::new(context.clone(), roster.round, calm_sender).run());
+        intake.spawn(listen(context.clone()));
+        let (crews, posts) = Default::default();
+        Ok(Self { relay, context, upkeep, intake, pulses, calm, roster, crews, posts })
+    }
+
+    /// Works until the lease is lost or, with `until_idle`, there is nothing left to do.
+    pub(crate) async fn work(&mut self, until_idle: bool) -> Result<(), Lost> {
+        let (mut accepting, mut calm, mut settled) = (Vec::new(), (0, 0), false);
+        let mut lease_end = self.context.clock.lease_end();
+        self.pulses.mark_changed();
+        loop {
+            tokio::select! {
+                biased;
+                Some(ended) = self.upkeep.join_next() => {
+                    joined(ended);
+                    return Err(Lost);
+                }
+                Some(ended) = self.intake.join_next() => joined(ended),
+                Some(ended) = self.crews.join_next() => self.release(joined(ended)).await?,
+                Ok(()) = self.pulses.changed() => {
+                    let pulse = self.pulses.borrow_and_update().clone();
+                    if std::mem::replace(&mut lease_end, self.context.clock.lease_end()) <= Instant::now() {
+                        self.tell_all(|| Note::Renewed);
+                    }
+                    if pulse.roster != self.roster.version {
+                        self.roster = persist("read the roster", || self.context.store.roster()).await?;
+                        settled = false;
+                    }
+                    if !settled || accepting != pulse.accepting {
+                        accepting = pulse.accepting;
+                        settled = self.rebalance(&accepting).await?;
+                    }
+                    for lane in pulse.commanded {
+                        self.context.tell(lane, Note::Commanded(lane));
+                    }
+                }
+                Ok(()) = self.calm.changed(), if until_idle => {
+                    let round = *self.calm.borrow_and_update();
+                    let idle = self.is_idle().await && round == calm.0;
+                    calm = (round, if idle { calm.1 + 1 } else { 0 });
+                    if calm.1 >= CALM_LOOKS {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets what has started finish, until `abandon_at`, and hands over each lane as it is done.
+    pub(crate) async fn hand_over(&mut self, abandon_at: Instant) -> Result<(), Lost> {
+        self.tell_all(|| Note::Stop(Some(abandon_at)));
+        self.context.accepting.store(false, Relaxed);
+        heartbeat::beat(&self.context, self.relay.lease).await?;
+        // Sorting goes on meanwhile: the role passes with the lease.
+        while let Some(ended) = self.crews.join_next().await {
+            self.release(joined(ended)).await?;
+        }
+        Ok(())
+    }
+
+    /// Stops every task, and with them every attempt.
+    pub(crate) async fn end(mut self) {
+        self.crews.shutdown().await;
+        self.intake.shutdown().await;
+        self.upkeep.shutdown().await;
+    }
+
+    /// Moves towards this relay's share. Returns false if a free lane could not be taken.
+    async fn rebalance(&mut self, accepting: &[RelayId]) -> Result<bool, Lost> {
+        if self.roster.sorter.is_none() {
+            self.context.sorter_vacant.notify_one();
+        }
+        let (roster, context) = (std::mem::take(&mut self.roster), self.context.clone());
+        let lanes =
+            |group: &Group| group.seats.iter().map(|(_, seat)| seat.lane).collect::<Vec<_>>();
+        let mine = share(&roster, accepting, context.relay).into_iter();
+        let mut mine: BTreeMap<_, _> = mine.map(|group| (lanes(&group), group)).collect();
+
+        for (lanes, post) in &mut self.posts {
+            let settings = mine.remove(lanes).map(|group| settings(&roster, &group));
+            let name = |limit: &Option<Limit>| limit.as_ref().map(|limit| limit.name.clone());
+            match settings.filter(|new| name(&new.1) == name(&post.settings.1)) {
+                None => _ = post.notes.send(Note::Stop(None)),
+                Some(settings) if settings == post.settings => {}
+                Some((listings, limit)) => {
+                    post.settings = (listings.clone(), limit.clone());
+                    _ = post.notes.send(Note::Configure(listings, limit));
+                }
+            }
+        }
+
+        mine.retain(|_, group| group.seats.iter().all(|(_, seat)| seat.owner.is_none()));
+        let (wanted, token): (Vec<_>, _) =
+            (mine.keys().flatten().copied().collect(), fastrand::i64(..));
+        let mut taken = Vec::new();
+        if !wanted.is_empty() {
+            taken =
+                persist("take lanes", || context.store.take(context.relay, &wanted, token)).await?;
+            taken.sort_unstable();
+        }
+        let mut partial = Vec::new();
+        for (lanes, group) in mine {
+            let held = lanes.iter().filter(|lane| taken.binary_search(lane).is_ok());
+            let leases: Vec<_> = held.map(|&lane| Lease { lane, token }).collect();
+            if leases.len() == lanes.len() {
+                self.spawn(&roster, &group, leases);
+            } else {
+                partial.extend(leases);
+            }
+        }
+        if !partial.is_empty() {
+            persist("hand over lanes", || context.store.release(&partial)).await?;
+        }
+        self.roster = roster;
+        Ok(taken.len() == wanted.len() && self.roster.sorter.is_some())
+    }
+
+    fn spawn(&mut self, roster: &Roster, group: &Group, leases: Vec<Lease>) {
+        let setup = |(&(queue, seat), &lease): (&(&str, _), _)| {
+            let listing: &Listing = &roster.queues[queue];
+            let endpoint = self.relay.queues[queue].clone();
+            let index = listing.lanes.iter().position(|other| *other == seat).unwrap_or(0);
+            let setup = Setup {
+                lease,
+                queue: queue.into(),
+                share: (index as u32, listing.lanes.len() as u32),
+                policy: listing.policy.clone(),
+                paused: listing.paused || endpoint.is_none(),
+                reconciles: endpoint.as_ref().is_some_and(|endpoint| endpoint.reconciler.is_some()),
+                bounds: self.relay.bounds,
+            };
+            tracing::debug!(queue, lane = index, "took a lane");
+            (setup, endpoint)
+        };
+        let lanes = group.seats.iter().zip(&leases).map(setup).collect();
+        let (notes, inbox) = mpsc::unbounded_channel();
+        let settings = settings(roster, group);
+        let crew = Crew::run(self.context.clone(), lanes, settings.1.clone(), inbox);
+
+        lock(&self.context.crews).extend(leases.iter().map(|lease| (lease.lane, notes.clone())));
+        self.posts
+            .insert(leases.iter().map(|lease| lease.lane).collect(), Post { notes, settings });
+        self.crews.spawn(async move {
+            _ = crew.await;
+            leases
+        });
+    }
+
+    /// Frees the lanes of a crew that has ended, and of any others that have.
+    async fn release(&mut self, first: Vec<Lease>) -> Result<(), Lost> {
+        let mut ended = vec![first];
+        ended.extend(std::iter::from_fn(|| self.crews.try_join_next().map(joined)));
+        for leases in &ended {
+            let lanes: Vec<_> = leases.iter().map(|lease| lease.lane).collect();
+            lanes.iter().for_each(|lane| _ = lock(&self.context.crews).remove(lane));
+            self.posts.remove(&lanes);
+        }
+        let leases = ended.concat();
+        persist("hand over lanes", || self.context.store.release(&leases)).await?;
+        self.context.changed.notify_one();
+        Ok(())
+    }
+
+    async fn is_idle(&self) -> bool {
+        for post in self.posts.values() {
+            let (ask, answer) = oneshot::channel();
+            _ = post.notes.send(Note::AskIdle(ask));
+            if answer.await != Ok(true) {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn tell_all(&self, note: impl Fn() -> Note) {
+        self.posts.values().for_each(|post| _ = post.notes.send(note()));
+    }
+}
+
+/// What a group's crew needs to hear of when it changes. Owners are left out.
+fn settings(roster: &Roster, group: &Group) -> (Vec<Listing>, Option<Limit>) {
+    let listing =
+        |&(queue, _): &(&str, _)| Listing { lanes: Vec::new(), ..roster.queues[queue].clone() };
+    let limit = group.limit.and_then(|name| roster.limits.get(name).cloned());
+    (group.seats.iter().map(listing).collect(), limit)
+}
+
+/// A panic in one of the relay's own tasks takes the relay down, so that no loop dies unnoticed.
+fn joined<T>(result: Result<T, JoinError>) -> T {
+    result.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+async fn listen(context: Arc<Context>) {
+    let signal = |signal| match signal {
+        Signal::Enqueued => context.enqueued.notify_one(),
+        Signal::Sorted => context.sorted.notify_one(),
+        Signal::Changed => context.changed.notify_one(),
+    };
+    context.store.listen(&signal).await;
+}
