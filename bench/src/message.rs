@@ -9,7 +9,7 @@ use tokio_postgres::{Client, Statement, types::Type};
 pub(crate) fn payload(number: usize) -> String {
     let (customer, total) = (number * 7919 % 100_000, 1000 + number * 31 % 9000);
     format!(
-        r#"{{"n": {number}, "note": "Leave the parcel with the front desk", "items": [{{"qty": 2, "sku": "A-1042"}}, {{"qty": 1, "sku": "B-2210"}}], "total": {total}, "address": "12 Harbour Street, Wellington 6011", "currency": "NZD", "customer": "customer-{customer:05}"}}"#
+        r#"{{"n": {number}, "note": "Please leave the parcel with the front desk", "items": [{{"qty": 2, "sku": "A-1042"}}, {{"qty": 1, "sku": "B-2210"}}], "total": {total}, "address": "12 Harbour Street, Wellington 6011", "currency": "NZD", "customer": "customer-{customer:05}"}}"#
     )
 }
 

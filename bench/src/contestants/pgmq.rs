@@ -43,7 +43,7 @@ impl Contestant for Pgmq {
 
     fn most_messages(&self, workload: Workload) -> usize {
         // Each ordered read scans the whole backlog, so a short one is in pgmq's favour.
-        if workload.keys.is_some() { 50_000 } else { 200_000 }
+        if workload.keys.is_some() { 20_000 } else { 200_000 }
     }
 
     async fn install(&self, run: &Run) -> Result<()> {
