@@ -9,6 +9,8 @@ mod committer;
 mod context;
 mod crew;
 mod heartbeat;
+#[cfg(feature = "memory")]
+pub mod memory;
 mod relay;
 mod sorting;
 mod term;

@@ -1,0 +1,224 @@
+//! What each lane has been given, and has written.
+
+use std::collections::BTreeMap;
+
+use sendoff_core::{
+    RangeSet, State, Time,
+    store::{
+        Action, Batch, Changes, Checkpoint, Command, Entry, FollowUp, HeldKey, Key, LaneId,
+        LaneStart, Place, Recall, Recalled, Result, Sequence, Slot, Standing, StoreError, Tracked,
+    },
+};
+
+use super::{Database, timestamp};
+
+#[derive(Clone, Default)]
+pub(super) struct Lane {
+    pub(super) queue: String,
+    pub(super) standing: Standing,
+    pub(super) batches: Vec<Batch>,
+    pub(super) commands: BTreeMap<i64, Order>,
+    rows: BTreeMap<Sequence, Tracked>,
+    /// By key and last sequence. Each entry says whether it is still there.
+    chunks: BTreeMap<(Key, Sequence), Vec<(Entry, bool)>>,
+}
+
+/// A command that waits for its lane.
+#[derive(Clone)]
+pub(super) struct Order {
+    action: Action,
+    due: Option<Time>,
+    targets: BTreeMap<Sequence, Entry>,
+}
+
+impl Lane {
+    pub(super) fn new(queue: &str) -> Self {
+        let standing = Standing { unread: RangeSet::starting_at(0), ..Standing::default() };
+        Self { queue: queue.into(), standing, ..Self::default() }
+    }
+
+    /// How many entries its batches have.
+    pub(super) fn given(&self) -> i64 {
+        self.batches.last().map_or(0, |batch| batch.offset + batch.entries.len() as i64)
+    }
+
+    pub(super) fn has_unread(&self) -> bool {
+        let mut entries = self.batches.iter().flat_map(|batch| &batch.entries);
+        entries.any(|entry| self.standing.unread.contains(entry.sequence))
+    }
+
+    pub(super) fn empty_buckets(&mut self) {
+        (self.standing.full_at, self.standing.shared_full_at) = (Time(i64::MAX), Time(i64::MAX));
+    }
+
+    pub(super) fn order(&mut self, id: i64, action: Action, due: Option<Time>, target: Entry) {
+        let order = Order { action, due, targets: BTreeMap::new() };
+        self.commands.entry(id).or_insert(order).targets.insert(target.sequence, target);
+    }
+
+    /// Moves a lane's rows, chunks and commands to their heirs.
+    pub(super) fn retire(
+        lanes: &mut BTreeMap<LaneId, Self>,
+        id: LaneId,
+        heir: impl Fn(Entry) -> LaneId,
+    ) {
+        use std::mem::take;
+        let old = lanes.entry(id).or_default();
+        let (rows, chunks, commands) =
+            (take(&mut old.rows), take(&mut old.chunks), take(&mut old.commands));
+        for (sequence, row) in rows {
+            lanes.entry(heir(row.entry)).or_default().rows.insert(sequence, row);
+        }
+        for (name, chunk) in chunks {
+            lanes.entry(heir(chunk[0].0)).or_default().chunks.insert(name, chunk);
+        }
+        for (id, Order { action, due, targets }) in commands {
+            for target in targets.into_values() {
+                lanes.entry(heir(target)).or_default().order(id, action, due, target);
+            }
+        }
+    }
+
+    /// A message's row, or else its place in a chunk, or else its place in its batch.
+    pub(super) fn find(&self, entry: Entry) -> Tracked {
+        let blocked = || self.blocked(entry.key?, entry.sequence).next();
+        let parked = self.rows.get(&entry.sequence).copied().or_else(blocked);
+        parked.filter(|m| m.entry.sequence == entry.sequence).unwrap_or(Tracked::pending(entry))
+    }
+
+    pub(super) fn resume(&self) -> LaneStart {
+        let orphan = |sequence| {
+            let chunked = self.chunks.values().flatten().map(|(entry, _)| entry);
+            let batched = self.batches_from(sequence).iter().flat_map(|batch| &batch.entries);
+            let mut entries =
+                self.rows.values().map(|row| &row.entry).chain(chunked).chain(batched);
+            self.find(*entries.find(|entry| entry.sequence == sequence).expect("claimed nothing"))
+        };
+        let mut keys: Vec<_> = self.rows.values().filter_map(|row| row.entry.key).collect();
+        keys.extend(self.chunks.keys().map(|&(key, _)| key));
+        keys.sort_unstable();
+        keys.dedup();
+        let held = keys.into_iter().filter_map(|key| {
+            let line = self.line(key, 0, usize::MAX);
+            let (first, stalled) = (line.first()?.entry.sequence, line[0].state == State::Blocked);
+            Some(HeldKey { key, count: line.len() as u32, first, stalled })
+        });
+        LaneStart {
+            standing: self.standing.clone(),
+            orphans: self.standing.claimed.iter().map(orphan).collect(),
+            held: held.collect(),
+        }
+    }
+
+    fn batches_from(&self, from: Sequence) -> &[Batch] {
+        let ends_before = |batch: &Batch| batch.entries[batch.entries.len() - 1].sequence < from;
+        &self.batches[self.batches.partition_point(ends_before)..]
+    }
+
+    fn blocked(&self, key: Key, from: Sequence) -> impl Iterator<Item = Tracked> {
+        let chunks = self.chunks.range((key, from)..=(key, Sequence::MAX));
+        chunks.flat_map(move |(&(_, chunk), entries)| {
+            let slots = entries.iter().zip(0..);
+            let present = slots.filter(move |((entry, there), _)| *there && entry.sequence >= from);
+            present.map(move |(&(entry, _), index)| Tracked::blocked(entry, Slot { chunk, index }))
+        })
+    }
+
+    fn line(&self, key: Key, from: Sequence, most: usize) -> Vec<Tracked> {
+        let rows = self.rows.range(from..).map(|(_, &row)| row);
+        let rows = rows.filter(|row| row.entry.key == Some(key));
+        let rows = rows.filter(|row| row.place == Place::Row { in_line: true }).take(most);
+        let mut line: Vec<_> = rows.chain(self.blocked(key, from).take(most)).collect();
+        line.sort_by_key(|message| message.entry.sequence);
+        line.truncate(most);
+        line
+    }
+
+    fn write(&mut self, changes: &Changes) {
+        for sequence in &changes.unparked {
+            self.rows.remove(sequence);
+        }
+        self.rows.extend(changes.rows.iter().map(|&(row, _)| (row.entry.sequence, row)));
+        for &(key, Slot { chunk, index }) in &changes.unblocked {
+            let entries = self.chunks.get_mut(&(key, chunk)).expect("no such chunk");
+            assert!(std::mem::take(&mut entries[index as usize].1), "left its chunk twice");
+            if entries.iter().all(|(_, there)| !there) {
+                self.chunks.remove(&(key, chunk));
+            }
+        }
+        for entries in &changes.chunks {
+            let key = entries[0].key.expect("a chunk has a key");
+            let (first, last) = (entries[0].sequence, entries[entries.len() - 1].sequence);
+            let next = self.chunks.range((key, first)..=(key, Sequence::MAX)).next();
+            assert!(next.is_none_or(|(_, next)| next[0].0.sequence > last), "chunks overlap");
+            self.chunks.insert((key, last), entries.iter().map(|&entry| (entry, true)).collect());
+        }
+        changes.command.into_iter().for_each(|(id, _)| drop(self.commands.remove(&id)));
+    }
+}
+
+impl Database {
+    pub(super) fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let Checkpoint { lease, previous, standing, changes } = checkpoint;
+        self.fence(*lease)?;
+        let lane = self.lanes.entry(lease.lane).or_default();
+        if lane.standing.link == standing.link {
+            return Ok(());
+        }
+        if lane.standing.link != *previous {
+            return Err(StoreError::Lost);
+        }
+        lane.standing = standing.clone();
+        lane.write(changes);
+        changes.follow_ups.iter().for_each(|follow_up| self.follow_up(follow_up));
+        Ok(())
+    }
+
+    pub(super) fn recall(&self, lane: LaneId, recall: &Recall) -> Recalled {
+        let (lane, mut recalled) = (&self.lanes[&lane], Recalled::default());
+        let batches = recall.batches.map_or(&[][..], |from| lane.batches_from(from));
+        for batch in
+            batches.iter().take_while(|b| b.offset - batches[0].offset < recall.limit as i64)
+        {
+            let mut batch = batch.clone();
+            for entry in &mut batch.entries {
+                entry.due = self.log.rescheduled(entry.position).or(entry.due);
+                if lane.rows.contains_key(&entry.sequence) {
+                    recalled.parked.insert(entry.sequence..entry.sequence + 1);
+                }
+            }
+            recalled.batches.push(batch);
+        }
+        if let Some((cursor, most)) = recall.due {
+            let timed = lane.rows.iter().filter_map(|(&at, row)| Some((row.wakes_at()?, at)));
+            let mut timed: Vec<_> = timed.filter(|&row| row > cursor).collect();
+            timed.sort_unstable();
+            let due = timed.iter().take(most).take_while(|&&(due, _)| due <= recall.now);
+            recalled.due = due.map(|(_, sequence)| lane.rows[sequence]).collect();
+            recalled.next_due = timed.get(recalled.due.len()).map(|&(due, _)| due);
+        }
+        let lines = recall.lines.iter().flat_map(|&(key, from, most)| lane.line(key, from, most));
+        recalled.lines = lines.collect();
+        let oldest = lane.commands.first_key_value().filter(|_| recall.command);
+        recalled.command = oldest.map(|(&id, order)| {
+            let target =
+                |entry: &Entry| Some((self.target(&lane.queue, entry.position)?, order.due));
+            let targets = order.targets.values().filter_map(target).collect();
+            Command { id, action: order.action, targets }
+        });
+        recalled
+    }
+
+    fn follow_up(&mut self, FollowUp { position, topic, outcome, doubt }: &FollowUp) {
+        let Some(mut message) = self.log.load(*position).envelope else { return };
+        let cause = std::mem::replace(&mut message.id, self.serial().to_string());
+        (message.topic, message.available_at) = (topic.clone(), timestamp(self.now));
+        message.metadata = [
+            ("sendoff-cause".into(), cause),
+            ("sendoff-outcome".into(), outcome.to_string()),
+            ("sendoff-doubt".into(), doubt.to_string()),
+        ]
+        .into();
+        self.enqueue(*message);
+    }
+}

@@ -1,0 +1,134 @@
+//! Relays, and the lanes that they own.
+
+use sendoff_core::{
+    Time,
+    store::{
+        LaneId, Lease, Listing, Member, Pulse, RelayId, Result, Roster, SORTER, Seat, StoreError,
+    },
+};
+
+use super::Database;
+
+#[derive(Clone)]
+pub(super) struct Tenant {
+    member: Member,
+    heard: Time,
+    accepting: bool,
+}
+
+impl Tenant {
+    fn has_expired(&self, now: Time) -> bool {
+        now.since(self.heard) >= self.member.lease
+    }
+}
+
+impl Database {
+    pub(super) fn join(&mut self, member: &Member) {
+        let tenant = Tenant { member: member.clone(), heard: self.now, accepting: false };
+        self.relays.entry(member.id).or_insert(tenant);
+        self.roster_changed();
+    }
+
+    pub(super) fn heartbeat(&mut self, relay: RelayId, accepting: bool) -> Result<Pulse> {
+        let now = self.now;
+        let tenant = self.relays.get_mut(&relay).ok_or(StoreError::Lost)?;
+        (tenant.heard, tenant.accepting) = (now, accepting);
+        self.relays_that(|tenant| tenant.has_expired(now)).into_iter().for_each(|r| self.leave(r));
+        self.forward_amendments();
+        self.replace_lanes();
+
+        let accepts = |t: &Tenant| t.accepting && now.since(t.heard) < t.member.lease / 2;
+        let commanded = self.lanes.iter().filter(|(_, lane)| !lane.commands.is_empty());
+        Ok(Pulse {
+            now,
+            roster: self.roster,
+            accepting: self.relays_that(accepts),
+            commanded: commanded.map(|(&id, _)| id).collect(),
+        })
+    }
+
+    pub(super) fn leave(&mut self, relay: RelayId) {
+        self.relays.remove(&relay);
+        self.owners.retain(|_, (owner, _)| *owner != relay);
+        self.roster_changed();
+    }
+
+    pub(super) fn roster(&self) -> Roster {
+        let relays = self.relays.iter().map(|(&id, tenant)| (id, tenant.member.queues.clone()));
+        let queues = self.queues.iter().map(|(name, queue)| {
+            let seats = queue.lanes().iter().map(|&lane| Seat { lane, owner: self.owner(lane) });
+            let paused = queue.paused || queue.closing;
+            (name.clone(), Listing { policy: queue.policy.clone(), paused, lanes: seats.collect() })
+        });
+        Roster {
+            version: self.roster,
+            round: self.rounds.newest().number,
+            sorter: self.owner(SORTER),
+            relays: relays.collect(),
+            queues: queues.collect(),
+            limits: self.limits.clone(),
+        }
+    }
+
+    pub(super) fn take(
+        &mut self,
+        relay: RelayId,
+        lanes: &[LaneId],
+        token: i64,
+    ) -> Result<Vec<LaneId>> {
+        self.check_relay(relay)?;
+        for &lane in lanes {
+            if self.owner(lane).is_none() && (lane == SORTER || self.may_take(relay, lane)) {
+                self.owners.insert(lane, (relay, token));
+                self.roster_changed();
+            }
+        }
+        let held = lanes.iter().filter(|lane| self.owners.get(lane) == Some(&(relay, token)));
+        Ok(held.copied().collect())
+    }
+
+    pub(super) fn release(&mut self, leases: &[Lease]) {
+        for &lease in leases {
+            if self.holder(lease).is_ok() {
+                self.owners.remove(&lease.lane);
+                self.roster_changed();
+            }
+        }
+    }
+
+    /// What every read checks.
+    pub(super) fn holder(&self, lease: Lease) -> Result<RelayId> {
+        let owner = self.owners.get(&lease.lane).filter(|&&(_, token)| token == lease.token);
+        owner.map(|&(relay, _)| relay).ok_or(StoreError::Lost)
+    }
+
+    /// What every write checks.
+    pub(super) fn fence(&self, lease: Lease) -> Result<()> {
+        self.check_relay(self.holder(lease)?)
+    }
+
+    fn check_relay(&self, relay: RelayId) -> Result<()> {
+        if self.relays.get(&relay).ok_or(StoreError::Lost)?.has_expired(self.now) {
+            return Err(StoreError::Unavailable("the lease has run out".into()));
+        }
+        Ok(())
+    }
+
+    fn may_take(&self, relay: RelayId, lane: LaneId) -> bool {
+        self.queues.values().find(|queue| queue.lanes().contains(&lane)).is_some_and(|queue| {
+            let limit = &queue.policy.limit;
+            let sharers =
+                self.queues.values().filter(|q| limit.is_some() && q.policy.limit == *limit);
+            let mut owners = sharers.flat_map(|q| q.lanes()).filter_map(|&lane| self.owner(lane));
+            owners.all(|owner| owner == relay)
+        })
+    }
+
+    fn owner(&self, lane: LaneId) -> Option<RelayId> {
+        self.owners.get(&lane).map(|&(relay, _)| relay)
+    }
+
+    fn relays_that(&self, chosen: impl Fn(&Tenant) -> bool) -> Vec<RelayId> {
+        self.relays.iter().filter(|(_, tenant)| chosen(tenant)).map(|(&id, _)| id).collect()
+    }
+}

@@ -1,0 +1,216 @@
+//! The log, and transactions that become visible as PostgreSQL's do.
+
+use std::collections::BTreeMap;
+
+use sendoff_core::{
+    Envelope, Time,
+    store::{
+        Action, Amendment, Content, Head, Key, Position, Scan, Scanned, Signal, Snapshot, Xid,
+    },
+};
+
+use super::{Database, MemoryStore, timestamp};
+
+#[derive(Clone, Default)]
+pub(super) struct Log {
+    /// Those that have committed.
+    pub(super) messages: BTreeMap<Position, Message>,
+    pub(super) drawn: Position,
+    pub(super) alarm: Time,
+    ids: BTreeMap<String, Position>,
+    /// The newest transaction id, and the highest that has ended.
+    assigned: Xid,
+    ended: Xid,
+    running: BTreeMap<Xid, Writes>,
+    /// The amendments that have not yet become commands.
+    amended: Vec<(Position, Amendment)>,
+}
+
+#[derive(Clone)]
+pub(super) struct Message {
+    pub(super) envelope: Envelope,
+    pub(super) amendment: Option<Amendment>,
+    pub(super) erased: bool,
+}
+
+/// What an open transaction has done.
+#[derive(Clone, Default)]
+struct Writes {
+    /// Tells it from a transaction that had the same id before a restore.
+    serial: i64,
+    messages: Vec<(Position, Envelope)>,
+    amendments: Vec<(Position, Amendment)>,
+    rings: bool,
+}
+
+/// A producer's transaction. Dropping it rolls it back.
+pub struct Transaction {
+    store: MemoryStore,
+    xid: Xid,
+    serial: i64,
+}
+
+impl Transaction {
+    pub(super) fn begin(store: MemoryStore) -> Self {
+        let (xid, serial) = {
+            let mut database = store.open();
+            let serial = database.serial();
+            (database.log.begin(serial), serial)
+        };
+        Self { store, xid, serial }
+    }
+
+    /// Enqueues a message, and sets its `created_at`.
+    pub fn enqueue(&mut self, message: Envelope) {
+        self.if_open(|database| database.draw(self.xid, message));
+    }
+
+    /// Cancels a committed message.
+    pub fn cancel(&mut self, id: &str) {
+        self.amend(id, Amendment::Cancelled);
+    }
+
+    /// Gives a committed message a new due time.
+    pub fn reschedule(&mut self, id: &str, due: Time) {
+        self.amend(id, Amendment::Rescheduled(due));
+    }
+
+    /// Commits, and returns true unless the store has been restored meanwhile.
+    pub fn commit(self) -> bool {
+        self.if_open(|database| database.commit_writes(self.xid)).is_some()
+    }
+
+    fn amend(&self, id: &str, amendment: Amendment) {
+        self.if_open(|Database { log, .. }| {
+            let amended = log.position(id).map(|position| (position, amendment));
+            log.running.entry(self.xid).or_default().amendments.extend(amended);
+        });
+    }
+
+    fn if_open<T>(&self, work: impl FnOnce(&mut Database) -> T) -> Option<T> {
+        let mut database = self.store.open();
+        let open = database.log.running.get(&self.xid)?.serial == self.serial;
+        open.then(|| work(&mut database))
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.if_open(|database| database.log.end(self.xid));
+    }
+}
+
+impl Log {
+    pub(super) fn position(&self, id: &str) -> Option<Position> {
+        self.ids.get(id).copied()
+    }
+
+    pub(super) fn abort_all(&mut self) {
+        self.running.clear();
+        self.ended = self.assigned;
+    }
+
+    /// A message's due time, if its producer has changed it.
+    pub(super) fn rescheduled(&self, position: Position) -> Option<Time> {
+        let Amendment::Rescheduled(due) = self.messages[&position].amendment? else { return None };
+        Some(due)
+    }
+
+    pub(super) fn load(&self, position: Position) -> Content {
+        let Some(message) = self.messages.get(&position) else { return Content::default() };
+        let mut open = self.running.values().flat_map(|writes| &writes.amendments);
+        let undecided = open.any(|&(amended, _)| amended == position);
+        Content {
+            envelope: (!message.erased).then(|| message.envelope.clone().into()),
+            amendment: if undecided { Some(Amendment::Undecided) } else { message.amendment },
+        }
+    }
+
+    fn begin(&mut self, serial: i64) -> Xid {
+        self.assigned += 1;
+        self.running.insert(self.assigned, Writes { serial, ..Writes::default() });
+        self.assigned
+    }
+
+    fn end(&mut self, xid: Xid) -> Writes {
+        self.ended = self.ended.max(xid);
+        self.running.remove(&xid).unwrap_or_default()
+    }
+}
+
+impl Database {
+    pub(super) fn enqueue(&mut self, message: Envelope) {
+        let xid = self.log.begin(0);
+        self.draw(xid, message);
+        self.commit_writes(xid);
+    }
+
+    pub(super) fn scan(&mut self, scan: &Scan) -> Scanned {
+        let (log, now) = (&mut self.log, self.now);
+        let xmax = log.ended + 1;
+        let running = log.running.range(..xmax).map(|(&xid, _)| xid).collect();
+        let mark = (log.drawn > scan.marked).then(|| log.begin(0));
+        mark.into_iter().for_each(|xid| drop(log.end(xid)));
+
+        let (mut heads, mut topics) = (Vec::new(), Vec::new());
+        let found = scan.ranges.iter().flat_map(|range| log.messages.range(range.clone()));
+        for (&position, Message { envelope, .. }) in found.take(scan.limit) {
+            if !topics.contains(&envelope.topic) {
+                topics.push(envelope.topic.clone());
+            }
+            let available = Time(envelope.available_at.as_microsecond());
+            heads.push(Head {
+                position,
+                topic: topics.iter().take_while(|topic| **topic != envelope.topic).count(),
+                key: envelope.ordering_key.as_deref().map(Key::of),
+                size: envelope.payload.len() as u32,
+                due: Some(log.rescheduled(position).unwrap_or(available)).filter(|&due| due > now),
+                created: Time(envelope.created_at.as_microsecond()),
+            });
+        }
+        let (drawn, snapshot) = (log.drawn, Snapshot { xmax, running });
+        Scanned { drawn, snapshot, mark, heads, topics, routing: self.routing, now }
+    }
+
+    /// Turns the amendments of sorted messages into commands.
+    pub(super) fn forward_amendments(&mut self) {
+        for (position, amendment) in std::mem::take(&mut self.log.amended) {
+            match amendment {
+                _ if !self.rounds.has_sorted(position) => {
+                    self.log.amended.push((position, amendment));
+                }
+                Amendment::Rescheduled(due) => {
+                    self.command_everywhere(Action::Reschedule, position, Some(due));
+                }
+                _ => self.command_everywhere(Action::Cancel, position, None),
+            }
+        }
+    }
+
+    fn draw(&mut self, xid: Xid, message: Envelope) {
+        self.log.drawn += 1;
+        let message = Envelope { created_at: timestamp(self.now), ..message };
+        let writes = self.log.running.entry(xid).or_default();
+        writes.messages.push((self.log.drawn, message));
+        writes.rings |= self.log.alarm > self.now;
+    }
+
+    fn commit_writes(&mut self, xid: Xid) {
+        let log = &mut self.log;
+        let writes = log.end(xid);
+        for (position, envelope) in writes.messages {
+            assert!(log.ids.insert(envelope.id.clone(), position).is_none(), "id given twice");
+            log.messages.insert(position, Message { envelope, amendment: None, erased: false });
+        }
+        for (position, amendment) in writes.amendments {
+            let message = log.messages.get_mut(&position);
+            if let Some(message) = message.filter(|m| m.amendment != Some(Amendment::Cancelled)) {
+                message.amendment = Some(amendment);
+                log.amended.push((position, amendment));
+            }
+        }
+        if writes.rings {
+            self.signal(Signal::Enqueued);
+        }
+    }
+}

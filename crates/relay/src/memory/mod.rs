@@ -1,0 +1,265 @@
+//! A store in memory, on Tokio's clock, for tests.
+//!
+//! It behaves as the PostgreSQL store does, down to transactions that commit late. It keeps
+//! everything for ever, does no deduplication, and panics when it is misused.
+//!
+//! ```
+//! # use std::sync::Arc;
+//! # use sendoff_core::{Delivery, Destination, Outcome, Policy, Queue, Start, State};
+//! # use sendoff_relay::{Relay, memory::MemoryStore};
+//! # struct Mailer;
+//! # #[async_trait::async_trait]
+//! # impl Destination for Mailer {
+//! #     async fn send(&self, _: &[Delivery]) -> Vec<Outcome> { vec![Outcome::Delivered] }
+//! # }
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() {
+//! let store = MemoryStore::new(jiff::Timestamp::now());
+//! let (topics, policy) = (vec!["orders.*".into()], Policy::default());
+//! store.configure(Queue { name: "mail".into(), topics, start: Start::Now, policy });
+//! store.enqueue(store.message("orders.created", "{}"));
+//!
+//! let relay = Relay::new(Arc::new(store.clone())).deliver("mail", Mailer);
+//! relay.run_until_idle(std::future::pending()).await;
+//! assert_eq!(store.counts("mail")[State::Delivered], 1);
+//! # }
+//! ```
+
+mod lanes;
+mod leases;
+mod log;
+mod queues;
+mod rounds;
+mod store;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use jiff::Timestamp;
+pub use log::Transaction;
+use sendoff_core::{
+    Counts, Envelope, JSON, Limit, Queue, State, Time,
+    store::{Action, LaneId, Past, Place, RelayId, Sequence, Signal},
+};
+use tokio::{sync::broadcast, time::Instant};
+
+use crate::context::lock;
+
+/// A [`Store`](sendoff_core::store::Store) in memory. Its clones share one database.
+#[derive(Clone)]
+pub struct MemoryStore {
+    database: Arc<Mutex<Database>>,
+    origin: (Instant, Time),
+}
+
+/// Where a message stands in one queue.
+#[derive(Clone, Debug)]
+pub struct Status {
+    /// The message's id.
+    pub id: String,
+    /// Its place in the queue.
+    pub sequence: Sequence,
+    /// Its state.
+    pub state: State,
+    /// Whether it has a parked row or is in a chunk.
+    pub parked: bool,
+    /// What had happened to it when it was last parked. Delivery clears this.
+    pub past: Past,
+}
+
+/// A copy of all that had committed at one moment.
+pub struct Backup(Database);
+
+#[derive(Clone)]
+struct Database {
+    now: Time,
+    /// The source of ids and versions. A restore does not take it back.
+    serial: i64,
+    signals: broadcast::Sender<Signal>,
+    log: log::Log,
+    rounds: rounds::Rounds,
+    roster: i64,
+    relays: BTreeMap<RelayId, leases::Tenant>,
+    /// The owner and the token of each lane that has them.
+    owners: BTreeMap<LaneId, (RelayId, i64)>,
+    routing: i64,
+    queues: BTreeMap<String, queues::Subscription>,
+    limits: BTreeMap<String, Limit>,
+    lanes: BTreeMap<LaneId, lanes::Lane>,
+}
+
+impl Database {
+    fn serial(&mut self) -> i64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn signal(&self, signal: Signal) {
+        // Nobody need be listening.
+        _ = self.signals.send(signal);
+    }
+
+    fn roster_changed(&mut self) {
+        self.roster = self.serial();
+        self.signal(Signal::Changed);
+    }
+}
+
+impl MemoryStore {
+    /// An empty store whose clock now reads `start`.
+    pub fn new(start: Timestamp) -> Self {
+        let now = Time(start.as_microsecond());
+        let database = Database {
+            now,
+            serial: 0,
+            signals: broadcast::channel(256).0,
+            log: Default::default(),
+            rounds: Default::default(),
+            roster: 0,
+            relays: BTreeMap::new(),
+            owners: BTreeMap::new(),
+            routing: 0,
+            queues: BTreeMap::new(),
+            limits: BTreeMap::new(),
+            lanes: BTreeMap::new(),
+        };
+        Self { database: Arc::new(database.into()), origin: (Instant::now(), now) }
+    }
+
+    /// The store's clock.
+    pub fn now(&self) -> Time {
+        self.origin.1 + self.origin.0.elapsed()
+    }
+
+    /// Creates a queue, or adds topics to it and replaces its policy.
+    pub fn configure(&self, queue: Queue) {
+        self.open().configure(queue);
+    }
+
+    /// Creates or replaces a shared limit.
+    pub fn limit(&self, limit: Limit) {
+        let mut database = self.open();
+        database.limits.insert(limit.name.clone(), limit);
+        database.roster_changed();
+    }
+
+    /// Pauses or resumes a queue.
+    pub fn pause(&self, queue: &str, paused: bool) {
+        let mut database = self.open();
+        database.queues.get_mut(queue).expect("no such queue").paused = paused;
+        database.roster_changed();
+    }
+
+    /// A message with a new id, available now and not yet enqueued.
+    pub fn message(&self, topic: &str, payload: impl Into<Vec<u8>>) -> Envelope {
+        let mut database = self.open();
+        let now = timestamp(database.now);
+        Envelope {
+            id: database.serial().to_string(),
+            topic: topic.into(),
+            payload: payload.into().into(),
+            payload_version: 1,
+            metadata: BTreeMap::new(),
+            ordering_key: None,
+            idempotency_key: None,
+            attempts: 0,
+            available_at: now,
+            created_at: now,
+            content_type: JSON.into(),
+        }
+    }
+
+    /// Begins a producer's transaction.
+    pub fn begin(&self) -> Transaction {
+        Transaction::begin(self.clone())
+    }
+
+    /// Enqueues a message in a transaction of its own.
+    pub fn enqueue(&self, message: Envelope) {
+        self.open().enqueue(message);
+    }
+
+    /// Gives an operator's command for those of `ids` that `queue` has been given.
+    pub fn command(&self, queue: &str, action: Action, ids: &[impl AsRef<str>]) {
+        let mut database = self.open();
+        let positions = ids.iter().filter_map(|id| database.log.position(id.as_ref()));
+        let positions: Vec<_> = positions.collect();
+        database.command(queue, action, &positions, None);
+    }
+
+    /// Removes a message's content.
+    pub fn erase(&self, id: &str) {
+        let mut database = self.open();
+        let Some(position) = database.log.position(id) else { return };
+        database.log.messages.entry(position).and_modify(|message| message.erased = true);
+        database.command_everywhere(Action::Erase, position, None);
+    }
+
+    /// A queue's counts, as its lanes have recorded them.
+    pub fn counts(&self, queue: &str) -> Counts {
+        let database = self.open();
+        let mut counts = Counts::default();
+        for lane in database.lanes.values().filter(|lane| lane.queue == queue) {
+            State::ALL.into_iter().for_each(|state| counts[state] += lane.standing.counts[state]);
+            counts[State::Pending] += lane.given();
+        }
+        counts
+    }
+
+    /// Where a message stands in `queue`, if the queue has been given it.
+    pub fn status(&self, queue: &str, id: &str) -> Option<Status> {
+        let database = self.open();
+        let (message, state) = database.locate(queue, database.log.position(id)?)?;
+        Some(Status {
+            id: id.into(),
+            sequence: message.entry.sequence,
+            state,
+            parked: message.place != Place::Batch,
+            past: message.past,
+        })
+    }
+
+    /// Every message that `queue` has been given, in its order.
+    pub fn messages(&self, queue: &str) -> Vec<Status> {
+        let mut messages: Vec<_> =
+            self.committed().iter().filter_map(|id| self.status(queue, id)).collect();
+        messages.sort_by_key(|message| message.sequence);
+        messages
+    }
+
+    /// The ids of all committed messages.
+    pub fn committed(&self) -> Vec<String> {
+        self.open().log.messages.values().map(|message| message.envelope.id.clone()).collect()
+    }
+
+    /// The ids of the messages that no queue takes.
+    pub fn unrouted(&self) -> Vec<String> {
+        let database = self.open();
+        let id = |position| database.log.messages[&position].envelope.id.clone();
+        database.rounds.unrouted().map(id).collect()
+    }
+
+    /// Copies all that has committed.
+    pub fn backup(&self) -> Backup {
+        Backup(self.open().clone())
+    }
+
+    /// Rewinds to a backup, as a failover does: open transactions fail, and no relay is told.
+    pub fn restore(&self, Backup(backup): Backup) {
+        let mut database = self.open();
+        *database = Database { serial: database.serial, ..backup };
+        database.log.abort_all();
+    }
+
+    fn open(&self) -> MutexGuard<'_, Database> {
+        let mut database = lock(&self.database);
+        database.now = self.now();
+        database
+    }
+}
+
+fn timestamp(time: Time) -> Timestamp {
+    Timestamp::from_microsecond(time.0).expect("the clock is past the year 9999")
+}

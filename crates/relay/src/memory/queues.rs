@@ -1,0 +1,157 @@
+//! Queues, their generations of lanes, and commands on their way to a lane.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use sendoff_core::{
+    Ordering, Policy, Queue, Start, State, Time,
+    store::{Action, CatchUp, Entry, LaneId, Place, Position, Route, Signal, Tracked},
+};
+
+use super::{Database, lanes::Lane};
+
+#[derive(Clone, Default)]
+pub(super) struct Subscription {
+    pub(super) policy: Policy,
+    pub(super) paused: bool,
+    /// Its oldest lanes have nothing unread, and are to be retired.
+    pub(super) closing: bool,
+    pub(super) catch_up: Option<CatchUp>,
+    /// Every message that it has been given, with the lane of its batch.
+    pub(super) given: BTreeMap<Position, (LaneId, Entry)>,
+    topics: Vec<String>,
+    /// Those that are not retired, oldest first.
+    generations: VecDeque<Generation>,
+}
+
+#[derive(Clone)]
+struct Generation {
+    lanes: Vec<LaneId>,
+    ordering: Ordering,
+    /// The routing version that brought it in.
+    routing: i64,
+}
+
+impl Subscription {
+    /// The lanes that relays work on.
+    pub(super) fn lanes(&self) -> &[LaneId] {
+        &self.generations[0].lanes
+    }
+
+    pub(super) fn route(&self, name: &str) -> Route {
+        let Generation { lanes, ordering, .. } =
+            self.generations[self.generations.len() - 1].clone();
+        let (topics, catch_up) = (self.topics.clone(), self.catch_up);
+        Route { queue: name.into(), topics, ordering, lanes, catch_up }
+    }
+
+    /// The lane that has what a retired lane left of a message.
+    fn heir(&self, entry: Entry) -> LaneId {
+        let spread = entry.key.map_or(entry.position, |key| key.0.get());
+        self.lanes()[spread as usize % self.lanes().len()]
+    }
+
+    /// A message's entry, with the lane that now answers for it.
+    fn home(&self, position: Position) -> Option<(LaneId, Entry)> {
+        let &(lane, entry) = self.given.get(&position)?;
+        let live = self.generations.iter().any(|generation| generation.lanes.contains(&lane));
+        Some((if live { lane } else { self.heir(entry) }, entry))
+    }
+}
+
+impl Database {
+    pub(super) fn configure(&mut self, Queue { name, mut topics, start, policy }: Queue) {
+        let since = match start {
+            Start::Now => None,
+            Start::Earliest => Some(i64::MIN),
+            Start::At(time) => Some(time.as_microsecond()),
+        };
+        let created_in = self.rounds.newest().number;
+        let catch_up = since.map(|since| CatchUp { through: 0, created_in, since });
+        let new = || Subscription { catch_up, ..Subscription::default() };
+        let queue = self.queues.entry(name.clone()).or_insert_with(new);
+
+        topics.retain(|topic| !queue.topics.contains(topic));
+        let shape = |policy: &Policy| (policy.lanes, policy.ordering);
+        let relanes = queue.generations.is_empty() || shape(&queue.policy) != shape(&policy);
+        self.routing += i64::from(relanes || !topics.is_empty());
+        if relanes {
+            let first = self.lanes.len() as LaneId + 1;
+            let lanes: Vec<_> = (first..).take(policy.lanes.get() as usize).collect();
+            self.lanes.extend(lanes.iter().map(|&id| (id, Lane::new(&name))));
+            let (ordering, routing) = (policy.ordering, self.routing);
+            queue.generations.push_back(Generation { lanes, ordering, routing });
+        }
+        queue.topics.extend(topics);
+        queue.policy = policy;
+        self.roster_changed();
+    }
+
+    /// Takes the next step in replacing each queue's oldest lanes, if it has newer ones.
+    pub(super) fn replace_lanes(&mut self) {
+        let mut changed = false;
+        for queue in self.queues.values_mut() {
+            if queue.generations.get(1).is_none_or(|next| next.routing > self.rounds.routing()) {
+                continue;
+            }
+            let mut old = queue.lanes().iter().map(|id| &self.lanes[id]);
+            if !queue.closing {
+                queue.closing = !old.any(Lane::has_unread);
+                changed |= queue.closing;
+            } else if old.all(|lane| lane.standing.claimed.is_empty()) {
+                let retired = queue.generations.pop_front().map(|generation| generation.lanes);
+                for id in retired.unwrap_or_default() {
+                    self.owners.remove(&id);
+                    Lane::retire(&mut self.lanes, id, |entry| queue.heir(entry));
+                }
+                for id in queue.lanes() {
+                    self.lanes.entry(*id).and_modify(Lane::empty_buckets);
+                }
+                (queue.closing, changed) = (false, true);
+            }
+        }
+        if changed {
+            self.roster_changed();
+        }
+    }
+
+    pub(super) fn command(
+        &mut self,
+        queue: &str,
+        action: Action,
+        positions: &[Position],
+        due: Option<Time>,
+    ) {
+        let (id, queue) = (self.serial(), &self.queues[queue]);
+        for (lane, entry) in positions.iter().filter_map(|&position| queue.home(position)) {
+            self.lanes.entry(lane).and_modify(|lane| lane.order(id, action, due, entry));
+        }
+        self.signal(Signal::Changed);
+    }
+
+    pub(super) fn command_everywhere(&mut self, action: Action, of: Position, due: Option<Time>) {
+        for queue in self.queues.keys().cloned().collect::<Vec<_>>() {
+            self.command(&queue, action, &[of], due);
+        }
+    }
+
+    /// A message as a command's target.
+    pub(super) fn target(&self, queue: &str, position: Position) -> Option<Tracked> {
+        let queue = &self.queues[queue];
+        let (lane, entry) = queue.home(position)?;
+        let message = self.lanes[&lane].find(entry);
+        let retired = message.place == Place::Batch && lane != queue.given[&position].0;
+        Some(if retired { Tracked { state: State::Delivered, ..message } } else { message })
+    }
+
+    /// A message, with the state that an operator sees.
+    pub(super) fn locate(&self, queue: &str, position: Position) -> Option<(Tracked, State)> {
+        let (lane, entry) = self.queues.get(queue)?.home(position)?;
+        let (message, standing) = (self.target(queue, position)?, &self.lanes[&lane].standing);
+        let state = match message.place {
+            _ if standing.claimed.contains(entry.sequence) => State::InFlight,
+            Place::Batch if !standing.unread.contains(entry.sequence) => State::Delivered,
+            _ => message.state,
+        };
+        Some((message, state))
+    }
+}

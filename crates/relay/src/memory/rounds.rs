@@ -1,0 +1,156 @@
+//! What the sorter has written.
+
+use sendoff_core::{
+    RangeSet,
+    store::{
+        Batch, Earlier, Feed, LaneId, Link, Page, Position, Progress, Result, Round, Sequence,
+        Signal, SorterStart, StoreError,
+    },
+};
+
+use super::Database;
+
+/// Round `n` is at index `n - 1`.
+#[derive(Clone, Default)]
+pub(super) struct Rounds(Vec<Record>);
+
+#[derive(Clone)]
+struct Record {
+    link: Link,
+    routing: i64,
+    next_sequence: Sequence,
+    closed: RangeSet,
+    open: Option<RangeSet>,
+    lanes: Vec<LaneId>,
+    offsets: Vec<i64>,
+    unrouted: Vec<(String, Vec<Position>)>,
+}
+
+impl Rounds {
+    pub(super) fn newest(&self) -> Link {
+        self.0.last().map(|round| round.link).unwrap_or_default()
+    }
+
+    /// The routing version of the newest round.
+    pub(super) fn routing(&self) -> i64 {
+        self.0.last().map_or(0, |round| round.routing)
+    }
+
+    pub(super) fn has_sorted(&self, position: Position) -> bool {
+        !self.open().contains(position)
+    }
+
+    pub(super) fn unrouted(&self) -> impl Iterator<Item = Position> {
+        self.0.iter().flat_map(|round| &round.unrouted).flat_map(|(_, all)| all).copied()
+    }
+
+    pub(super) fn feed(&self, after: i64) -> Feed {
+        let rounds = self.0.iter().skip(after as usize);
+        let mut lanes: Vec<_> = rounds.flat_map(|round| &round.lanes).copied().collect();
+        lanes.sort_unstable();
+        lanes.dedup();
+        Feed { round: self.newest().number, lanes }
+    }
+
+    fn open(&self) -> RangeSet {
+        let whole = self.0.iter().rposition(|round| round.open.is_some());
+        let open = whole.and_then(|at| self.0[at].open.clone());
+        let mut open = open.unwrap_or_else(|| RangeSet::starting_at(1));
+        let since = &self.0[whole.map_or(0, |at| at + 1)..];
+        since.iter().for_each(|round| open.subtract(round.closed.ranges()));
+        open
+    }
+}
+
+impl Database {
+    pub(super) fn resume_sorter(&self) -> SorterStart {
+        let unrouted = self.rounds.0.iter().flat_map(|round| &round.unrouted);
+        let mut unrouted: Vec<_> = unrouted.map(|(topic, _)| topic.clone()).collect();
+        unrouted.sort_unstable();
+        unrouted.dedup();
+        SorterStart {
+            link: self.rounds.newest(),
+            open: self.rounds.open(),
+            next_sequence: self.rounds.0.last().map_or(0, |round| round.next_sequence),
+            routing: self.routing,
+            routes: self.queues.iter().map(|(name, queue)| queue.route(name)).collect(),
+            unrouted,
+        }
+    }
+
+    pub(super) fn earlier(&self, wanted: &Earlier, limit: usize) -> Page {
+        let mut page = Page { positions: RangeSet::default(), through: 0, last: true };
+        for round in &self.rounds.0 {
+            let positions: Vec<_> = match wanted {
+                Earlier::Unrouted(topics) => {
+                    let lists = round.unrouted.iter().filter(|(topic, _)| topics.contains(topic));
+                    lists.flat_map(|(_, positions)| positions).copied().collect()
+                }
+                Earlier::History { rounds, .. } if rounds.contains(&round.link.number) => {
+                    round.closed.iter().collect()
+                }
+                Earlier::History { .. } => continue,
+            };
+            if positions.is_empty() {
+                continue;
+            }
+            if page.positions.iter().count() >= limit {
+                return Page { last: false, ..page };
+            }
+            page.positions.extend(positions.into_iter().map(|position| position..position + 1));
+            page.through = round.link.number;
+        }
+        page
+    }
+
+    pub(super) fn commit_round(&mut self, round: &Round) -> Result<Vec<i64>> {
+        self.fence(round.lease)?;
+        if let Some(repeat) = self.rounds.0.last().filter(|newest| newest.link == round.link) {
+            return Ok(repeat.offsets.clone());
+        }
+        if round.previous != self.rounds.newest() || round.routing != self.routing {
+            return Err(StoreError::Lost);
+        }
+        let offsets: Vec<_> = round.batches.iter().map(|batch| self.add_batch(batch)).collect();
+        round.earlier.iter().for_each(|progress| self.advance(progress));
+        self.rounds.0.push(Record {
+            link: round.link,
+            routing: round.routing,
+            next_sequence: round.next_sequence,
+            closed: round.closed.clone(),
+            open: round.open.clone(),
+            lanes: round.batches.iter().map(|batch| batch.lane).collect(),
+            offsets: offsets.clone(),
+            unrouted: round.unrouted.clone(),
+        });
+        self.signal(Signal::Sorted);
+        Ok(offsets)
+    }
+
+    fn add_batch(&mut self, batch: &Batch) -> i64 {
+        let lane = self.lanes.get_mut(&batch.lane).expect("no such lane");
+        let queue = self.queues.get_mut(&lane.queue).expect("no such queue");
+        for &entry in &batch.entries {
+            let earlier = queue.given.insert(entry.position, (batch.lane, entry));
+            assert!(earlier.is_none(), "{} was given {entry:?} twice", lane.queue);
+        }
+        let offset = lane.given();
+        lane.batches.push(Batch { offset, ..batch.clone() });
+        offset
+    }
+
+    fn advance(&mut self, &Progress { ref of, through, done }: &Progress) {
+        match of {
+            Earlier::Unrouted(topics) => {
+                for round in self.rounds.0.iter_mut().take(through as usize) {
+                    round.unrouted.retain(|(topic, _)| !topics.contains(topic));
+                }
+            }
+            Earlier::History { queue, .. } => {
+                let queue = self.queues.get_mut(queue).expect("no such queue");
+                queue.catch_up = queue.catch_up.filter(|_| !done);
+                queue.catch_up.iter_mut().for_each(|past| past.through = through);
+            }
+        }
+    }
+}

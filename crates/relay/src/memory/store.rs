@@ -1,0 +1,95 @@
+//! The store's contract. Each call is one step under one lock, and so atomic.
+
+use async_trait::async_trait;
+use sendoff_core::{Time, store::*};
+
+use super::MemoryStore;
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn join(&self, member: &Member) -> Result<()> {
+        self.open().join(member);
+        Ok(())
+    }
+
+    async fn heartbeat(&self, relay: RelayId, accepting: bool) -> Result<Pulse> {
+        self.open().heartbeat(relay, accepting)
+    }
+
+    async fn leave(&self, relay: RelayId) -> Result<()> {
+        self.open().leave(relay);
+        Ok(())
+    }
+
+    async fn roster(&self) -> Result<Roster> {
+        Ok(self.open().roster())
+    }
+
+    async fn take(&self, relay: RelayId, lanes: &[LaneId], token: i64) -> Result<Vec<LaneId>> {
+        self.open().take(relay, lanes, token)
+    }
+
+    async fn release(&self, leases: &[Lease]) -> Result<()> {
+        self.open().release(leases);
+        Ok(())
+    }
+
+    async fn listen(&self, signal: &(dyn Fn(Signal) + Send + Sync)) {
+        let mut signals = self.open().signals.subscribe();
+        loop {
+            // A listener that falls behind loses hints.
+            signals.recv().await.into_iter().for_each(signal);
+        }
+    }
+
+    async fn resume_sorter(&self, lease: Lease) -> Result<SorterStart> {
+        let database = self.open();
+        database.holder(lease).map(|_| database.resume_sorter())
+    }
+
+    async fn scan(&self, scan: &Scan) -> Result<Scanned> {
+        Ok(self.open().scan(scan))
+    }
+
+    async fn earlier(&self, wanted: &Earlier, limit: usize) -> Result<Page> {
+        Ok(self.open().earlier(wanted, limit))
+    }
+
+    async fn commit_round(&self, round: &Round) -> Result<Vec<i64>> {
+        self.open().commit_round(round)
+    }
+
+    async fn set_alarm(&self, until: Time) -> Result<Position> {
+        let log = &mut self.open().log;
+        log.alarm = until;
+        Ok(log.drawn)
+    }
+
+    async fn feed(&self, after: i64) -> Result<Feed> {
+        Ok(self.open().rounds.feed(after))
+    }
+
+    async fn resume_lane(&self, lease: Lease) -> Result<LaneStart> {
+        let database = self.open();
+        database.holder(lease).map(|_| database.lanes[&lease.lane].resume())
+    }
+
+    async fn commit(&self, checkpoints: &[&Checkpoint]) -> Result<Vec<Result<()>>> {
+        let mut database = self.open();
+        let mut fences = checkpoints.iter().filter_map(|each| database.fence(each.lease).err());
+        match fences.find(|error| *error != StoreError::Lost) {
+            Some(unavailable) => Err(unavailable),
+            None => Ok(checkpoints.iter().map(|checkpoint| database.commit(checkpoint)).collect()),
+        }
+    }
+
+    async fn recall(&self, lease: Lease, recall: &Recall) -> Result<Recalled> {
+        let database = self.open();
+        database.holder(lease).map(|_| database.recall(lease.lane, recall))
+    }
+
+    async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<Content>> {
+        let database = self.open();
+        database.holder(lease).map(|_| positions.iter().map(|&at| database.log.load(at)).collect())
+    }
+}
