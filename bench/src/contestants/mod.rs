@@ -6,6 +6,7 @@ mod graphile_worker;
 mod outbox;
 mod pgmq;
 mod pgq;
+mod sendoff;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -23,6 +24,7 @@ const NO_WORKER: &str = "it has no worker of its own";
 
 pub(crate) fn all() -> Vec<Box<dyn Contestant>> {
     vec![
+        Box::new(sendoff::Sendoff),
         Box::new(graphile_worker::GraphileWorker::default()),
         Box::new(pgmq::Pgmq::default()),
         Box::new(pgq::Pgq::default()),

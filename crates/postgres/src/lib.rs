@@ -1,5 +1,22 @@
 //! Sendoff's schema, store and operations on PostgreSQL.
 
+/// A statement's parameters: `params![value => TYPE, ...]`.
+macro_rules! params {
+    ($($value:expr => $kind:ident),* $(,)?) => {
+        &[$((&($value) as &(dyn tokio_postgres::types::ToSql + Sync), tokio_postgres::types::Type::$kind)),*]
+    };
+}
+
+mod configure;
 mod connect;
+mod database;
+mod error;
+mod pool;
+mod schema;
+mod store;
 
 pub use connect::{ConnectError, Connection, Target};
+pub use database::Database;
+pub use error::Error;
+pub use schema::{Schema, VERSION};
+pub use store::PostgresStore;

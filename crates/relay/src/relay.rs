@@ -27,6 +27,12 @@ pub struct Endpoint {
     pub reconciler: Option<Arc<dyn Reconciler>>,
 }
 
+impl std::fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Endpoint").finish_non_exhaustive()
+    }
+}
+
 impl<D: Destination> From<D> for Endpoint {
     fn from(destination: D) -> Self {
         Self { destination: Arc::new(destination), reconciler: None }

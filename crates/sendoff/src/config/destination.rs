@@ -1,9 +1,8 @@
 //! The table of a queue that says where its messages go.
 
-use std::{fmt, sync::Arc};
-
-use sendoff_core::{Destination, Policy, Queue, Reconciler};
+use sendoff_core::Policy;
 use sendoff_destinations::{http::Trust, stdout::Stdout};
+use sendoff_relay::Endpoint;
 
 use super::{
     HttpConfig, Result,
@@ -18,23 +17,6 @@ pub enum DestinationConfig {
     Http(Box<HttpConfig>),
     /// `[queues.NAME.stdout]`
     Stdout,
-}
-
-/// A queue's destination, ready for a relay.
-#[derive(Clone)]
-pub struct Connected {
-    /// The name of the queue.
-    pub queue: String,
-    /// Where its messages go.
-    pub destination: Arc<dyn Destination>,
-    /// Who settles its unknown outcomes, beside an operator.
-    pub reconciler: Option<Arc<dyn Reconciler>>,
-}
-
-impl fmt::Debug for Connected {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connected").field("queue", &self.queue).finish_non_exhaustive()
-    }
 }
 
 impl DestinationConfig {
@@ -59,14 +41,10 @@ impl DestinationConfig {
         }
     }
 
-    pub(super) fn connect(&self, queue: &Queue, trust: &mut Trust) -> Result<Connected> {
+    pub(super) fn connect(&self, trust: &mut Trust) -> Result<Endpoint> {
         match self {
-            Self::Http(http) => http.connect(queue, trust),
-            Self::Stdout => Ok(Connected {
-                queue: queue.name.clone(),
-                destination: Arc::new(Stdout::shared()),
-                reconciler: None,
-            }),
+            Self::Http(http) => http.connect(trust),
+            Self::Stdout => Ok(Stdout::shared().into()),
         }
     }
 }

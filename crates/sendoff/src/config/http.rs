@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use sendoff_core::{OnUnknown, Policy, Queue, Reconciler};
+use sendoff_core::{OnUnknown, Policy, Reconciler};
 use sendoff_destinations::http::{
     Error, FixedName, FixedValue, Format, Http, HttpReconciler, Options, Secret, Trust, Url,
 };
+use sendoff_relay::Endpoint;
 
 use super::{
-    Connected, Result,
+    Result,
     document::{Node, Table},
     error::Place,
     setting::Setting,
@@ -65,7 +66,7 @@ impl HttpConfig {
         })
     }
 
-    pub(super) fn connect(&self, queue: &Queue, trust: &mut Trust) -> Result<Connected> {
+    pub(super) fn connect(&self, trust: &mut Trust) -> Result<Endpoint> {
         let headers = self.headers.iter().map(|(name, value)| Ok((name.clone(), value.resolve()?)));
         let options = Options {
             secrets: self.secrets.iter().map(Setting::resolve).collect::<Result<_>>()?,
@@ -88,7 +89,7 @@ impl HttpConfig {
             reconciler =
                 Some(Arc::new(HttpReconciler::new(&asked, &options, trust).map_err(blame)?));
         }
-        Ok(Connected { queue: queue.name.clone(), destination, reconciler })
+        Ok(Endpoint { destination, reconciler })
     }
 }
 

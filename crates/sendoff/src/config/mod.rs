@@ -8,13 +8,15 @@ mod queue;
 mod setting;
 mod values;
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use sendoff_core::{InvalidQueue, Limit, Queue, Subject, validate};
 use sendoff_destinations::http::Trust;
+use sendoff_postgres::{Database, Schema};
+use sendoff_relay::{Endpoint, Relay};
 
 pub use self::{
-    destination::{Connected, DestinationConfig},
+    destination::DestinationConfig,
     error::ConfigError,
     http::HttpConfig,
     values::{InvalidValue, parse_duration, parse_rate, parse_time},
@@ -32,7 +34,7 @@ const KEYS: &[&str] = &["schema", "lease", "shutdown_grace", "queues", "limits"]
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The PostgreSQL schema, if the file names one.
-    pub schema: Option<String>,
+    pub schema: Option<Schema>,
     /// How long a dead relay keeps its work.
     pub lease: Duration,
     /// How long a stopping relay waits for what it has started.
@@ -74,25 +76,35 @@ impl Config {
         let limits = root.read_each("limits", queue::read_limit)?;
         let queues = root.read_each("queues", |node| queue::read(node, &limits))?;
 
-        let plain: Vec<_> = queues.iter().map(|config| config.queue.clone()).collect();
-        validate(&plain, &limits).map_err(|invalid| locate(&root, &invalid))?;
-        Ok(Self { schema, lease, shutdown_grace, queues, limits })
+        let config = Self { schema, lease, shutdown_grace, queues, limits };
+        let valid = validate(&config.declarations(), &config.limits);
+        valid.map(|()| config).map_err(|invalid| locate(&root, &invalid))
     }
 
-    /// Reads the secrets and certificates, and builds each queue's destination. It uses no network.
-    pub fn connect(&self) -> Result<Vec<Connected>> {
+    /// The queues' topics and policies, as [`Database::declare`] takes them.
+    pub fn declarations(&self) -> Vec<Queue> {
+        self.queues.iter().map(|config| config.queue.clone()).collect()
+    }
+
+    /// Reads the secrets and certificates, and builds each queue's endpoint. It uses no network.
+    pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let mut trust = Trust::default();
-        self.queues.iter().map(|one| one.destination.connect(&one.queue, &mut trust)).collect()
+        let endpoint = |QueueConfig { queue, destination }: &QueueConfig| {
+            Ok((queue.name.clone(), destination.connect(&mut trust)?))
+        };
+        self.queues.iter().map(endpoint).collect()
+    }
+
+    /// A relay for the file's queues, which the caller declares before running it.
+    pub fn relay(&self, database: &Database) -> Result<Relay> {
+        let relay = Relay::new(Arc::new(database.store()));
+        let relay = relay.lease(self.lease).shutdown_grace(self.shutdown_grace);
+        Ok(self.endpoints()?.into_iter().fold(relay, |relay, (queue, to)| relay.deliver(queue, to)))
     }
 }
 
-fn read_schema(node: Node) -> Result<String> {
-    let name = node.text()?;
-    // PostgreSQL would cut a longer name short without saying so.
-    if !(1..=63).contains(&name.len()) || name.contains(char::is_control) {
-        return Err(node.bad_value("must be a name of 1 to 63 bytes, with no control characters"));
-    }
-    Ok(name.into())
+fn read_schema(node: Node) -> Result<Schema> {
+    node.text()?.parse().map_err(|error| node.place().error(error))
 }
 
 fn read_lease(node: Node) -> Result<Duration> {

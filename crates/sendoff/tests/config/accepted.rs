@@ -49,7 +49,7 @@ fn every_key_is_read_with_any_line_ending() {
     let (count, seconds) = (|n: u32| n.try_into().unwrap(), Duration::from_secs);
     for text in [text.into(), format!("\u{feff}{}", text.replace('\n', "\r\n\r\n"))] {
         let config = parse(&text).unwrap();
-        assert_eq!(config.schema.as_deref(), Some("outbox"));
+        assert_eq!(config.schema, "outbox".parse().ok());
         assert_eq!((config.lease, config.shutdown_grace), (seconds(1), seconds(0)));
         let airline = Limit {
             name: "airline".into(),
@@ -103,8 +103,8 @@ fn five_thousand_queues_load_and_connect() {
             n + 1
         )
     };
-    let connected = parse(&(0..5000).map(queue).collect::<String>()).unwrap().connect().unwrap();
-    assert!(connected.into_iter().map(|one| one.queue).eq((0..5000).map(|n| format!("q{n}"))));
+    let connected = parse(&(0..5000).map(queue).collect::<String>()).unwrap().endpoints().unwrap();
+    assert!(connected.into_iter().map(|(queue, _)| queue).eq((0..5000).map(|n| format!("q{n}"))));
 }
 
 #[test]

@@ -7,17 +7,20 @@ use std::{
     thread,
 };
 
-use sendoff::config::{Config, ConfigError, Connected};
+use sendoff::{
+    Endpoint,
+    config::{Config, ConfigError},
+};
 use sendoff_core::{Delivery, Envelope, JSON, Outcome};
 
 use crate::{assert_blames, http, parse, queue};
 
 /// Loads and connects a file that has `secret.txt` beside it.
-fn connect(keys: &str, secret: &str) -> Result<Vec<Connected>, ConfigError> {
+fn connect(keys: &str, secret: &str) -> Result<Vec<(String, Endpoint)>, ConfigError> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("sendoff.toml"), http(keys)).unwrap();
     fs::write(folder.path().join("secret.txt"), secret).unwrap();
-    Config::load(folder.path().join("sendoff.toml")).unwrap().connect()
+    Config::load(folder.path().join("sendoff.toml")).unwrap().endpoints()
 }
 
 #[test]
@@ -40,8 +43,8 @@ fn what_cannot_be_read_is_blamed_on_its_line() {
 
 #[test]
 fn stdout_takes_batches() {
-    let connected = parse(&queue("")).unwrap().connect().unwrap();
-    assert!(connected[0].destination.max_batch() >= 64 && connected[0].reconciler.is_none());
+    let connected = parse(&queue("")).unwrap().endpoints().unwrap();
+    assert!(connected[0].1.destination.max_batch() >= 64 && connected[0].1.reconciler.is_none());
 }
 
 #[tokio::test]
@@ -65,7 +68,7 @@ async fn the_settings_reach_the_receiver() {
         headers = {{ x-literal = "a", x-env = {{ env = "CARGO_PKG_NAME" }}, x-file = {{ file = "secret.txt" }} }}"#
     );
     let connected = connect(&keys, "\u{feff}whsec_c2VjcmV0\r\n\r\n").unwrap();
-    assert!(connected[0].reconciler.is_some());
+    assert!(connected[0].1.reconciler.is_some());
 
     let envelope = Envelope {
         id: "m1".into(),
@@ -82,7 +85,7 @@ async fn the_settings_reach_the_receiver() {
     };
     let batch = [Delivery { envelope, queue: "q".into(), sequence: 1, hold: true }];
     assert_eq!(
-        connected[0].destination.send(&batch).await,
+        connected[0].1.destination.send(&batch).await,
         [Outcome::Rejected("HTTP 410 Gone".into())]
     );
     let (head, _) = receiver.join().unwrap();

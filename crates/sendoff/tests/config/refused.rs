@@ -58,7 +58,7 @@ fn impossible_policies() {
         refused(&queue(keys), 3, cause);
     }
     refused("lease = \"999ms\"", 1, "at least 1s");
-    refused("schema = \"\"", 1, "1 to 63 bytes");
+    refused("schema = \"\"", 1, "1 to 50 lower-case letters");
     refused("\n[limits.l]\nburst = 2", 2, "rate or concurrency must be set");
 }
 

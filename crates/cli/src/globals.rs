@@ -1,0 +1,59 @@
+//! The options that every command takes: which database, schema and file.
+
+use std::path::{Path, PathBuf};
+
+use miette::{IntoDiagnostic, Result, miette};
+use sendoff::{Database, Schema, Target, config::Config};
+
+const DEFAULT_CONFIG: &str = "sendoff.toml";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub(crate) struct Globals {
+    /// The database, as psql takes it.
+    #[arg(long, global = true, env = "DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    database_url: Option<String>,
+    /// The configuration file [default: sendoff.toml]
+    #[arg(long, global = true, env = "SENDOFF_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The PostgreSQL schema [default: the file's, or sendoff]
+    #[arg(long, global = true, env = "SENDOFF_SCHEMA", value_name = "NAME")]
+    schema: Option<Schema>,
+}
+
+impl Globals {
+    pub(crate) fn config(&self) -> Result<Config> {
+        Ok(Config::load(self.config_path())?)
+    }
+
+    /// The file, for a command that can do without one.
+    pub(crate) fn config_if_any(&self) -> Result<Option<Config>> {
+        (self.config.is_some() || self.config_path().exists()).then(|| self.config()).transpose()
+    }
+
+    pub(crate) fn schema(&self) -> Result<Schema> {
+        match &self.schema {
+            Some(schema) => Ok(schema.clone()),
+            None => Ok(self.config_if_any()?.and_then(|config| config.schema).unwrap_or_default()),
+        }
+    }
+
+    pub(crate) fn target(&self) -> Result<Target> {
+        let help =
+            "set DATABASE_URL or pass --database-url; `sendoff dev` starts a database to try";
+        let url = self
+            .database_url
+            .as_ref()
+            .ok_or_else(|| miette!(help = help, "no database was named"))?;
+        Target::parse(url).into_diagnostic()
+    }
+
+    /// Connects, and checks the schema's version.
+    pub(crate) async fn database(&self) -> Result<Database> {
+        Database::open(self.target()?, self.schema()?).await.into_diagnostic()
+    }
+
+    fn config_path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG))
+    }
+}

@@ -1,0 +1,107 @@
+-- The log: every message once, under a position from one sequence.
+
+create table sendoff.migrations (
+    version integer primary key,
+    -- The oldest version whose programs can still use the schema. Null means this one.
+    works_with integer,
+    applied_at timestamptz not null default now()
+);
+
+-- The cache must be 1, or a later enqueue could draw a lower position.
+create sequence sendoff.positions cache 1;
+
+-- A copy of the schema without its sequences starts from 1, where enqueue notices it.
+create function sendoff.first_position() returns bigint
+language sql immutable parallel safe return 4294967296;
+
+select setval('sendoff.positions', sendoff.first_position());
+
+-- A position's high bits choose a partition in a fixed ring.
+create function sendoff.slot(place bigint) returns bigint
+language sql immutable parallel safe return (place >> 32) & 15;
+
+-- The slots that hold the positions from low to high. Naming them keeps a read off the others.
+create function sendoff.slots(low bigint, high bigint) returns bigint[]
+language sql immutable parallel safe
+return (array[0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15]::bigint[])
+    [sendoff.slot(low) + 1 : sendoff.slot(low) + 1 + least((high >> 32) - (low >> 32), 15)];
+
+-- A row changes only when its message is cancelled, rescheduled or erased. Null means the default.
+create table sendoff.log (
+    position bigint not null,
+    created_at timestamptz not null,
+    available_at timestamptz,
+    payload_version integer,
+    generated_id uuid,
+    given_id text,
+    topic text not null,
+    ordering_key text,
+    idempotency_key text,
+    content_type text,
+    cancelled boolean,
+    metadata jsonb,
+    payload bytea -- null once erased
+) partition by list (sendoff.slot(position));
+
+-- The default compression costs more than the rest of an enqueue: use lz4, or none.
+create procedure sendoff.pack(relation regclass, variadic columns text[])
+language plpgsql as $$
+declare
+    lz4 boolean := (select 'lz4' = any(enumvals) from pg_settings where name = 'default_toast_compression');
+    name text;
+begin
+    foreach name in array columns loop
+        execute format('alter table %s alter %I set %s', relation, name,
+            case when lz4 then 'compression lz4' else 'storage external' end);
+    end loop;
+end $$;
+
+call sendoff.pack('sendoff.log', 'payload', 'metadata');
+
+do $$
+begin
+    for slot in 0..15 loop
+        execute format(
+            'create table sendoff.log_%s partition of sendoff.log (primary key (position)) for values in (%1$s)', slot);
+    end loop;
+end $$;
+
+-- The transaction id comes first. The sorter's proof that a gap is empty rests on that.
+create function sendoff.draw() returns bigint
+language sql
+return case when pg_current_xact_id() is not null then nextval('sendoff.positions') end;
+
+create function sendoff.drawn() returns bigint
+language sql return coalesce(pg_sequence_last_value('sendoff.positions'), 0);
+
+-- A UUIDv7 that holds the low 40 bits of its position, so that the log needs no index on ids.
+create function sendoff.generate_id(place bigint) returns uuid
+language sql
+return encode(
+    int8send(((date_part('epoch', clock_timestamp()) * 1000)::bigint << 16) | 28672 | ((place >> 28) & 4095))
+    || int8send((1::bigint << 63) | ((place & 268435455) << 34) | (random() * 17179869183)::bigint),
+    'hex')::uuid;
+
+-- While the sorter sleeps this holds when it wakes, in milliseconds. Otherwise it is 0.
+create sequence sendoff.alarm minvalue 0;
+
+-- NOTIFY takes a server-wide lock at commit, so it is only for a sorter that sleeps.
+create function sendoff.sorter_sleeps() returns boolean
+language sql
+return pg_sequence_last_value('sendoff.alarm') > date_part('epoch', clock_timestamp()) * 1000;
+
+create function sendoff.signal(what text) returns void
+language sql return pg_notify('sendoff.signal', what);
+
+-- Relays count time in microseconds since 1970.
+create function sendoff.micros(moment timestamptz) returns bigint
+language sql stable parallel safe return (extract(epoch from moment) * 1000000)::bigint;
+
+create function sendoff.moment(micros bigint) returns timestamptz
+language sql stable parallel safe
+return to_timestamp(micros / 1000000) + micros % 1000000 * interval '1 microsecond';
+
+-- A set of ranges as a flat list, which every driver can read.
+create function sendoff.bounds(ranges int8multirange) returns bigint[]
+language sql immutable
+return array(select unnest(array[lower(r), upper(r)]) from unnest(ranges) r);

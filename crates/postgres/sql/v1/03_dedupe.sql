@@ -1,0 +1,80 @@
+-- Idempotency keys and given ids. A message has a row here only if it has one of those.
+
+create table sendoff.idempotency_keys (
+    key text collate "C",
+    scope text collate "C",
+    id text not null,
+    payload_digest bytea not null,
+    created_at timestamptz not null default now(),
+    primary key (key, scope)
+);
+
+create table sendoff.given_ids (
+    id text collate "C" primary key,
+    position bigint not null
+);
+
+-- An index entry has a size limit, and the envelope's limits can be raised past it.
+create function sendoff.indexable(value text) returns text
+language sql stable parallel safe
+return case when octet_length(value) <= 1000 then value
+    else left(value, 200) || encode(sha256(convert_to(value, 'UTF8')), 'hex') end;
+
+-- Records a key, or returns the id of the message that has it. Reading only after a conflict keeps
+-- serializable producers from aborting each other.
+create function sendoff.remember_key(
+    new_key text, new_scope text, new_id text, payload bytea, if_duplicate text, nth bigint
+) returns text
+language plpgsql as $$
+begin
+    insert into sendoff.idempotency_keys (key, scope, id, payload_digest)
+    values (sendoff.indexable(new_key), sendoff.indexable(new_scope), new_id, sha256(payload))
+    on conflict do nothing;
+    return case when not found then sendoff.first_with_key(new_key, new_scope, payload, if_duplicate, nth) end;
+end $$;
+
+create function sendoff.first_with_key(
+    new_key text, new_scope text, payload bytea, if_duplicate text, nth bigint
+) returns text
+language plpgsql set enable_seqscan = off as $$
+declare
+    first sendoff.idempotency_keys;
+begin
+    select * into strict first from sendoff.idempotency_keys
+    where key = sendoff.indexable(new_key) and scope = sendoff.indexable(new_scope);
+    if if_duplicate = 'error' then
+        perform sendoff.refuse('SD019', nth, format('message %s has it', first.id));
+    elsif if_duplicate is null and first.payload_digest <> sha256(payload) then
+        perform sendoff.refuse('SD018', nth, format('message %s has it', first.id));
+    end if;
+    return first.id;
+end $$;
+
+create function sendoff.remember_id(new_id text, place bigint, nth bigint) returns void
+language plpgsql as $$
+begin
+    insert into sendoff.given_ids values (sendoff.indexable(new_id), place) on conflict do nothing;
+    if not found then
+        perform sendoff.refuse('SD017', nth, new_id);
+    end if;
+end $$;
+
+-- Where the message with this id is in the log, or null.
+create function sendoff.position_of(wanted text) returns bigint
+language plpgsql set enable_seqscan = off set plan_cache_mode = force_custom_plan as $$
+declare
+    place bigint := (select position from sendoff.given_ids where id = sendoff.indexable(wanted));
+    hex text := replace(wanted, '-', '');
+    places bigint[];
+begin
+    if place is not null or wanted !~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' then
+        return place;
+    end if;
+    place := (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28)
+        | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+    places := array(select generate_series(place, sendoff.drawn(), 1::bigint << 40));
+    return (
+        select position from sendoff.log
+        where sendoff.slot(position) = sendoff.slot(place) and position = any(places)
+            and generated_id = wanted::uuid);
+end $$;

@@ -1,0 +1,279 @@
+-- What the sorter writes: rounds, batches and unrouted messages.
+
+create table sendoff.rounds (
+    number bigint primary key,
+    nonce bigint not null,
+    routing bigint not null,
+    next_sequence bigint not null,
+    base bigint not null, -- the newest round that has open
+    sorted_at timestamptz not null default clock_timestamp(),
+    sorted integer not null, -- how many messages it took from the log
+    lanes integer[] not null, -- those that it gave a batch
+    closed int8multirange not null, -- the positions that it sorted or proved empty
+    open int8multirange -- now and then, all the positions that are still to be looked at
+);
+call sendoff.pack('sendoff.rounds', 'lanes', 'closed', 'open');
+insert into sendoff.rounds (number, nonce, routing, next_sequence, base, sorted, lanes, closed, open)
+values (0, 0, 0, 1, 0, 0, '{}', '{}', int8multirange(int8range(sendoff.first_position() + 1, 9223372036854775807)));
+
+-- One round's messages for one lane. Their sequences run on from first_sequence.
+create table sendoff.batches (
+    first_sequence bigint not null,
+    last_sequence bigint not null,
+    given bigint not null, -- how many messages the lane has been given, these included
+    lane integer not null,
+    queue integer not null,
+    span int8range not null, -- of the positions
+    positions bigint[] not null,
+    sizes integer[] not null,
+    keys bigint[], -- 0, or a null array, for none
+    dues bigint[], -- likewise
+    primary key (lane, last_sequence)
+);
+create index on sendoff.batches (queue, last_sequence);
+create index on sendoff.batches using gist (span);
+call sendoff.pack('sendoff.batches', 'positions', 'sizes', 'keys', 'dues');
+
+-- Messages that no queue took. By topic, so that a new queue reads only its own.
+create table sendoff.unrouted_batches (
+    topic text collate "C",
+    round bigint,
+    count integer not null,
+    positions bigint[] not null,
+    whole_topic text not null, -- topic is cut short if it is too long for the index
+    primary key (topic, round)
+);
+call sendoff.pack('sendoff.unrouted_batches', 'positions');
+
+-- The positions that are neither sorted nor proved empty.
+create function sendoff.open_positions() returns int8multirange
+language sql stable
+return (
+    select base.open - coalesce((
+        select range_agg(part) from sendoff.rounds later, unnest(later.closed) part
+        where later.number > base.number), '{}')
+    from sendoff.rounds base
+    where base.number = (select base from sendoff.rounds order by number desc limit 1));
+
+-- Moves a sequence that is behind the log to the start of a later slot, and says whether it did.
+create function sendoff.repair_positions() returns boolean
+language plpgsql as $$
+declare
+    used bigint;
+begin
+    -- setval outlasts a rollback and can go backwards: so one caller at a time, and only forwards.
+    perform from sendoff.lanes where id = 0 for no key update;
+    used := greatest((select max(position) from sendoff.log),
+        (select max(lower(part)) - 1 from unnest(sendoff.open_positions()) part));
+    if sendoff.drawn() >= used then
+        return false;
+    end if;
+    perform setval('sendoff.positions', ((used >> 32) + 2) << 32);
+    return true;
+end $$;
+
+create function sendoff.resume_sorter(
+    token bigint,
+    out number bigint, out nonce bigint, out next_sequence bigint, out open bigint[],
+    out routing bigint, out routes json, out unrouted text[], out repaired boolean
+)
+language plpgsql as $$
+begin
+    if not sendoff.fence(0, token) then
+        return;
+    end if;
+    repaired := sendoff.repair_positions();
+    open := sendoff.bounds(sendoff.open_positions());
+    routing := (select v.routing from sendoff.versions v where single);
+    select r.number, r.nonce, r.next_sequence into number, nonce, next_sequence
+    from sendoff.rounds r order by r.number desc limit 1;
+    routes := coalesce((
+        select json_agg(json_build_object(
+            'queue', q.name, 'topics', q.topics, 'ordering', q.policy -> 'ordering', 'catch_up', q.catch_up,
+            'lanes', array(
+                select id from sendoff.lanes
+                where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)
+                order by share)))
+        from sendoff.subscriptions q), '[]');
+    unrouted := array(select distinct whole_topic from sendoff.unrouted_batches);
+end $$;
+
+-- Reads the log in the given ranges, in one snapshot and lowest position first. The order of the
+-- steps is the sorter's proof: what has been drawn, then the snapshot, then a new transaction id.
+create function sendoff.scan(
+    lows bigint[], highs bigint[], most bigint, marked bigint,
+    out drawn bigint, out xmax bigint, out running bigint[], out mark bigint, out routing bigint, out now timestamptz,
+    out positions bigint[], out topics text[], out keys text[], out sizes integer[],
+    out dues timestamptz[], out created timestamptz[]
+)
+language plpgsql as $$
+declare
+    snapshot pg_snapshot;
+begin
+    drawn := sendoff.drawn();
+    now := clock_timestamp();
+    if drawn >= lows[1] then
+        select * into snapshot, routing, positions, topics, keys, sizes, dues, created
+        from sendoff.read_heads(lows, highs, most, drawn, sendoff.slots(lows[1], drawn), now);
+    else
+        select pg_current_snapshot(), v.routing into snapshot, routing from sendoff.versions v where single;
+    end if;
+    xmax := pg_snapshot_xmax(snapshot)::text;
+    running := string_to_array(split_part(snapshot::text, ':', 3), ',');
+    if drawn > marked then
+        mark := pg_current_xact_id()::text;
+    end if;
+    if exists (select from sendoff.notices) then
+        perform sendoff.route_notices();
+    end if;
+end $$;
+
+-- A generic plan would lock every slot.
+create function sendoff.read_heads(
+    lows bigint[], highs bigint[], most bigint, drawn bigint, slots bigint[], now timestamptz,
+    out snapshot pg_snapshot, out routing bigint, out positions bigint[], out topics text[], out keys text[],
+    out sizes integer[], out dues timestamptz[], out created timestamptz[]
+)
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+begin
+    select pg_current_snapshot(), (select v.routing from sendoff.versions v where single),
+        array_agg(position), array_agg(topic), array_agg(ordering_key), array_agg(size), array_agg(due),
+        array_agg(created_at)
+    into snapshot, routing, positions, topics, keys, sizes, dues, created
+    from (
+        select head.* from unnest(lows, highs) gap (low, high), lateral (
+            select position, topic, ordering_key, created_at,
+                coalesce(octet_length(payload), 0)
+                    + coalesce(octet_length(metadata::text), 0) as size,
+                case when available_at > now then available_at end as due
+            from sendoff.log
+            where sendoff.slot(position) = any(slots) and position >= low and position < least(high, drawn + 1)
+            order by position limit most) head
+        limit most) heads;
+end $$;
+
+-- The next whole rounds of unrouted messages with these topics.
+create function sendoff.unrouted_page(
+    topics text[], most integer, out positions bigint[], out through bigint, out last boolean
+)
+language plpgsql as $$
+begin
+    topics := array(select sendoff.indexable(unnest(topics)));
+    select coalesce(min(round) filter (where total >= most), max(round), 0), coalesce(max(total), 0) < most
+    into through, last
+    from (
+        select round, sum(count) over (order by round) as total
+        from unnest(topics) wanted, lateral (
+            select round, count from sendoff.unrouted_batches where topic = wanted order by round limit most) b) totals;
+    positions := sendoff.bounds((
+        select range_agg(int8range(place, place + 1))
+        from sendoff.unrouted_batches b, unnest(b.positions) place
+        where topic = any(topics) and round <= through));
+end $$;
+
+-- The next whole rounds from low up to high.
+create function sendoff.history_page(
+    low bigint, high bigint, most integer, out positions bigint[], out through bigint, out last boolean
+)
+language plpgsql as $$
+declare
+    one record;
+    total bigint := 0;
+begin
+    through := low - 1;
+    for one in select number, sorted from sendoff.rounds where number >= low and number < high order by number loop
+        through := one.number;
+        total := total + greatest(one.sorted, 1);
+        exit when total >= most;
+    end loop;
+    last := not exists (select from sendoff.rounds where number > through and number < high and sorted > 0);
+    positions := sendoff.bounds((
+        select range_agg(part) from sendoff.rounds, unnest(closed) part
+        where number between low and through and sorted > 0));
+end $$;
+
+-- Returns how many messages each batch's lane had before it, or null if the round is refused.
+-- Each of positions, sizes, keys and dues has an array literal for each batch.
+create function sendoff.commit_round(
+    token bigint, previous_nonce bigint, round_number bigint, round_nonce bigint, round_routing bigint,
+    next_sequence bigint, sorted integer, closed text, open text,
+    lanes integer[], firsts bigint[], positions text[], sizes text[], keys text[], dues text[],
+    unrouted_topics text[], unrouted_positions text[],
+    adopted_topics text[], caught_up_queue text, through bigint, done boolean
+) returns bigint[]
+language plpgsql as $$
+declare
+    newest record;
+begin
+    if not sendoff.fence(0, token) then
+        return null;
+    end if;
+    select number, nonce, base into newest from sendoff.rounds order by number desc limit 1;
+
+    -- Otherwise this is a repeat after a lost reply.
+    if (newest.number, newest.nonce) <> (round_number, round_nonce) then
+        if (newest.number + 1, newest.nonce, (select routing from sendoff.versions where single))
+            <> (round_number, previous_nonce, round_routing)
+        then
+            return null;
+        end if;
+        -- A lane's durable claim flushes this before anything is sent, and a crash voids every lease.
+        perform set_config('synchronous_commit', 'off', true);
+
+        insert into sendoff.rounds values (
+            round_number, round_nonce, round_routing, next_sequence,
+            case when open is null then newest.base else round_number end,
+            default, sorted, lanes, closed::int8multirange, open::int8multirange);
+        insert into sendoff.batches
+        select b.first, b.first + cardinality(places) - 1,
+            cardinality(places) + coalesce((
+                select given from sendoff.batches where lane = b.lane order by last_sequence desc limit 1), 0),
+            b.lane, (select queue from sendoff.lanes l where l.id = b.lane),
+            int8range(places[1], places[cardinality(places)], '[]'),
+            places, b.sizes::integer[], b.keys::bigint[], b.dues::bigint[]
+        from (
+            select unnest(lanes) as lane, unnest(firsts) as first, unnest(positions)::bigint[] as places,
+                unnest(sizes) as sizes, unnest(keys) as keys, unnest(dues) as dues
+            offset 0) b;
+
+        if cardinality(unrouted_topics) > 0 then
+            insert into sendoff.unrouted_batches
+            select sendoff.indexable(topic), round_number, cardinality(places::bigint[]), places::bigint[], topic
+            from unnest(unrouted_topics, unrouted_positions) u (topic, places);
+        end if;
+        if through is not null then
+            delete from sendoff.unrouted_batches
+            where topic = any(array(select sendoff.indexable(unnest(adopted_topics)))) and round <= through;
+            update sendoff.subscriptions
+            set catch_up = case when not done then catch_up || jsonb_build_object('through', through) end
+            where name = caught_up_queue;
+        end if;
+        if cardinality(lanes) > 0 and exists (select from sendoff.relays offset 1) then
+            perform sendoff.signal('sorted');
+        end if;
+    end if;
+
+    return array(
+        select (
+            select given - (last_sequence - first_sequence + 1) from sendoff.batches
+            where lane = b.lane and last_sequence >= b.first order by last_sequence limit 1)
+        from unnest(lanes, firsts) b (lane, first));
+end $$;
+
+-- Asks producers to ring until then, and returns the highest position drawn after asking.
+create function sendoff.set_alarm(until_micros bigint) returns bigint
+language plpgsql as $$
+begin
+    perform set_config('synchronous_commit', 'off', true);
+    -- PREPARE TRANSACTION refuses a transaction that has notified.
+    perform setval('sendoff.alarm',
+        case when current_setting('max_prepared_transactions') = '0' then until_micros / 1000 else 0 end);
+    return sendoff.drawn();
+end $$;
+
+create function sendoff.feed(after bigint, out round bigint, out lanes integer[])
+language plpgsql as $$
+begin
+    round := (select max(number) from sendoff.rounds);
+    lanes := array(select distinct unnest(r.lanes) from sendoff.rounds r where number > after and number <= round);
+end $$;

@@ -1,0 +1,200 @@
+-- What a lane writes: checkpoints, and rows for the exceptions. Times are in microseconds.
+
+create type sendoff.state as enum (
+    'pending', 'in_flight', 'scheduled', 'retrying', 'blocked', 'unknown', 'dead',
+    'delivered', 'discarded', 'cancelled', 'erased');
+
+-- A lane's cursor, claims and history in one. The newest says where the lane stands.
+create table sendoff.checkpoints (
+    number bigint not null default 0,
+    nonce bigint not null default 0,
+    committed_at timestamptz not null default clock_timestamp(),
+    full_at bigint not null,
+    shared_full_at bigint not null,
+    quiet_until bigint not null default 0,
+    lane integer not null,
+    -- For each state in order. Add the messages in the lane's batches to pending, then sum a queue's lanes.
+    counts bigint[] not null default '{0,0,0,0,0,0,0,0,0,0,0}',
+    unread int8multirange not null default '{[0,9223372036854775807)}',
+    claimed int8multirange not null default '{}',
+    delivered int8multirange not null default '{}', -- since the last, at the first try
+    primary key (lane, number)
+);
+create index on sendoff.checkpoints (lane, upper(delivered)) where not isempty(delivered);
+call sendoff.pack('sendoff.checkpoints', 'unread', 'claimed', 'delivered');
+
+create function sendoff.standing(of_lane integer) returns setof sendoff.checkpoints
+language sql stable as $$
+    select * from sendoff.checkpoints where lane = of_lane order by number desc limit 1
+$$;
+
+-- A message that is off the fast path. A row outranks what the batches and chunks say of it.
+create table sendoff.parked (
+    sequence bigint not null,
+    position bigint not null,
+    changed_at timestamptz not null,
+    key bigint,
+    due bigint,
+    first_attempt bigint,
+    queue integer not null,
+    lane integer not null,
+    state sendoff.state not null,
+    size integer not null,
+    attempts integer not null,
+    snoozes integer not null,
+    crashes integer not null,
+    in_line boolean not null, -- later messages of its key wait for it
+    doubt boolean not null, -- some attempt's outcome was unknown
+    forced boolean not null,
+    replayed boolean not null,
+    reason text,
+    primary key (queue, sequence)
+);
+create index on sendoff.parked (lane, due, sequence) where due is not null and state <> 'blocked';
+create index on sendoff.parked (lane, key, sequence) where in_line;
+create index on sendoff.parked (state, queue, sequence) where state <> 'scheduled';
+
+-- Messages that wait behind another of their key, packed. Only remaining ever changes.
+create table sendoff.chunks (
+    key bigint not null,
+    last_sequence bigint not null,
+    lane integer not null,
+    remaining int4multirange not null, -- subscripts of the arrays
+    sequences bigint[] not null,
+    positions bigint[] not null,
+    sizes integer[] not null,
+    dues bigint[],
+    primary key (lane, key, last_sequence)
+);
+call sendoff.pack('sendoff.chunks', 'sequences', 'positions', 'sizes', 'dues');
+
+-- Every attempt but the first-try deliveries, which the checkpoints hold.
+create table sendoff.outcomes (
+    id bigint generated always as identity (cache 100),
+    sequence bigint not null,
+    ended_at bigint not null,
+    duration bigint,
+    queue integer not null,
+    number integer not null,
+    outcome text not null,
+    reason text,
+    primary key (queue, sequence, id)
+);
+
+-- Enqueues messages again under other topics, each naming its cause.
+create function sendoff.follow_up(queue_id integer, follow_ups json) returns void
+language plpgsql as $$
+declare
+    queue_name text := (select name from sendoff.subscriptions where id = queue_id);
+begin
+    insert into sendoff.log
+    select place, clock_timestamp(), null, cause.payload_version, sendoff.generate_id(place), null, next.topic,
+        cause.ordering_key, null, cause.content_type, null,
+        coalesce(cause.metadata, '{}') || jsonb_build_object(
+            'cause-id', coalesce(cause.given_id, cause.generated_id::text), 'cause-topic', cause.topic,
+            'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
+        cause.payload
+    from (
+        select *, sendoff.draw() as place
+        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)) next,
+    lateral (
+        select * from sendoff.log
+        where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
+            and payload is not null
+        offset 0) cause;
+    perform sendoff.ring(sendoff.drawn());
+end $$;
+
+-- A checkpoint's changes to the exceptions. A part with nothing in it is missing.
+create function sendoff.record_changes(lane_id integer, changes json) returns void
+language plpgsql as $$
+declare
+    queue_id integer := (select queue from sendoff.lanes where id = lane_id);
+    parts record;
+    gone record;
+begin
+    select * into parts from json_to_record(changes) c (
+        rows json, unparked text, chunks json, unblocked json, attempts json, follow_ups json,
+        command bigint, changed bigint);
+
+    if parts.rows is not null then
+        insert into sendoff.parked as p
+        select sequence, position, now(), key, due, first_attempt, queue_id, lane_id, state, size,
+            coalesce(attempts, 0), coalesce(snoozes, 0), coalesce(crashes, 0),
+            in_line is true, doubt is true, forced is true, replayed is true, reason
+        from json_populate_recordset(null::sendoff.parked, parts.rows)
+        on conflict (queue, sequence) do update set
+            (changed_at, due, first_attempt, state, attempts, snoozes, crashes, in_line, doubt, forced, replayed, reason)
+            = (excluded.changed_at, excluded.due, excluded.first_attempt, excluded.state, excluded.attempts,
+                excluded.snoozes, excluded.crashes, excluded.in_line, excluded.doubt, excluded.forced,
+                excluded.replayed, coalesce(excluded.reason, p.reason));
+    end if;
+    if parts.unparked is not null then
+        delete from sendoff.parked where queue = queue_id and sequence = any(parts.unparked::bigint[]);
+    end if;
+    if parts.chunks is not null then
+        insert into sendoff.chunks
+        select key, sequences[cardinality(sequences)], lane_id,
+            int4multirange(int4range(1, cardinality(sequences), '[]')), sequences, positions, sizes, dues
+        from json_populate_recordset(null::sendoff.chunks, parts.chunks);
+    end if;
+    for gone in select * from json_populate_recordset(null::sendoff.chunks, parts.unblocked) loop
+        delete from sendoff.chunks
+        where (lane, key, last_sequence) = (lane_id, gone.key, gone.last_sequence) and remaining <@ gone.remaining;
+        if not found then
+            update sendoff.chunks set remaining = remaining - gone.remaining
+            where (lane, key, last_sequence) = (lane_id, gone.key, gone.last_sequence);
+        end if;
+    end loop;
+    if parts.attempts is not null then
+        insert into sendoff.outcomes (sequence, ended_at, duration, queue, number, outcome, reason)
+        select sequence, ended_at, duration, queue_id, number, outcome, reason
+        from json_populate_recordset(null::sendoff.outcomes, parts.attempts);
+    end if;
+    if parts.follow_ups is not null then
+        perform sendoff.follow_up(queue_id, parts.follow_ups);
+    end if;
+    if parts.command is not null then
+        perform sendoff.finish_command(lane_id, parts.command, parts.changed);
+    end if;
+end $$;
+
+-- Writes checkpoints of different lanes, in order of lane. Returns the lanes that it refused.
+create function sendoff.commit_lanes(checkpoints json, changes text[]) returns integer[]
+language plpgsql as $$
+declare
+    new record;
+    newest record;
+    nth integer := 0;
+    refused integer[] := '{}';
+begin
+    -- A claim must be durable before its messages start.
+    if current_setting('synchronous_commit') = 'off' then
+        perform set_config('synchronous_commit', 'on', true);
+    end if;
+    for new in select * from json_to_recordset(checkpoints) c (
+        lane integer, token bigint, previous_nonce bigint, number bigint, nonce bigint, full_at bigint,
+        shared_full_at bigint, quiet_until bigint, counts bigint[],
+        unread int8multirange, claimed int8multirange, delivered int8multirange)
+    loop
+        nth := nth + 1;
+        if not sendoff.fence(new.lane, new.token) then
+            refused := refused || new.lane;
+            continue;
+        end if;
+        select number, nonce into newest from sendoff.standing(new.lane);
+        -- A repeat after a lost reply.
+        continue when (newest.number, newest.nonce) = (new.number, new.nonce);
+        if (newest.number + 1, newest.nonce) <> (new.number, new.previous_nonce) then
+            refused := refused || new.lane;
+            continue;
+        end if;
+        insert into sendoff.checkpoints values (
+            new.number, new.nonce, default, new.full_at, new.shared_full_at, new.quiet_until, new.lane,
+            new.counts, new.unread, new.claimed, new.delivered);
+        if changes[nth] is not null then
+            perform sendoff.record_changes(new.lane, changes[nth]::json);
+        end if;
+    end loop;
+    return refused;
+end $$;

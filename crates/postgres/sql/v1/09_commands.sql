@@ -1,0 +1,197 @@
+-- Commands, which a lane's owner applies, and the producer's own cancel and reschedule.
+
+-- Who did what, and why.
+create table sendoff.actions (
+    id bigint generated always as identity primary key,
+    at timestamptz not null default now(),
+    actor text not null,
+    action text not null,
+    queue text,
+    reason text,
+    details jsonb not null default '{}',
+    selected bigint not null default 0, -- messages handed to lanes
+    changed bigint not null default 0 -- those that the lanes found still applicable
+);
+
+create table sendoff.commands (
+    id bigint generated always as identity,
+    lane integer not null,
+    -- replay, discard, cancel, erase, run, reschedule, or resolve_ and delivered, retry or dead
+    verb text not null,
+    sequences bigint[] not null, -- in order
+    dues bigint[],
+    action bigint,
+    primary key (lane, id)
+);
+
+-- Hands a command for some of a queue's messages to the lanes that answer for them. Sequences are
+-- in order, and at most a few thousand. Returns how many it handed over.
+create function sendoff.command(queue_id integer, verb text, sequences bigint[], dues bigint[], action_id bigint)
+returns integer
+language plpgsql as $$
+declare
+    handed integer;
+begin
+    -- Keeps the queue's lanes from being replaced meanwhile.
+    perform from sendoff.subscriptions where id = queue_id for key share;
+    with made as (
+        insert into sendoff.commands (lane, verb, sequences, dues, action)
+        select case when l.stage = 'retired' then sendoff.lane_of(e.lane, coalesce(e.key, e.place)) else e.lane end,
+            verb, array_agg(e.sequence order by e.sequence),
+            array_agg(dues[width_bucket(e.sequence, sequences)] order by e.sequence) filter (where dues is not null),
+            action_id
+        from sendoff.entries(queue_id, sequences) e join sendoff.lanes l on l.id = e.lane
+        group by 1
+        returning cardinality(commands.sequences) as count)
+    select coalesce(sum(count), 0) into handed from made;
+    perform sendoff.signal('changed');
+    return handed;
+end $$;
+
+create function sendoff.next_command(of_lane integer) returns setof sendoff.commands
+language plpgsql as $$
+begin
+    return query select * from sendoff.commands where lane = of_lane order by id limit 1;
+end $$;
+
+create function sendoff.finish_command(of_lane integer, command_id bigint, count bigint) returns void
+language plpgsql as $$
+declare
+    action_id bigint;
+begin
+    delete from sendoff.commands where lane = of_lane and id = command_id returning action into action_id;
+    update sendoff.actions set changed = changed + count where id = action_id;
+end $$;
+
+-- Where a message stands in each queue that has been given it.
+create function sendoff.deliveries_of(place bigint)
+returns table (queue integer, batch_lane integer, sequence bigint, key bigint, state sendoff.state, parked sendoff.parked)
+language sql stable as $$
+    select e.queue, e.lane, e.sequence, e.key,
+        case
+            when s.claimed @> e.sequence then 'in_flight'
+            when (p.parked).state is not null then (p.parked).state
+            when s.lane = e.lane and s.unread @> e.sequence then 'pending'
+            when exists (select from sendoff.find_in_chunks(s.lane, e.key, e.sequence)) then 'blocked'
+            else 'delivered'
+        end::sendoff.state,
+        p.parked
+    from (
+        select b.queue, b.lane, b.first_sequence + nth - 1 as sequence, nullif(b.keys[nth], 0) as key
+        from sendoff.batches b, array_position(b.positions, place) nth
+        where b.span @> place and nth is not null
+        offset 0) e
+    cross join lateral (select sendoff.lane_of(e.lane, coalesce(e.key, place)) as id offset 0) lane
+    cross join lateral sendoff.standing(lane.id) s
+    left join lateral (
+        select p as parked from sendoff.parked p where p.queue = e.queue and p.sequence = e.sequence offset 0) p on true
+$$;
+
+-- Messages that a producer has amended. Once they are sorted, the sorter turns these into commands.
+create table sendoff.notices (
+    id bigint generated always as identity primary key,
+    position bigint not null
+);
+
+-- New due times, for a lane that has yet to read the message's batch.
+create table sendoff.reschedules (
+    position bigint primary key,
+    due bigint not null
+);
+
+create function sendoff.route_notices() returns void
+language plpgsql as $$
+declare
+    unsorted int8multirange := sendoff.open_positions();
+    places bigint[];
+begin
+    with taken as (
+        delete from sendoff.notices where id = any(array(
+            select id from sendoff.notices where not unsorted @> position order by id limit 2000))
+        returning position)
+    select array_agg(distinct position) into places from taken;
+    if places is null then
+        return;
+    end if;
+
+    perform sendoff.command(queue, verb, array_agg(sequence order by sequence), array_agg(due order by sequence), null)
+    from (
+        select d.queue, d.sequence, m.* from unnest(places) place, lateral (
+            select case when cancelled then 'cancel' else 'reschedule' end as verb, sendoff.micros(available_at) as due
+            from sendoff.log where sendoff.slot(position) = sendoff.slot(place) and position = place offset 0) m,
+        sendoff.deliveries_of(place) d) amended
+    group by queue, verb;
+end $$;
+
+-- Cancels a message or, given a time, reschedules it.
+--
+-- The change is made to the message's row, so the row stays locked until the caller commits. A lane
+-- looks at the row after its claim is durable, and this looks at the claims after locking the row.
+-- So one of the two always sees the other.
+create function sendoff.amend(id text, new_time timestamptz, success text) returns text
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+declare
+    place bigint := sendoff.position_of(id);
+    message record;
+    found_ record;
+begin
+    select cancelled, payload is null as erased, age(xmin) <= 0 as own into message from sendoff.log
+    where sendoff.slot(position) = sendoff.slot(place) and position = place for no key update;
+    if not found then
+        return 'not_found';
+    end if;
+
+    select count(*) = 0 as unsorted,
+        bool_or(state in ('pending', 'in_flight', 'scheduled', 'retrying', 'blocked')
+            and (parked).replayed is not true) as reachable,
+        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled')
+            and ((parked).doubt or (parked).replayed or (parked).forced and new_time is not null) is not true) as untouched
+    into found_ from sendoff.deliveries_of(place);
+
+    if message.erased or message.cancelled and new_time is not null then
+        return 'too_late';
+    elsif not (found_.unsorted or found_.reachable or found_.untouched and message.cancelled is true) then
+        return 'too_late';
+    end if;
+
+    update sendoff.log
+    set available_at = coalesce(new_time, available_at), cancelled = nullif(new_time is null, false)
+    where sendoff.slot(position) = sendoff.slot(place) and position = place;
+    insert into sendoff.notices (position) values (place);
+    insert into sendoff.reschedules select place, sendoff.micros(new_time) where new_time is not null
+    on conflict (position) do update set due = excluded.due;
+    perform sendoff.ring(place);
+
+    -- An older snapshot cannot show what has been claimed since.
+    return case
+        when found_.untouched is not false and (current_setting('transaction_isolation') = 'read committed'
+            or found_.unsorted and message.own)
+        then success else 'requested' end;
+end $$;
+
+create function sendoff.cancel(id text) returns text
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    return sendoff.amend(id, null, 'cancelled');
+end $$;
+
+create function sendoff.reschedule(id text, at timestamptz) returns text
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if sendoff.is_storable(at) is not true then
+        perform sendoff.refuse('SD015');
+    end if;
+    return sendoff.amend(id, at, 'rescheduled');
+end $$;
+
+-- A second look at claimed messages whose rows have been locked. One that is locked now is missing.
+create function sendoff.look_again(places bigint[])
+returns table (place bigint, cancelled boolean, available_at timestamptz, erased boolean)
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+begin
+    return query
+    select m.position, m.cancelled, m.available_at, m.payload is null from sendoff.log m
+    where sendoff.slot(m.position) = any(sendoff.slots(places[1], places[cardinality(places)]))
+        and m.position = any(places)
+    for share skip locked;
+end $$;

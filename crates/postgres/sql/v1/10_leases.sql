@@ -1,0 +1,217 @@
+-- Relays, their leases, and the fence that every write of theirs passes.
+
+create table sendoff.relays (
+    id bigint primary key,
+    name text not null,
+    queues text[] not null,
+    application_name text not null, -- of its connections
+    incarnation uuid not null,
+    lease interval not null,
+    accepting boolean not null default false,
+    started_at timestamptz not null default now(),
+    heard_at timestamptz not null default clock_timestamp()
+);
+
+-- A crash or a failover empties an unlogged table. Either can undo what a relay has read, even
+-- unseen behind a pooler, so a lease holds only in the incarnation that gave it.
+create unlogged table sendoff.incarnation (
+    single boolean primary key default true check (single),
+    nonce uuid not null default gen_random_uuid()
+);
+
+create view sendoff.leases as
+select r.*, r.heard_at + r.lease as expires_at
+from sendoff.relays r where r.incarnation = (select nonce from sendoff.incarnation where single);
+
+create function sendoff.holds(lane_id integer, lane_token bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (
+        select from sendoff.lanes l
+        where l.id = lane_id and l.token = lane_token and exists (select from sendoff.leases where id = l.owner));
+end $$;
+
+-- Whether a write may go on. The lock is what fences: a takeover waits for it, or has already
+-- changed the token. A lease that has run out may yet be renewed, so that is an error to retry.
+create function sendoff.fence(lane_id integer, lane_token bigint) returns boolean
+language plpgsql as $$
+declare
+    relay bigint;
+    expiry timestamptz;
+begin
+    if current_setting('transaction_isolation') <> 'read committed' then
+        raise invalid_transaction_state using message = 'a relay''s statements must run as READ COMMITTED';
+    end if;
+    select owner into relay from sendoff.lanes where id = lane_id and token = lane_token for no key update;
+    select expires_at into expiry from sendoff.leases where id = relay;
+    if expiry <= clock_timestamp() then
+        raise object_not_in_prerequisite_state using message = 'the lease has run out';
+    end if;
+    return found;
+end $$;
+
+create function sendoff.join_relay(relay bigint, name text, queues text[], application_name text, lease_micros bigint)
+returns void
+language plpgsql as $$
+begin
+    insert into sendoff.incarnation default values on conflict do nothing;
+    insert into sendoff.relays (id, name, queues, application_name, incarnation, lease)
+    select relay, name, queues, application_name, nonce, lease_micros * interval '1 microsecond'
+    from sendoff.incarnation
+    on conflict do nothing;
+    perform sendoff.roster_changed();
+end $$;
+
+-- The lease goes first, so that its relay can neither renew it nor take more.
+create function sendoff.remove_relays(ids bigint[]) returns void
+language plpgsql as $$
+begin
+    delete from sendoff.relays where id = any(ids);
+    perform sendoff.roster_changed();
+    update sendoff.lanes set owner = null, token = null
+    where id = any(array(select id from sendoff.lanes where owner = any(ids) order by id for no key update));
+end $$;
+
+create function sendoff.evict_expired() returns void
+language plpgsql as $$
+declare
+    expired bigint[];
+begin
+    -- A frozen relay may be holding a lock or a snapshot.
+    perform pg_terminate_backend(a.pid) from pg_stat_activity a
+    where a.datname = current_database() and pg_has_role(a.usesysid, 'usage') and a.pid <> pg_backend_pid()
+        and (a.usename = current_user or not (select rolsuper from pg_roles where oid = a.usesysid))
+        and a.application_name in (
+            select application_name from sendoff.relays
+            group by 1 having max(heard_at + lease) < clock_timestamp());
+
+    expired := array(select id from sendoff.relays where heard_at + lease < clock_timestamp() for update skip locked);
+    -- A heartbeat must not wait. The next one tries again.
+    perform from sendoff.versions where single for no key update skip locked;
+    if found and expired <> '{}' then
+        perform sendoff.remove_relays(expired);
+    end if;
+end $$;
+
+-- Moves a queue on to its next generation of lanes, in two steps. Once the old lanes have read all
+-- that they will ever be given, they stop claiming. Once they claim nothing, they are replaced.
+create function sendoff.replace_lanes(queue_id integer) returns void
+language plpgsql as $$
+declare
+    old integer[] := array(
+        select id from sendoff.lanes where queue = queue_id and stage in ('active', 'closing') order by id);
+    next bigint := (select min(generation) from sendoff.lanes where queue = queue_id and stage = 'waiting');
+    new integer[] := array(select id from sendoff.lanes where queue = queue_id and generation = next order by share);
+    sealed boolean := (select routing from sendoff.rounds order by number desc limit 1) >= next;
+    waiting sendoff.commands;
+begin
+    if sealed is not true or exists (
+        select from unnest(old) lane_id, sendoff.standing(lane_id) s
+        where lower(s.unread) <= (select max(last_sequence) from sendoff.batches where lane = lane_id))
+    then
+        return;
+    end if;
+    update sendoff.lanes set stage = 'closing' where id = any(old) and stage = 'active';
+    if found then
+        perform sendoff.roster_changed();
+    end if;
+
+    perform from sendoff.lanes where id = any(old) order by id for no key update;
+    if exists (select from unnest(old) lane_id, sendoff.standing(lane_id) s where not isempty(s.claimed)) then
+        return;
+    end if;
+    update sendoff.lanes set stage = 'retired', owner = null, token = null where id = any(old);
+    update sendoff.lanes set stage = 'active' where id = any(new);
+    update sendoff.parked set lane = new[coalesce(key, position) % cardinality(new) + 1] where queue = queue_id;
+    update sendoff.chunks set lane = new[key % cardinality(new) + 1] where lane = any(old);
+    for waiting in select * from sendoff.commands where lane = any(old) order by id loop
+        perform sendoff.command(queue_id, waiting.verb, waiting.sequences, waiting.dues, waiting.action);
+    end loop;
+    delete from sendoff.commands where lane = any(old);
+    perform sendoff.roster_changed();
+end $$;
+
+create function sendoff.advance_generations() returns void
+language plpgsql as $$
+begin
+    perform from sendoff.versions where single for no key update skip locked;
+    if found then
+        perform sendoff.replace_lanes(id) from (
+            select id from sendoff.subscriptions
+            where id in (select queue from sendoff.lanes where stage = 'waiting')
+            for update skip locked) queues;
+    end if;
+end $$;
+
+-- Returns nothing if the lease is gone. A lease that has run out is renewed if nobody has taken it.
+create function sendoff.heartbeat(relay bigint, accepts boolean)
+returns table (now timestamptz, roster bigint, accepting bigint[], commanded integer[], relaning boolean)
+language plpgsql as $$
+begin
+    update sendoff.leases set heard_at = clock_timestamp(), accepting = accepts where id = relay;
+    if not found then
+        return;
+    end if;
+    if exists (select from sendoff.relays where heard_at + lease < clock_timestamp()) then
+        perform sendoff.evict_expired();
+    end if;
+    return query
+    select clock_timestamp(), v.roster,
+        array(
+            select id from sendoff.leases l
+            where l.accepting and clock_timestamp() - heard_at < least(lease / 2, '5 seconds') order by id),
+        array(select distinct lane from sendoff.commands),
+        exists (select from sendoff.lanes where stage = 'waiting')
+    from sendoff.versions v where single;
+end $$;
+
+create function sendoff.roster() returns json
+language sql stable
+return json_build_object(
+    'version', (select roster from sendoff.versions),
+    'round', (select max(number) from sendoff.rounds),
+    'sorter', (select owner from sendoff.lanes where id = 0),
+    'relays', (select coalesce(json_object_agg(id, queues), '{}') from sendoff.relays),
+    'limits', (select coalesce(json_object_agg(name, settings), '{}') from sendoff.limits),
+    'queues', (
+        select coalesce(json_object_agg(q.name, json_build_object(
+            'policy', q.policy || q.overrides, 'paused', q.paused or served.closing, 'lanes', served.lanes)), '{}')
+        from sendoff.subscriptions q, lateral (
+            select bool_or(stage = 'closing') as closing,
+                json_agg(json_build_object('lane', id, 'owner', owner) order by share) as lanes
+            from sendoff.lanes where queue = q.id and stage in ('active', 'closing')) served));
+
+-- Returns the lanes that the relay now has under this token, or null if its lease is gone.
+create function sendoff.take_lanes(relay bigint, wanted integer[], new_token bigint) returns integer[]
+language plpgsql as $$
+declare
+    limits_elsewhere text[];
+begin
+    perform from sendoff.leases where id = relay for key share;
+    if not found then
+        return null;
+    end if;
+    perform from sendoff.versions where single for no key update;
+    limits_elsewhere := array(
+        select distinct q.policy ->> 'limit' from sendoff.lanes l join sendoff.subscriptions q on q.id = l.queue
+        where l.owner <> relay and q.policy ->> 'limit' is not null);
+
+    update sendoff.lanes set owner = relay, token = new_token where id = any(array(
+        select id from sendoff.lanes l
+        where id = any(wanted) and owner is null and stage in ('active', 'closing')
+            and not exists (
+                select from sendoff.subscriptions q where q.id = l.queue and q.policy ->> 'limit' = any(limits_elsewhere))
+        for no key update skip locked));
+    if found then
+        perform sendoff.roster_changed();
+    end if;
+    return array(select id from sendoff.lanes where id = any(wanted) and token = new_token);
+end $$;
+
+create function sendoff.release_lanes(lanes integer[], tokens bigint[]) returns void
+language plpgsql as $$
+begin
+    perform sendoff.roster_changed();
+    update sendoff.lanes l set owner = null, token = null
+    from unnest(lanes, tokens) lease (lane, token) where l.id = lease.lane and l.token = lease.token;
+end $$;

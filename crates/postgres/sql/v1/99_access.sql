@@ -1,0 +1,38 @@
+-- Planner settings for the functions above, and who may call them.
+
+drop procedure sendoff.pack;
+
+-- Lets a role enqueue, cancel and reschedule. It can read nothing.
+create function sendoff.grant_producer(role name) returns void
+language plpgsql as $$
+declare
+    home regnamespace := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
+    signature regprocedure;
+begin
+    execute format('grant usage on schema %s to %I', home, role);
+    for signature in
+        select oid from pg_proc
+        where pronamespace = home and proname in ('enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule')
+    loop
+        execute format('grant execute on function %s to %I', signature, role);
+    end loop;
+end $$;
+
+do $$
+declare
+    home regnamespace := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
+    signature regprocedure;
+begin
+    -- These tables go from empty to huge between two ANALYZEs, so their reads must not depend on
+    -- statistics: each is written to follow one index.
+    for signature in
+        select oid from pg_proc where pronamespace = home and proname in (
+            'amend', 'command', 'commit_lanes', 'commit_round', 'entries', 'feed', 'held_keys', 'history_page',
+            'look_again', 'next_command', 'recall_batches', 'recall_due', 'recall_lines', 'resume_lane',
+            'resume_sorter', 'scan', 'unrouted_page', 'whereabouts', 'advance_generations')
+    loop
+        execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off
+            set max_parallel_workers_per_gather = 0', signature);
+    end loop;
+    execute format('revoke all on all functions in schema %s from public', home);
+end $$;

@@ -1,0 +1,78 @@
+//! The schema's name, and the migrations that build it.
+
+use std::{borrow::Cow, fmt, str::FromStr};
+
+use crate::Error;
+
+const DEFAULT: &str = "sendoff";
+
+/// Each version's SQL, from version 1. A released version is never edited.
+const MIGRATIONS: &[&str] = &[concat!(
+    include_str!("../sql/v1/01_log.sql"),
+    include_str!("../sql/v1/02_envelope.sql"),
+    include_str!("../sql/v1/03_dedupe.sql"),
+    include_str!("../sql/v1/04_enqueue.sql"),
+    include_str!("../sql/v1/05_queues.sql"),
+    include_str!("../sql/v1/06_rounds.sql"),
+    include_str!("../sql/v1/07_checkpoints.sql"),
+    include_str!("../sql/v1/08_recall.sql"),
+    include_str!("../sql/v1/09_commands.sql"),
+    include_str!("../sql/v1/10_leases.sql"),
+    include_str!("../sql/v1/11_views.sql"),
+    include_str!("../sql/v1/99_access.sql"),
+)];
+
+/// The schema version that this program installs and needs.
+pub const VERSION: i32 = MIGRATIONS.len() as i32;
+
+/// The name of the PostgreSQL schema that holds everything. The default is `sendoff`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schema(String);
+
+impl Schema {
+    /// The SQL that takes the schema from version `installed` (0 for none) to [`VERSION`]. It
+    /// should run in one transaction.
+    pub fn migration_sql(&self, installed: i32) -> String {
+        // `create schema if not exists` needs a privilege even where the schema is ready-made.
+        let mut sql = format!(
+            "do $$ begin if to_regnamespace('\"{self}\"') is null then create schema \"{self}\"; end if; end $$;\n"
+        );
+        for (version, migration) in (1..).zip(MIGRATIONS).skip(installed.max(0) as usize) {
+            let record = format!("insert into sendoff.migrations (version) values ({version});\n");
+            sql.extend([self.sql(migration), self.sql(&record)]);
+        }
+        sql
+    }
+
+    /// Points SQL that is written for the default schema at this one.
+    pub(crate) fn sql<'a>(&self, sql: &'a str) -> Cow<'a, str> {
+        match self.0.as_str() {
+            DEFAULT => sql.into(),
+            name => sql.replace("sendoff.", &format!("\"{name}\".")).into(),
+        }
+    }
+}
+
+impl Default for Schema {
+    fn default() -> Self {
+        Self(DEFAULT.into())
+    }
+}
+
+impl FromStr for Schema {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+        // The limit leaves room for the name of the notification channel.
+        let valid = (1..=50).contains(&name.len()) && name.chars().all(plain);
+        let reserved = name.starts_with("pg_") || name == "public" || name == "information_schema";
+        if valid && !reserved { Ok(Self(name.into())) } else { Err(Error::SchemaName(name.into())) }
+    }
+}
+
+impl fmt::Display for Schema {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,182 @@
+//! The relay's [`Store`] on PostgreSQL. Each call is one statement, so no transaction ever waits
+//! for a relay.
+
+mod checkpoints;
+mod listen;
+mod load;
+mod recall;
+mod rounds;
+mod wire;
+
+use std::{sync::Mutex, time::Duration};
+
+use async_trait::async_trait;
+use sendoff_core::{Time, store::*};
+use tokio::task::JoinSet;
+use tokio_postgres::{Row, types::Json};
+use wire::Moment;
+
+use crate::{
+    Error, Schema, Target,
+    pool::{Params, Pool},
+};
+
+/// How long a statement may take before its connection is taken to be dead.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A relay's connections to a Sendoff schema. Get one from [`Database::store`](crate::Database::store).
+pub struct PostgresStore {
+    target: Target,
+    schema: Schema,
+    /// Tells this relay's connections from all others, so that a takeover can end them.
+    application_name: String,
+    /// Three pools, so that reading cannot starve writing, and neither can starve the heartbeat.
+    leases: Pool,
+    writes: Pool,
+    reads: Pool,
+    /// Replacing a queue's lanes can take long, so it runs beside the heartbeat.
+    relaning: Mutex<JoinSet<()>>,
+}
+
+impl PostgresStore {
+    pub(crate) fn new(target: &Target, schema: &Schema) -> Self {
+        let application_name = format!("sendoff relay {:016x}", fastrand::u64(..));
+        let pool = |size| Pool::new(target, schema, &application_name, size);
+        Self {
+            target: target.clone(),
+            schema: schema.clone(),
+            leases: pool(2),
+            writes: pool(2),
+            reads: pool(4),
+            application_name,
+            relaning: Mutex::default(),
+        }
+    }
+
+    fn advance_generations(&self) {
+        let Ok(mut tasks) = self.relaning.lock() else { return };
+        tasks.try_join_next();
+        if tasks.is_empty() {
+            let pool = self.reads.clone();
+            tasks.spawn(async move {
+                let step =
+                    pool.query_within(PATIENCE * 30, "select sendoff.advance_generations()", &[]);
+                _ = step.await.inspect_err(|error| tracing::warn!("cannot replace lanes: {error}"));
+            });
+        }
+    }
+}
+
+impl From<Error> for StoreError {
+    fn from(error: Error) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}
+
+async fn rows(pool: &Pool, sql: &str, params: &Params<'_>) -> Result<Vec<Row>> {
+    Ok(pool.query_within(PATIENCE, sql, params).await?)
+}
+
+/// For a statement that returns one row, or none if the lease is gone.
+async fn row(pool: &Pool, sql: &str, params: &Params<'_>) -> Result<Row> {
+    rows(pool, sql, params).await?.pop().ok_or(StoreError::Lost)
+}
+
+fn json<T: serde::de::DeserializeOwned>(row: &Row, column: &str) -> Result<T> {
+    Ok(row.try_get::<_, Json<T>>(column).map_err(Error::from)?.0)
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    async fn join(&self, member: &Member) -> Result<()> {
+        let lease = member.lease.as_micros() as i64;
+        let params = params![
+            member.id => INT8, member.name => TEXT, member.queues => TEXT_ARRAY,
+            self.application_name => TEXT, lease => INT8,
+        ];
+        rows(&self.leases, "select sendoff.join_relay($1, $2, $3, $4, $5)", params).await.map(drop)
+    }
+
+    async fn heartbeat(&self, relay: RelayId, accepting: bool) -> Result<Pulse> {
+        let params = params![relay => INT8, accepting => BOOL];
+        let row = row(&self.leases, "select * from sendoff.heartbeat($1, $2)", params).await?;
+        if row.get("relaning") {
+            self.advance_generations();
+        }
+        Ok(Pulse {
+            now: row.get::<_, Moment>("now").0,
+            roster: row.get("roster"),
+            accepting: row.get("accepting"),
+            commanded: row.get("commanded"),
+        })
+    }
+
+    async fn leave(&self, relay: RelayId) -> Result<()> {
+        let sql = "select sendoff.remove_relays(array[$1])";
+        rows(&self.leases, sql, params![relay => INT8]).await.map(drop)
+    }
+
+    async fn roster(&self) -> Result<Roster> {
+        json(&row(&self.leases, "select sendoff.roster()", &[]).await?, "roster")
+    }
+
+    async fn take(&self, relay: RelayId, lanes: &[LaneId], token: i64) -> Result<Vec<LaneId>> {
+        let params = params![relay => INT8, lanes => INT4_ARRAY, token => INT8];
+        let row = row(&self.leases, "select sendoff.take_lanes($1, $2, $3)", params).await?;
+        row.get::<_, Option<_>>(0).ok_or(StoreError::Lost)
+    }
+
+    async fn release(&self, leases: &[Lease]) -> Result<()> {
+        let (lanes, tokens): (Vec<_>, Vec<_>) = leases.iter().map(|l| (l.lane, l.token)).unzip();
+        let params = params![lanes => INT4_ARRAY, tokens => INT8_ARRAY];
+        rows(&self.leases, "select sendoff.release_lanes($1, $2)", params).await.map(drop)
+    }
+
+    async fn listen(&self, signal: &(dyn Fn(Signal) + Send + Sync)) {
+        listen::listen(self, signal).await;
+    }
+
+    async fn resume_sorter(&self, lease: Lease) -> Result<SorterStart> {
+        rounds::resume(&self.writes, lease).await
+    }
+
+    async fn scan(&self, scan: &Scan) -> Result<Scanned> {
+        rounds::scan(&self.writes, scan).await
+    }
+
+    async fn earlier(&self, wanted: &Earlier, limit: usize) -> Result<Page> {
+        rounds::earlier(&self.writes, wanted, limit).await
+    }
+
+    async fn commit_round(&self, round: &Round) -> Result<Vec<i64>> {
+        rounds::commit(&self.writes, round).await
+    }
+
+    async fn set_alarm(&self, until: Time) -> Result<Position> {
+        Ok(row(&self.writes, "select sendoff.set_alarm($1)", params![until.0 => INT8])
+            .await?
+            .get(0))
+    }
+
+    async fn feed(&self, after: i64) -> Result<Feed> {
+        let row =
+            row(&self.writes, "select * from sendoff.feed($1)", params![after => INT8]).await?;
+        Ok(Feed { round: row.get("round"), lanes: row.get("lanes") })
+    }
+
+    async fn resume_lane(&self, lease: Lease) -> Result<LaneStart> {
+        recall::resume(&self.reads, lease).await
+    }
+
+    async fn commit(&self, checkpoints: &[&Checkpoint]) -> Result<Vec<Result<()>>> {
+        checkpoints::commit(&self.writes, checkpoints).await
+    }
+
+    async fn recall(&self, lease: Lease, recall: &Recall) -> Result<Recalled> {
+        recall::recall(&self.reads, lease.lane, recall).await
+    }
+
+    async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<Content>> {
+        load::load(&self.reads, lease, positions).await
+    }
+}

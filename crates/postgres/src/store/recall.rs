@@ -1,0 +1,161 @@
+//! A lane's reads of its batches, parked messages and commands.
+
+use rustc_hash::FxHashMap;
+use sendoff_core::{Counts, Resolution, Time, store::*};
+use tokio_postgres::Row;
+
+use super::{
+    row, rows,
+    wire::{key, ranges},
+};
+use crate::pool::Pool;
+
+/// About how many held keys are read at once.
+const HELD_PAGE: i32 = 50_000;
+
+pub(super) async fn resume(pool: &Pool, Lease { lane, token }: Lease) -> Result<LaneStart> {
+    let sql = "select * from sendoff.resume_lane($1, $2)";
+    let row = row(pool, sql, params![lane => INT4, token => INT8]).await?;
+    let counts: Vec<i64> = row.get("counts");
+    let standing = Standing {
+        link: Link { number: row.get("number"), nonce: row.get("nonce") },
+        unread: ranges(row.get("unread")),
+        claimed: ranges(row.get("claimed")),
+        counts: Counts(std::array::from_fn(|state| counts[state])),
+        full_at: Time(row.get("full_at")),
+        shared_full_at: Time(row.get("shared_full_at")),
+        quiet_until: Time(row.get("quiet_until")),
+    };
+    let orphans = whereabouts(pool, lane, &standing.claimed.iter().collect::<Vec<_>>()).await?;
+
+    let mut held = Vec::<HeldKey>::new();
+    loop {
+        let after = held.last().map_or(0, |last| last.key.0.get());
+        let params = params![lane => INT4, after => INT8, HELD_PAGE => INT4];
+        let page = rows(pool, "select * from sendoff.held_keys($1, $2, $3)", params).await?;
+        if page.is_empty() {
+            return Ok(LaneStart { standing, orphans, held });
+        }
+        held.extend(page.iter().filter_map(|row| {
+            let count = row.get::<_, i32>(1).cast_unsigned();
+            Some(HeldKey { key: key(row.get(0))?, count, first: row.get(2), stalled: row.get(3) })
+        }));
+    }
+}
+
+pub(super) async fn recall(pool: &Pool, lane: LaneId, recall: &Recall) -> Result<Recalled> {
+    let mut recalled = Recalled::default();
+    if let Some(from) = recall.batches {
+        let params = params![lane => INT4, from => INT8, recall.limit as i32 => INT4];
+        for row in rows(pool, "select * from sendoff.recall_batches($1, $2, $3)", params).await? {
+            recalled.parked.extend(row.get::<_, Vec<i64>>("parked").iter().map(|&s| s..s + 1));
+            recalled.batches.push(batch(lane, &row));
+        }
+    }
+    if let Some(((due, sequence), limit)) = recall.due {
+        let params = params![
+            lane => INT4, due.0 => INT8, sequence => INT8, recall.now.0 => INT8, limit as i32 => INT4,
+        ];
+        let sql = "select * from sendoff.recall_due($1, $2, $3, $4, $5)";
+        recalled.due = rows(pool, sql, params).await?.iter().map(tracked).collect();
+        let due = recalled.due.partition_point(|row| row.entry.due <= Some(recall.now)).min(limit);
+        recalled.next_due = recalled.due.drain(due..).next().and_then(|next| next.entry.due);
+    }
+    if !recall.lines.is_empty() {
+        let wanted =
+            recall.lines.iter().map(|&(key, floor, page)| (key.0.get(), floor, page as i32));
+        let (keys, floors, pages): (Vec<_>, Vec<_>, Vec<_>) = wanted.collect();
+        let params =
+            params![lane => INT4, keys => INT8_ARRAY, floors => INT8_ARRAY, pages => INT4_ARRAY];
+        let sql = "select * from sendoff.recall_lines($1, $2, $3, $4)";
+        recalled.lines = rows(pool, sql, params).await?.iter().map(tracked).collect();
+    }
+    if recall.command {
+        recalled.command = command(pool, lane).await?;
+    }
+    Ok(recalled)
+}
+
+async fn command(pool: &Pool, lane: LaneId) -> Result<Option<Command>> {
+    let next = rows(pool, "select * from sendoff.next_command($1)", params![lane => INT4]).await?;
+    let Some(row) = next.first() else { return Ok(None) };
+    let action = match row.get("verb") {
+        "replay" => Action::Replay,
+        "discard" => Action::Discard,
+        "cancel" => Action::Cancel,
+        "erase" => Action::Erase,
+        "run" => Action::Run,
+        "reschedule" => Action::Reschedule,
+        "resolve_delivered" => Action::Resolve(Resolution::Delivered),
+        "resolve_retry" => Action::Resolve(Resolution::Retry),
+        "resolve_dead" => Action::Resolve(Resolution::Dead),
+        verb => {
+            return Err(StoreError::Unavailable(format!(
+                "the command {verb:?} needs a newer relay"
+            )));
+        }
+    };
+    let sequences: Vec<Sequence> = row.get("sequences");
+    let dues = row.get::<_, Option<Vec<Option<i64>>>>("dues").unwrap_or_default();
+    let due = |sequence| dues.get(sequences.binary_search(&sequence).ok()?)?.map(Time);
+    let targets = whereabouts(pool, lane, &sequences).await?;
+    let targets = targets.into_iter().map(|target| (target, due(target.entry.sequence))).collect();
+    Ok(Some(Command { id: row.get("id"), action, targets }))
+}
+
+async fn whereabouts(pool: &Pool, lane: LaneId, sequences: &[Sequence]) -> Result<Vec<Tracked>> {
+    if sequences.is_empty() {
+        return Ok(Vec::new());
+    }
+    let params = params![lane => INT4, sequences => INT8_ARRAY];
+    Ok(rows(pool, "select * from sendoff.whereabouts($1, $2)", params)
+        .await?
+        .iter()
+        .map(tracked)
+        .collect())
+}
+
+fn batch(lane: LaneId, row: &Row) -> Batch {
+    let list = |column| row.get::<_, Option<Vec<i64>>>(column).unwrap_or_default();
+    let (first, sizes): (Sequence, Vec<i32>) = (row.get("first"), row.get("sizes"));
+    let (keys, dues) = (list("keys"), list("dues"));
+    let moved: FxHashMap<_, _> = list("rescheduled").into_iter().zip(list("new_dues")).collect();
+    let entry = |(at, position)| Entry {
+        sequence: first + at as i64,
+        position,
+        key: keys.get(at).copied().and_then(key),
+        size: i32::cast_unsigned(sizes[at]),
+        due: moved.get(&position).or(dues.get(at)).copied().filter(|&due| due != 0).map(Time),
+    };
+    let entries = list("positions").into_iter().enumerate().map(entry).collect();
+    Batch { lane, offset: row.get("before"), entries }
+}
+
+/// Reads a `sendoff.tracked`.
+fn tracked(row: &Row) -> Tracked {
+    let count = |column| row.get::<usize, i32>(column).cast_unsigned();
+    let time = |column| row.get::<usize, Option<i64>>(column).map(Time);
+    let entry = Entry {
+        sequence: row.get(0),
+        position: row.get(1),
+        key: row.get::<_, Option<i64>>(2).and_then(key),
+        size: count(3),
+        due: time(4),
+    };
+    let place = match (row.get(8), row.get(6)) {
+        (Some(in_line), _) => Place::Row { in_line },
+        (None, Some(chunk)) => Place::Chunk(Slot { chunk, index: row.get::<_, i32>(7) - 1 }),
+        (None, None) => Place::Batch,
+    };
+    let past = Past {
+        attempts: count(9),
+        snoozes: count(10),
+        crashes: count(11),
+        first_attempt: time(12),
+        doubt: row.get(13),
+        forced: row.get(14),
+        replayed: row.get(15),
+    };
+    let state = row.get::<_, &str>(5).parse().expect("the schema has the same states");
+    Tracked { entry, place, state, past }
+}

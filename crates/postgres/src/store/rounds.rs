@@ -1,0 +1,128 @@
+//! The sorter's reads and writes.
+
+use rustc_hash::FxHashMap;
+use sendoff_core::store::*;
+use tokio_postgres::{Row, types::FromSql};
+
+use super::{
+    json, row,
+    wire::{Moment, column, literal, ranges, sparse_column},
+};
+use crate::pool::Pool;
+
+pub(super) async fn resume(pool: &Pool, lease: Lease) -> Result<SorterStart> {
+    let sql = "select * from sendoff.resume_sorter($1) where number is not null";
+    let row = row(pool, sql, params![lease.token => INT8]).await?;
+    if row.get("repaired") {
+        tracing::warn!("the sequence of positions was behind the log, and has been moved past it");
+    }
+    Ok(SorterStart {
+        link: Link { number: row.get("number"), nonce: row.get("nonce") },
+        open: ranges(row.get("open")),
+        next_sequence: row.get("next_sequence"),
+        routing: row.get("routing"),
+        routes: json(&row, "routes")?,
+        unrouted: row.get("unrouted"),
+    })
+}
+
+pub(super) async fn scan(pool: &Pool, scan: &Scan) -> Result<Scanned> {
+    let (lows, highs): (Vec<_>, Vec<_>) = scan.ranges.iter().map(|r| (r.start, r.end)).unzip();
+    let limit = i64::try_from(scan.limit).ok();
+    let params =
+        params![lows => INT8_ARRAY, highs => INT8_ARRAY, limit => INT8, scan.marked => INT8];
+    let row = row(pool, "select * from sendoff.scan($1, $2, $3, $4)", params).await?;
+
+    let (positions, topics) = (list::<i64>(&row, "positions"), list::<&str>(&row, "topics"));
+    let (keys, sizes) = (list::<Option<&str>>(&row, "keys"), list::<i32>(&row, "sizes"));
+    let (dues, created) = (list::<Option<Moment>>(&row, "dues"), list::<Moment>(&row, "created"));
+    if !positions.is_sorted() {
+        return Err(StoreError::Unavailable("the log was not read in order".into()));
+    }
+    let (mut names, mut indexes) = (Vec::new(), FxHashMap::default());
+    let head = |at: usize| Head {
+        position: positions[at],
+        topic: *indexes.entry(topics[at]).or_insert_with(|| {
+            names.push(topics[at].to_owned());
+            names.len() - 1
+        }),
+        key: keys[at].map(Key::of),
+        size: sizes[at].cast_unsigned(),
+        due: dues[at].map(|due| due.0),
+        created: created[at].0,
+    };
+    Ok(Scanned {
+        drawn: row.get("drawn"),
+        snapshot: Snapshot { xmax: row.get("xmax"), running: row.get("running") },
+        mark: row.get("mark"),
+        heads: (0..positions.len()).map(head).collect(),
+        topics: names,
+        routing: row.get("routing"),
+        now: row.get::<_, Moment>("now").0,
+    })
+}
+
+/// An aggregate of no rows is null.
+fn list<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> Vec<T> {
+    row.get::<_, Option<_>>(column).unwrap_or_default()
+}
+
+pub(super) async fn earlier(pool: &Pool, wanted: &Earlier, limit: usize) -> Result<Page> {
+    let limit = limit as i32;
+    let row = match wanted {
+        Earlier::Unrouted(topics) => {
+            let params = params![topics => TEXT_ARRAY, limit => INT4];
+            row(pool, "select * from sendoff.unrouted_page($1, $2)", params).await?
+        }
+        Earlier::History { rounds, .. } => {
+            let params = params![rounds.start => INT8, rounds.end => INT8, limit => INT4];
+            row(pool, "select * from sendoff.history_page($1, $2, $3)", params).await?
+        }
+    };
+    Ok(Page {
+        positions: ranges(row.get("positions")),
+        through: row.get("through"),
+        last: row.get("last"),
+    })
+}
+
+pub(super) async fn commit(pool: &Pool, round: &Round) -> Result<Vec<i64>> {
+    fn each<T>(round: &Round, part: impl Fn(&Batch) -> T) -> Vec<T> {
+        round.batches.iter().map(part).collect()
+    }
+    let unrouted =
+        round.unrouted.iter().map(|(topic, list)| (topic, literal(list.iter().copied())));
+    let (unrouted_topics, unrouted_positions): (Vec<_>, Vec<_>) = unrouted.unzip();
+    let progress = round.earlier.as_ref();
+    let (adopted, caught_up) = match progress.map(|progress| &progress.of) {
+        Some(Earlier::Unrouted(topics)) => (Some(topics), None),
+        Some(Earlier::History { queue, .. }) => (None, Some(queue)),
+        None => (None, None),
+    };
+    let params = params![
+        round.lease.token => INT8,
+        round.previous.nonce => INT8,
+        round.link.number => INT8,
+        round.link.nonce => INT8,
+        round.routing => INT8,
+        round.next_sequence => INT8,
+        round.sorted as i32 => INT4,
+        round.closed.to_string() => TEXT,
+        round.open.as_ref().map(ToString::to_string) => TEXT,
+        each(round, |batch| batch.lane) => INT4_ARRAY,
+        each(round, |batch| batch.entries[0].sequence) => INT8_ARRAY,
+        each(round, |batch| column(&batch.entries, |e| e.position)) => TEXT_ARRAY,
+        each(round, |batch| column(&batch.entries, |e| e.size.into())) => TEXT_ARRAY,
+        each(round, |batch| sparse_column(&batch.entries, |e| Some(e.key?.0.get()))) => TEXT_ARRAY,
+        each(round, |batch| sparse_column(&batch.entries, |e| Some(e.due?.0))) => TEXT_ARRAY,
+        unrouted_topics => TEXT_ARRAY,
+        unrouted_positions => TEXT_ARRAY,
+        adopted => TEXT_ARRAY,
+        caught_up => TEXT,
+        progress.map(|progress| progress.through) => INT8,
+        progress.map(|progress| progress.done) => BOOL,
+    ];
+    let sql = "select sendoff.commit_round($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, \
+        $14, $15, $16, $17, $18, $19, $20, $21)";
+    row(pool, sql, params).await?.get::<_, Option<_>>(0).ok_or(StoreError::Lost)
+}
