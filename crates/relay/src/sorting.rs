@@ -84,8 +84,8 @@ impl Sorting {
     async fn sort(&mut self, mut sorter: Sorter) -> Result<Infallible, Lost> {
         let context = self.context.clone();
         loop {
-            if let Some(wanted) = sorter.earlier() {
-                let read = || context.store.earlier(&wanted, context.bounds.round);
+            if let Some((wanted, limit)) = sorter.earlier() {
+                let read = || context.store.earlier(&wanted, limit);
                 let page = persist("read earlier messages", read).await?;
                 let ranges = page.positions.ranges().to_vec();
                 let scanned =

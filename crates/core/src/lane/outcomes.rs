@@ -85,7 +85,14 @@ impl Lane {
                 self.judge(&mut message, outcome, took, now)
             }
             Ending::Reconciled(Some(resolution)) => {
-                self.resolve(&message, resolution, "the reconciler", now)
+                let verdict = self.resolve(&message, resolution, "the reconciler", now);
+                // Unlike an operator, a reconciler is bound by the retry policy.
+                match resolution {
+                    Resolution::Retry => {
+                        Verdict { reason: verdict.reason, ..self.retry(&message, now) }
+                    }
+                    _ => verdict,
+                }
             }
             Ending::Abandoned(why) if message.state != State::Unknown => {
                 self.doubt(&mut message, why, Some(took), now)
@@ -110,7 +117,7 @@ impl Lane {
         let why = "the relay died or lost its lease while this was claimed";
         let mut verdict = self.doubt(&mut message, why, None, now);
         let held = entry.key.and_then(|key| self.ledger.held.get(&key));
-        if verdict.state == State::Retrying && message.past.crashes >= SUSPECT_AFTER + STRIKES {
+        if message.past.crashes >= SUSPECT_AFTER + STRIKES {
             let why = format!("{} relays in a row died while sending it", message.past.crashes);
             verdict = Verdict::to(State::Dead, None).because(why);
         } else if verdict.state == State::Retrying && held.is_some_and(|h| h.floor < entry.sequence)
@@ -148,21 +155,32 @@ impl Lane {
             return Verdict::to(State::Dead, None).because(why);
         }
         past.attempts += 1;
-        let tried_for = now.since(past.first_attempt.unwrap_or(now));
-        let spent = past.attempts >= retry.max_attempts.get() || tried_for >= retry.max_duration;
-        let (state, due) = match outcome {
-            Outcome::Delivered => (State::Delivered, None),
-            Outcome::Discarded(_) => (State::Discarded, None),
-            Outcome::Unknown(_) if self.holds() => (State::Unknown, Some(self.backoff(1, now))),
-            Outcome::Rejected(_) => (State::Dead, None),
-            _ if spent => (State::Dead, None),
-            Outcome::Throttled(_, wait) => {
-                let floor = now + wait.min(MESSAGE_QUIET);
-                (State::Retrying, Some(self.backoff(past.attempts, now).max(floor)))
-            }
-            _ => (State::Retrying, Some(self.backoff(past.attempts, now))),
+        let mut verdict = match outcome {
+            Outcome::Delivered => Verdict::to(State::Delivered, None),
+            Outcome::Discarded(_) => Verdict::to(State::Discarded, None),
+            Outcome::Unknown(_) if self.holds() => self.hold(now),
+            Outcome::Rejected(_) => Verdict::to(State::Dead, None),
+            _ => self.retry(message, now),
         };
-        Verdict { state, due, reason }
+        if let Outcome::Throttled(_, wait) = outcome {
+            verdict.due = verdict.due.map(|due| due.max(now + wait.min(MESSAGE_QUIET)));
+        }
+        Verdict { reason, ..verdict }
+    }
+
+    /// Another attempt after a backoff, unless a retry limit has been reached.
+    fn retry(&mut self, Tracked { past, .. }: &Tracked, now: Time) -> Verdict {
+        let retry = self.setup.policy.retry;
+        let tried_for = now.since(past.first_attempt.unwrap_or(now));
+        if past.attempts >= retry.max_attempts.get() || tried_for >= retry.max_duration {
+            return Verdict::to(State::Dead, None);
+        }
+        Verdict::to(State::Retrying, Some(self.backoff(past.attempts, now)))
+    }
+
+    /// The due time is when the reconciler is first asked.
+    fn hold(&mut self, now: Time) -> Verdict {
+        Verdict::to(State::Unknown, Some(self.backoff(1, now)))
     }
 
     /// Records an attempt that was cut short through no fault of the message or the receiver.
@@ -175,12 +193,8 @@ impl Lane {
     ) -> Verdict {
         self.note(message, message.past.attempts + 1, "unknown", took, Some(why.into()), now);
         message.past.doubt = true;
-        let verdict = if self.holds() {
-            message.past.attempts += 1;
-            Verdict::to(State::Unknown, Some(self.backoff(1, now)))
-        } else {
-            Verdict::to(State::Retrying, Some(now))
-        };
+        let verdict =
+            if self.holds() { self.hold(now) } else { Verdict::to(State::Retrying, Some(now)) };
         verdict.because(why.into())
     }
 
@@ -197,7 +211,7 @@ impl Lane {
             Resolution::Dead => (Verdict::to(State::Dead, None), "dead"),
         };
         let why = format!("resolved as {name} by {by}");
-        self.note(message, message.past.attempts, "resolved", None, Some(why.clone()), now);
+        self.note(message, message.past.attempts.max(1), "resolved", None, Some(why.clone()), now);
         verdict.because(why)
     }
 

@@ -27,6 +27,9 @@ pub struct Sorter {
     router: Router,
     /// The topics whose unrouted messages a queue now takes.
     adopted: Vec<String>,
+    /// A queue is part of the way through its history, so whether it has yet to meet an unrouted
+    /// message depends on that message's round.
+    by_round: bool,
     /// The ranges written since `open` was last written whole, or `None` before the first round.
     written: Option<usize>,
     random: fastrand::Rng,
@@ -51,6 +54,8 @@ impl Sorter {
         let mut router = Router::new(start.routes);
         let mut adopted = start.unrouted;
         adopted.retain(|topic| !router.takers(topic).is_empty());
+        let mut pasts = router.routes.iter().filter_map(|route| route.catch_up);
+        let by_round = pasts.any(|past| past.through > 0 || past.created_in < start.link.number);
         Self {
             lease,
             bounds,
@@ -60,6 +65,7 @@ impl Sorter {
             gaps: Gaps::new(start.open),
             router,
             adopted,
+            by_round,
             written: None,
             random: fastrand::Rng::with_seed(seed),
         }
@@ -93,15 +99,17 @@ impl Sorter {
         self.gaps.open().within(0..drawn + 1).next().is_none()
     }
 
-    /// The earlier messages that a queue is waiting for.
-    pub fn earlier(&self) -> Option<Earlier> {
+    /// The earlier messages that a queue is waiting for, and how many to read at once.
+    pub fn earlier(&self) -> Option<(Earlier, usize)> {
         if !self.adopted.is_empty() {
-            return Some(Earlier::Unrouted(self.adopted.clone()));
+            let limit = if self.by_round { 1 } else { self.bounds.round };
+            return Some((Earlier::Unrouted(self.adopted.clone()), limit));
         }
         self.router.routes.iter().find_map(|route| {
             let past = route.catch_up?;
             let end = if past.through < past.created_in { past.created_in + 1 } else { i64::MAX };
-            Some(Earlier::History { queue: route.queue.clone(), rounds: past.through + 1..end })
+            let rounds = past.through + 1..end;
+            Some((Earlier::History { queue: route.queue.clone(), rounds }, self.bounds.round))
         })
     }
 
@@ -111,9 +119,10 @@ impl Sorter {
         let mut round = self.round(scanned, RangeSet::default(), |route, head| {
             match (&of, route.catch_up) {
                 // A new queue will meet the rest in its history.
-                (Earlier::Unrouted(_), past) => {
-                    past.is_none_or(|past| past.through > 0 || head.created.0 < past.since)
-                }
+                (Earlier::Unrouted(_), past) => past.is_none_or(|past| {
+                    let too_old = page.through <= past.created_in && head.created.0 < past.since;
+                    too_old || page.through <= past.through
+                }),
                 (Earlier::History { queue, .. }, Some(past)) if *queue == route.queue => {
                     past.through >= past.created_in || head.created.0 >= past.since
                 }

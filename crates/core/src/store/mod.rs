@@ -63,7 +63,8 @@ pub enum Signal {
 ///
 /// A store decides nothing. Each call is atomic and can be repeated after a lost reply. Each write
 /// takes a [`Lease`], holds off any takeover while it runs, and is refused unless the lease is
-/// current and the write's predecessor is the newest record.
+/// current and the write's predecessor is the newest record. A crash, failover or restore of the
+/// database ends every lease, since it can undo rounds and positions that a relay has only read.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
     /// Gives a relay its lease.

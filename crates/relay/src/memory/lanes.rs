@@ -43,8 +43,7 @@ impl Lane {
     }
 
     pub(super) fn has_unread(&self) -> bool {
-        let mut entries = self.batches.iter().flat_map(|batch| &batch.entries);
-        entries.any(|entry| self.standing.unread.contains(entry.sequence))
+        !self.batches_from(self.standing.unread.ranges()[0].start).is_empty()
     }
 
     pub(super) fn empty_buckets(&mut self) {
@@ -170,7 +169,7 @@ impl Database {
         }
         lane.standing = standing.clone();
         lane.write(changes);
-        changes.follow_ups.iter().for_each(|follow_up| self.follow_up(follow_up));
+        changes.follow_ups.iter().for_each(|follow_up| self.follow_up(lease.lane, follow_up));
         Ok(())
     }
 
@@ -201,24 +200,27 @@ impl Database {
         recalled.lines = lines.collect();
         let oldest = lane.commands.first_key_value().filter(|_| recall.command);
         recalled.command = oldest.map(|(&id, order)| {
-            let target =
-                |entry: &Entry| Some((self.target(&lane.queue, entry.position)?, order.due));
+            let target = |entry: &Entry| {
+                Some((self.target(&self.queues[&lane.queue], entry.position)?.0, order.due))
+            };
             let targets = order.targets.values().filter_map(target).collect();
             Command { id, action: order.action, targets }
         });
         recalled
     }
 
-    fn follow_up(&mut self, FollowUp { position, topic, outcome, doubt }: &FollowUp) {
+    fn follow_up(&mut self, lane: LaneId, FollowUp { position, topic, outcome, doubt }: &FollowUp) {
         let Some(mut message) = self.log.load(*position).envelope else { return };
         let cause = std::mem::replace(&mut message.id, self.serial().to_string());
-        (message.topic, message.available_at) = (topic.clone(), timestamp(self.now));
-        message.metadata = [
-            ("sendoff-cause".into(), cause),
-            ("sendoff-outcome".into(), outcome.to_string()),
-            ("sendoff-doubt".into(), doubt.to_string()),
-        ]
-        .into();
+        let cause = [
+            ("id", cause),
+            ("topic", std::mem::replace(&mut message.topic, topic.clone())),
+            ("queue", self.lanes[&lane].queue.clone()),
+            ("outcome", outcome.to_string()),
+            ("unknown", doubt.to_string()),
+        ];
+        message.metadata.extend(cause.map(|(name, value)| (format!("cause-{name}"), value)));
+        (message.idempotency_key, message.available_at) = (None, timestamp(self.now));
         self.enqueue(*message);
     }
 }

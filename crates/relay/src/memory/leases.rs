@@ -14,6 +14,8 @@ pub(super) struct Tenant {
     member: Member,
     heard: Time,
     accepting: bool,
+    /// The store has been restored since it joined. It keeps its lanes until it leaves or expires.
+    pub(super) void: bool,
 }
 
 impl Tenant {
@@ -24,20 +26,22 @@ impl Tenant {
 
 impl Database {
     pub(super) fn join(&mut self, member: &Member) {
-        let tenant = Tenant { member: member.clone(), heard: self.now, accepting: false };
+        let tenant =
+            Tenant { member: member.clone(), heard: self.now, accepting: false, void: false };
         self.relays.entry(member.id).or_insert(tenant);
         self.roster_changed();
     }
 
     pub(super) fn heartbeat(&mut self, relay: RelayId, accepting: bool) -> Result<Pulse> {
         let now = self.now;
-        let tenant = self.relays.get_mut(&relay).ok_or(StoreError::Lost)?;
+        let tenant = self.relays.get_mut(&relay).filter(|t| !t.void).ok_or(StoreError::Lost)?;
         (tenant.heard, tenant.accepting) = (now, accepting);
         self.relays_that(|tenant| tenant.has_expired(now)).into_iter().for_each(|r| self.leave(r));
         self.forward_amendments();
         self.replace_lanes();
 
-        let accepts = |t: &Tenant| t.accepting && now.since(t.heard) < t.member.lease / 2;
+        let accepts =
+            |t: &Tenant| t.accepting && !t.void && now.since(t.heard) < t.member.lease / 2;
         let commanded = self.lanes.iter().filter(|(_, lane)| !lane.commands.is_empty());
         Ok(Pulse {
             now,
@@ -89,7 +93,7 @@ impl Database {
 
     pub(super) fn release(&mut self, leases: &[Lease]) {
         for &lease in leases {
-            if self.holder(lease).is_ok() {
+            if self.owners.get(&lease.lane).is_some_and(|&(_, token)| token == lease.token) {
                 self.owners.remove(&lease.lane);
                 self.roster_changed();
             }
@@ -99,7 +103,10 @@ impl Database {
     /// What every read checks.
     pub(super) fn holder(&self, lease: Lease) -> Result<RelayId> {
         let owner = self.owners.get(&lease.lane).filter(|&&(_, token)| token == lease.token);
-        owner.map(|&(relay, _)| relay).ok_or(StoreError::Lost)
+        owner
+            .map(|&(relay, _)| relay)
+            .filter(|relay| !self.relays[relay].void)
+            .ok_or(StoreError::Lost)
     }
 
     /// What every write checks.
@@ -108,7 +115,8 @@ impl Database {
     }
 
     fn check_relay(&self, relay: RelayId) -> Result<()> {
-        if self.relays.get(&relay).ok_or(StoreError::Lost)?.has_expired(self.now) {
+        let tenant = self.relays.get(&relay).filter(|tenant| !tenant.void);
+        if tenant.ok_or(StoreError::Lost)?.has_expired(self.now) {
             return Err(StoreError::Unavailable("the lease has run out".into()));
         }
         Ok(())

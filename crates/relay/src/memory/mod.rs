@@ -41,7 +41,7 @@ use jiff::Timestamp;
 pub use log::Transaction;
 use sendoff_core::{
     Counts, Envelope, JSON, Limit, Queue, State, Time,
-    store::{Action, LaneId, Past, Place, RelayId, Sequence, Signal},
+    store::{Action, LaneId, Past, RelayId, Sequence, Signal},
 };
 use tokio::{sync::broadcast, time::Instant};
 
@@ -63,8 +63,6 @@ pub struct Status {
     pub sequence: Sequence,
     /// Its state.
     pub state: State,
-    /// Whether it has a parked row or is in a chunk.
-    pub parked: bool,
     /// What had happened to it when it was last parked. Delivery clears this.
     pub past: Past,
 }
@@ -211,20 +209,15 @@ impl MemoryStore {
     /// Where a message stands in `queue`, if the queue has been given it.
     pub fn status(&self, queue: &str, id: &str) -> Option<Status> {
         let database = self.open();
-        let (message, state) = database.locate(queue, database.log.position(id)?)?;
-        Some(Status {
-            id: id.into(),
-            sequence: message.entry.sequence,
-            state,
-            parked: message.place != Place::Batch,
-            past: message.past,
-        })
+        database.status(database.queues.get(queue)?, database.log.position(id)?)
     }
 
     /// Every message that `queue` has been given, in its order.
     pub fn messages(&self, queue: &str) -> Vec<Status> {
+        let database = self.open();
+        let queue = &database.queues[queue];
         let mut messages: Vec<_> =
-            self.committed().iter().filter_map(|id| self.status(queue, id)).collect();
+            queue.given.keys().filter_map(|&at| database.status(queue, at)).collect();
         messages.sort_by_key(|message| message.sequence);
         messages
     }
@@ -246,11 +239,12 @@ impl MemoryStore {
         Backup(self.open().clone())
     }
 
-    /// Rewinds to a backup, as a failover does: open transactions fail, and no relay is told.
+    /// Rewinds to a backup, as a failover does: open transactions fail, and every lease is lost.
     pub fn restore(&self, Backup(backup): Backup) {
         let mut database = self.open();
         *database = Database { serial: database.serial, ..backup };
         database.log.abort_all();
+        database.relays.values_mut().for_each(|tenant| tenant.void = true);
     }
 
     fn open(&self) -> MutexGuard<'_, Database> {

@@ -7,7 +7,7 @@ use sendoff_core::{
     store::{Action, CatchUp, Entry, LaneId, Place, Position, Route, Signal, Tracked},
 };
 
-use super::{Database, lanes::Lane};
+use super::{Database, Status, lanes::Lane};
 
 #[derive(Clone, Default)]
 pub(super) struct Subscription {
@@ -50,11 +50,10 @@ impl Subscription {
         self.lanes()[spread as usize % self.lanes().len()]
     }
 
-    /// A message's entry, with the lane that now answers for it.
-    fn home(&self, position: Position) -> Option<(LaneId, Entry)> {
-        let &(lane, entry) = self.given.get(&position)?;
+    /// The lane that now answers for a message that was given to `lane`.
+    fn home(&self, lane: LaneId, entry: Entry) -> LaneId {
         let live = self.generations.iter().any(|generation| generation.lanes.contains(&lane));
-        Some((if live { lane } else { self.heir(entry) }, entry))
+        if live { lane } else { self.heir(entry) }
     }
 }
 
@@ -122,8 +121,10 @@ impl Database {
         due: Option<Time>,
     ) {
         let (id, queue) = (self.serial(), &self.queues[queue]);
-        for (lane, entry) in positions.iter().filter_map(|&position| queue.home(position)) {
-            self.lanes.entry(lane).and_modify(|lane| lane.order(id, action, due, entry));
+        for &(lane, entry) in positions.iter().filter_map(|position| queue.given.get(position)) {
+            self.lanes
+                .entry(queue.home(lane, entry))
+                .and_modify(|lane| lane.order(id, action, due, entry));
         }
         self.signal(Signal::Changed);
     }
@@ -134,24 +135,27 @@ impl Database {
         }
     }
 
-    /// A message as a command's target.
-    pub(super) fn target(&self, queue: &str, position: Position) -> Option<Tracked> {
-        let queue = &self.queues[queue];
-        let (lane, entry) = queue.home(position)?;
-        let message = self.lanes[&lane].find(entry);
-        let retired = message.place == Place::Batch && lane != queue.given[&position].0;
-        Some(if retired { Tracked { state: State::Delivered, ..message } } else { message })
+    /// A message as a command's target, with the lane that answers for it.
+    pub(super) fn target(&self, queue: &Subscription, at: Position) -> Option<(Tracked, &Lane)> {
+        let &(given_to, entry) = queue.given.get(&at)?;
+        let home = queue.home(given_to, entry);
+        let lane = &self.lanes[&home];
+        let mut message = lane.find(entry);
+        if message.place == Place::Batch && home != given_to {
+            message.state = State::Delivered;
+        }
+        Some((message, lane))
     }
 
-    /// A message, with the state that an operator sees.
-    pub(super) fn locate(&self, queue: &str, position: Position) -> Option<(Tracked, State)> {
-        let (lane, entry) = self.queues.get(queue)?.home(position)?;
-        let (message, standing) = (self.target(queue, position)?, &self.lanes[&lane].standing);
+    pub(super) fn status(&self, queue: &Subscription, at: Position) -> Option<Status> {
+        let (message, Lane { standing, .. }) = self.target(queue, at)?;
+        let sequence = message.entry.sequence;
         let state = match message.place {
-            _ if standing.claimed.contains(entry.sequence) => State::InFlight,
-            Place::Batch if !standing.unread.contains(entry.sequence) => State::Delivered,
+            _ if standing.claimed.contains(sequence) => State::InFlight,
+            Place::Batch if !standing.unread.contains(sequence) => State::Delivered,
             _ => message.state,
         };
-        Some((message, state))
+        let id = self.log.messages[&at].envelope.id.clone();
+        Some(Status { id, sequence, state, past: message.past })
     }
 }

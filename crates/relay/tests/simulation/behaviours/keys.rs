@@ -1,0 +1,75 @@
+//! One key, or one message, holds back only itself.
+
+use sendoff_core::{Bounds, OnDead, Policy, State};
+use tokio::time::sleep;
+
+use super::{attempts, fair, secs, simulate, world};
+use crate::{
+    ms,
+    receiver::Reply,
+    world::{Settings, World},
+};
+
+async fn others_get_past(stuck: fn() -> Reply) {
+    let reply =
+        move |payload: &[u8], _| if payload == b"stuck" { stuck() } else { Reply::delivered(5) };
+    let world = world(Policy::default(), reply);
+    world.fill("q", Some("deep"), "stuck", 2 * Bounds::default().window);
+    let others: Vec<_> =
+        (0..100).flat_map(|k| world.fill("q", Some(&k.to_string()), "", 1)).collect();
+    let _relay = world.relay();
+    sleep(secs(1)).await;
+    assert!(others.iter().all(|id| world.store.status("q", id).unwrap().state == State::Delivered));
+    world.check_history();
+}
+
+#[test]
+fn other_keys_get_past_a_deep_failing_key() {
+    simulate(|| others_get_past(|| Reply::failed(5)));
+}
+
+#[test]
+fn other_keys_get_past_a_deep_slow_key() {
+    simulate(|| others_get_past(|| Reply::delivered(200)));
+}
+
+#[test]
+fn a_slow_key_with_nobody_behind_it_stays_on_the_fast_path() {
+    simulate(|| async {
+        let bounds = Bounds { window: 50, round: 20, ..Bounds::default() };
+        let world = World::new(Settings { bounds, ..fair() }, |_, _, _| Reply::delivered(200));
+        world.queue("q", Policy::default());
+        world.fill("q", Some("slow"), "", 300);
+        let _relay = world.relay();
+        world.reach("q", State::Delivered, 300, secs(65)).await;
+        assert_eq!(world.truth().parked_writes, 0);
+    });
+}
+
+#[test]
+fn a_message_that_kills_its_relay_ends_dead_and_its_neighbours_lose_nothing() {
+    simulate(|| async {
+        let world = World::new(Settings { crashes: true, ..fair() }, |_, one, _| {
+            if one.envelope.payload == "poison" { Reply::Kill } else { Reply::delivered(50) }
+        });
+        let policy = Policy { retry: attempts(1), on_dead: OnDead::Continue, ..Policy::default() };
+        world.queue("q", policy.clone());
+        world.queue("r", policy);
+        world.fill("r", None, "", 25);
+        world.fill("q", None, "", 20);
+        let poison = world.fill("q", Some("k"), "poison", 1).remove(0);
+        world.fill("q", Some("k"), "", 5);
+
+        let mut relay = world.relay();
+        for _ in 0..60 {
+            sleep(ms(1000)).await;
+            if relay.has_ended() {
+                relay = world.relay();
+            }
+        }
+        assert_eq!(world.store.status("q", &poison).unwrap().state, State::Dead);
+        assert_eq!(world.truth().visits("q", &poison).count(), 5);
+        assert_eq!(["q", "r"].map(|queue| world.count(queue, State::Delivered)), [25, 25]);
+        world.check_history();
+    });
+}

@@ -1,0 +1,256 @@
+//! One relay's way to the store, with everything that can go wrong on it.
+
+use std::{
+    future::pending,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use sendoff_core::{State, Time, store::*};
+use sendoff_relay::memory::MemoryStore;
+use tokio::{task::AbortHandle, time::sleep};
+
+use crate::{
+    chance,
+    history::Event,
+    ms,
+    world::{LEASE, World},
+};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Weather {
+    /// The most milliseconds that a call takes each way.
+    pub(crate) latency: u64,
+    /// How often a call fails before it arrives, and how often its reply is lost.
+    pub(crate) errors: f64,
+    /// How often a write that seemed to fail arrives much later.
+    pub(crate) strays: f64,
+    pub(crate) lost_hints: f64,
+}
+
+pub(crate) struct Link {
+    pub(crate) world: Arc<World>,
+    status: Mutex<Status>,
+}
+
+#[derive(Default)]
+pub(crate) struct Status {
+    /// When the store counts the lease as over.
+    pub(crate) lease_end: Time,
+    pub(crate) in_flight: usize,
+    pub(crate) killed: bool,
+    cut_until: Time,
+    task: Option<AbortHandle>,
+}
+
+impl Link {
+    pub(crate) fn new(world: Arc<World>) -> Arc<Self> {
+        Arc::new(Self { world, status: Mutex::default() })
+    }
+
+    pub(crate) fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap()
+    }
+
+    pub(crate) fn attach(&self, task: AbortHandle) {
+        self.status().task = Some(task);
+    }
+
+    /// Sends SIGKILL. Whatever the relay does until its tasks notice reaches nobody.
+    pub(crate) fn kill(&self) {
+        let mut status = self.status();
+        status.killed = true;
+        status.task.iter().for_each(AbortHandle::abort);
+    }
+
+    /// Cuts the relay off from the store, and not from the receiver.
+    pub(crate) fn cut(&self, time: Duration) {
+        self.status().cut_until = self.store().now() + time;
+    }
+
+    fn store(&self) -> &MemoryStore {
+        &self.world.store
+    }
+
+    fn strikes(&self, odds: f64) -> bool {
+        !self.world.truth().healed && chance(odds)
+    }
+
+    async fn delay(&self) {
+        match fastrand::u64(..=self.world.settings.weather.latency) {
+            0 => tokio::task::yield_now().await,
+            latency => sleep(ms(latency)).await,
+        }
+    }
+
+    /// One way of a call. In a partition it fails at once, or hangs until the end.
+    async fn travel(&self) -> Result<()> {
+        if self.status().killed {
+            pending::<()>().await;
+        }
+        self.delay().await;
+        let cut = self.status().cut_until.since(self.store().now());
+        if !cut.is_zero() && chance(0.3) {
+            sleep(cut).await;
+        } else if !cut.is_zero() || self.strikes(self.world.settings.weather.errors) {
+            return Err(StoreError::Unavailable("the network failed".into()));
+        }
+        Ok(())
+    }
+
+    async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.world.truth().store_calls += 1;
+        self.travel().await?;
+        let answer = call.await;
+        self.travel().await?;
+        answer
+    }
+
+    /// Now and then fails a write, and lets it arrive after the relay has gone on. Writes that are
+    /// rare do so several `times` as often.
+    fn stray<F>(&self, times: f64, write: impl FnOnce(MemoryStore) -> F) -> Result<()>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        if self.status().killed || !self.strikes(self.world.settings.weather.strays * times) {
+            return Ok(());
+        }
+        let (write, late) = (write(self.store().clone()), ms(fastrand::u64(..5000)));
+        tokio::spawn(async move {
+            sleep(late).await;
+            write.await
+        });
+        Err(StoreError::Unavailable("no answer".into()))
+    }
+
+    fn end_lease_at(&self, end: Time) {
+        let (mut status, now) = (self.status(), self.store().now());
+        let lapses = status.lease_end.min(end) <= now;
+        if lapses && status.in_flight > 0 && !self.world.settings.rewinds {
+            self.world.truth().faults.push("an attempt outlived its relay's lease".into());
+        }
+        status.lease_end = end;
+    }
+}
+
+#[async_trait]
+impl Store for Link {
+    async fn join(&self, member: &Member) -> Result<()> {
+        self.call(self.store().join(member)).await
+    }
+
+    async fn heartbeat(&self, relay: RelayId, accepting: bool) -> Result<Pulse> {
+        self.call(async {
+            let pulse = self.store().heartbeat(relay, accepting).await;
+            pulse.inspect(|pulse| self.end_lease_at(pulse.now + LEASE))
+        })
+        .await
+    }
+
+    async fn leave(&self, relay: RelayId) -> Result<()> {
+        self.call(async {
+            self.end_lease_at(self.store().now());
+            self.store().leave(relay).await
+        })
+        .await
+    }
+
+    async fn roster(&self) -> Result<Roster> {
+        self.call(self.store().roster()).await
+    }
+
+    async fn take(&self, relay: RelayId, lanes: &[LaneId], token: i64) -> Result<Vec<LaneId>> {
+        let copy = lanes.to_vec();
+        self.stray(10.0, |store| async move { store.take(relay, &copy, token).await })?;
+        self.call(self.store().take(relay, lanes, token)).await
+    }
+
+    async fn release(&self, leases: &[Lease]) -> Result<()> {
+        let copy = leases.to_vec();
+        self.stray(10.0, |store| async move { store.release(&copy).await })?;
+        self.call(self.store().release(leases)).await
+    }
+
+    async fn listen(&self, signal: &(dyn Fn(Signal) + Send + Sync)) {
+        let lossy = |hint| {
+            let cut = self.status().cut_until > self.store().now();
+            if !cut && !chance(self.world.settings.weather.lost_hints) {
+                signal(hint);
+            }
+        };
+        self.store().listen(&lossy).await;
+    }
+
+    async fn resume_sorter(&self, lease: Lease) -> Result<SorterStart> {
+        self.call(self.store().resume_sorter(lease)).await
+    }
+
+    /// Lets time pass between the three reads of a scan, as it does in a statement.
+    async fn scan(&self, scan: &Scan) -> Result<Scanned> {
+        let part = |ranges, marked| Scan { ranges, limit: scan.limit, marked };
+        self.call(async {
+            let restores = self.world.truth().restores;
+            let drawn = self.store().scan(&part(Vec::new(), Position::MAX)).await?.drawn;
+            self.delay().await;
+            let ranges = scan.ranges.iter().map(|range| range.start..range.end.min(drawn + 1));
+            let ranges = ranges.filter(|range| !range.is_empty()).collect();
+            let scanned = self.store().scan(&part(ranges, Position::MAX)).await?;
+            self.delay().await;
+            let marked = if drawn > scan.marked { -1 } else { Position::MAX };
+            let last = self.store().scan(&part(Vec::new(), marked)).await?;
+            if self.world.truth().restores != restores {
+                return Err(StoreError::Unavailable("the server went away".into()));
+            }
+            Ok(Scanned { drawn, mark: last.mark, ..scanned })
+        })
+        .await
+    }
+
+    async fn earlier(&self, wanted: &Earlier, limit: usize) -> Result<Page> {
+        self.call(self.store().earlier(wanted, limit)).await
+    }
+
+    async fn commit_round(&self, round: &Round) -> Result<Vec<i64>> {
+        self.stray(1.0, |store| {
+            let copy = round.clone();
+            async move { store.commit_round(&copy).await }
+        })?;
+        self.call(self.store().commit_round(round)).await
+    }
+
+    async fn set_alarm(&self, until: Time) -> Result<Position> {
+        self.call(self.store().set_alarm(until)).await
+    }
+
+    async fn feed(&self, after: i64) -> Result<Feed> {
+        self.call(self.store().feed(after)).await
+    }
+
+    async fn resume_lane(&self, lease: Lease) -> Result<LaneStart> {
+        self.call(self.store().resume_lane(lease)).await
+    }
+
+    async fn commit(&self, checkpoints: &[&Checkpoint]) -> Result<Vec<Result<()>>> {
+        for changes in checkpoints.iter().map(|checkpoint| &checkpoint.changes) {
+            let mut truth = self.world.truth();
+            truth.parked_writes += changes.rows.len() + changes.chunks.len();
+            let dead = changes.rows.iter().filter(|(row, _)| row.state == State::Dead);
+            let crashed = dead.filter(|(row, _)| row.past.crashes > 0);
+            truth.events.extend(crashed.map(|(row, _)| Event::Condemned(row.entry.sequence)));
+        }
+        self.stray(1.0, |store| {
+            let copy = checkpoints[0].clone();
+            async move { store.commit(&[&copy]).await }
+        })?;
+        self.call(self.store().commit(checkpoints)).await
+    }
+
+    async fn recall(&self, lease: Lease, recall: &Recall) -> Result<Recalled> {
+        self.call(self.store().recall(lease, recall)).await
+    }
+
+    async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<Content>> {
+        self.call(self.store().load(lease, positions)).await
+    }
+}

@@ -1,0 +1,363 @@
+//! A random world: its queues, its faults, and the people who act on it.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::join_all};
+use jiff::Timestamp;
+use sendoff_core::{
+    Bounds, Delivery, Limit, OnDead, OnUnknown, Ordering, Outcome, Policy, Queue, Resolution,
+    Retry, Start, State, Time, store::Action,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    chance, ending,
+    history::Event,
+    ms,
+    network::Weather,
+    pick,
+    receiver::Reply,
+    world::{Process, Settings, World},
+};
+
+/// How long the producers, the operator and the faults go on.
+const BUSY: Duration = Duration::from_secs(12);
+/// A due time that the scenario does not wait for.
+pub(crate) const FAR: Duration = Duration::from_hours(24);
+pub(crate) const POISON: &str = "poison";
+/// `next` takes the follow-ups of the others.
+const QUEUES: [&str; 4] = ["a", "b", "late", "next"];
+const TOPICS: [&str; 4] = ["t.0", "t.1", "t.2", "stray"];
+
+/// The relays, each started again when it ends.
+pub(crate) struct Fleet {
+    world: Arc<World>,
+    relays: Vec<Process>,
+}
+
+impl Fleet {
+    fn start(&self) -> Process {
+        let grace = pick(&[ms(500), ms(5000)]);
+        self.world.spawn(&QUEUES, |relay, stop| relay.shutdown_grace(grace).run(stop.map(drop)))
+    }
+
+    pub(crate) async fn revive(&mut self) {
+        while let Some(ended) = self.relays.iter().position(Process::has_ended) {
+            let fresh = self.start();
+            std::mem::replace(&mut self.relays[ended], fresh).wait().await;
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.relays.len()
+    }
+}
+
+pub(crate) async fn run() {
+    let (kills, poison, rewinds) = (chance(0.5), chance(0.15), chance(0.15));
+    let weather = Weather {
+        latency: pick(&[0, 1, 3, 20]),
+        errors: pick(&[0.0, 0.0, 0.02, 0.1]),
+        strays: if kills { pick(&[0.0, 0.05]) } else { 0.0 },
+        lost_hints: pick(&[0.0, 0.3, 1.0]),
+    };
+    let settings = Settings {
+        bounds: if chance(0.2) { Bounds::default() } else { tiny_bounds() },
+        weather,
+        batch: chance(0.3).then(|| fastrand::usize(2..8)),
+        reconciles: chance(0.5),
+        crashes: kills || poison || rewinds || weather.errors > 0.05,
+        rewinds,
+    };
+    let world = World::new(settings, script());
+    if chance(0.3) {
+        let (rate, concurrency) = pick(&[(Some(60.0), 0), (None, 3), (Some(300.0), 6)]);
+        let (burst, concurrency) = (up_to(5), NonZeroU32::new(concurrency));
+        world.limit(Limit { name: "shared".into(), rate, burst, concurrency });
+    }
+    add_queue(&world, "a", pick(&[&["t.*"][..], &["t.0", "t.1"]]), Start::Now);
+    if chance(0.5) {
+        add_queue(&world, "b", &["t.1", "t.2"], Start::Now);
+    }
+    let (topics, policy) = (vec!["after.*".into()], Policy::default());
+    let policy = Policy { ordering: Ordering::None, ..policy };
+    world.configure(Queue { name: "next".into(), topics, start: Start::Now, policy });
+
+    let mut fleet = Fleet { world: world.clone(), relays: Vec::new() };
+    fleet.relays = (0..fastrand::usize(1..=3)).map(|_| fleet.start()).collect();
+    let end = Instant::now() + BUSY;
+    let (keys, pace) = (pick(&[1, 3, 20]), pick(&[150, 600, 3000]));
+    let producers = (0..fastrand::usize(1..=6)).map(|_| produce(&world, keys, pace, end));
+    let poisoner = async {
+        sleep(ms(fastrand::u64(..5000))).await;
+        world.fill("t.0", pick(&[None, Some("t.0/0")]), POISON, poison.into());
+    };
+    let (_, (), (), (), owed) = tokio::join!(
+        biased;
+        join_all(producers),
+        poisoner,
+        disturb(&mut fleet, kills, end),
+        amend(&world, end),
+        operate(&world, end),
+    );
+    let bystanders_live = !kills && !rewinds && weather.errors == 0.0;
+    ending::settle(&world, &mut fleet, &owed, bystanders_live).await;
+}
+
+fn tiny_bounds() -> Bounds {
+    let small = |most| fastrand::usize(1..=most);
+    Bounds {
+        round: small(12),
+        gaps: small(6),
+        window: small(24),
+        parked: small(12),
+        claims: small(12),
+        chunk: small(5),
+        lane_bytes: pick(&[8, 64, 1 << 20]),
+        relay_bytes: pick(&[16, 1 << 20]),
+    }
+}
+
+fn up_to(most: u32) -> NonZeroU32 {
+    NonZeroU32::new(fastrand::u32(1..=most)).unwrap()
+}
+
+fn add_queue(world: &World, name: &str, topics: &[&str], start: Start) {
+    let limit =
+        world.truth().limits.first().map(|limit| limit.name.clone()).filter(|_| chance(0.8));
+    let concurrency = up_to(pick(&[2, 8, 64]));
+    let policy = Policy {
+        ordering: pick(&[Ordering::Key, Ordering::Key, Ordering::Topic, Ordering::None]),
+        rate: pick(&[None, None, Some(30.0), Some(400.0)]),
+        burst: up_to(5),
+        concurrency,
+        lanes: up_to(if limit.is_some() { 1 } else { concurrency.get().min(3) }),
+        limit,
+        timeout: ms(pick(&[700, 4000])),
+        on_unknown: pick(&[OnUnknown::Retry, OnUnknown::Retry, OnUnknown::Hold]),
+        on_dead: pick(&[OnDead::Block, OnDead::Continue]),
+        retry: Retry {
+            max_attempts: up_to(pick(&[2, 6, 100])),
+            min_backoff: ms(pick(&[1, 30, 300])),
+            max_backoff: ms(1000),
+            max_snoozes: pick(&[1, 1000]),
+            ..Retry::default()
+        },
+        dead_letter_topic: chance(0.2).then(|| "after.dead".into()),
+        delivered_topic: (name == "a" && chance(0.2)).then(|| "after.delivered".into()),
+    };
+    let topics = topics.iter().map(|&topic| topic.into()).collect();
+    world.configure(Queue { name: name.into(), topics, start, policy });
+}
+
+/// A receiver with some bad luck, perhaps a slow key, a failing key and an outage.
+fn script() -> impl Fn(&World, &Delivery, usize) -> Reply {
+    let (trouble, pace) = (pick(&[0.0, 0.03, 0.3]), pick(&[0, 3, 30]));
+    let (slow, failing) = (chance(0.3), chance(0.3));
+    let from = Instant::now() + ms(fastrand::u64(..8000));
+    let outage = from..from + ms(pick(&[0, 0, 4000]));
+    move |world, Delivery { envelope, queue, .. }, _| {
+        let key = envelope.ordering_key.as_deref().unwrap_or_default();
+        let (pace, wait, why) = (fastrand::u64(..=pace), ms(fastrand::u64(..600)), "why".into());
+        let outcome = match fastrand::u8(..10) {
+            _ if &**queue == "next" => Outcome::Delivered,
+            _ if envelope.payload == POISON => return Reply::Kill,
+            _ if world.truth().healed => Outcome::Delivered,
+            _ if outage.contains(&Instant::now()) => Outcome::Failed(why),
+            _ if failing && key.ends_with("/1") => Outcome::Failed(why),
+            _ if slow && key.ends_with("/0") => return Reply::After(wait, Outcome::Delivered),
+            _ if !chance(trouble) => Outcome::Delivered,
+            0 => return Reply::Hang,
+            1 => return Reply::Panic,
+            2 => Outcome::Throttled(why, wait),
+            3 => Outcome::Rejected(why),
+            4 => Outcome::Unknown(why),
+            5 => Outcome::Snoozed(wait),
+            6 => Outcome::Discarded(why),
+            _ => Outcome::Failed(why),
+        };
+        Reply::After(ms(pace), outcome)
+    }
+}
+
+/// Waits for up to `most` milliseconds, and says whether there is time to do more.
+async fn pause(most: u64, end: Instant) -> bool {
+    sleep(ms(fastrand::u64(..most))).await;
+    Instant::now() < end
+}
+
+fn timestamp(time: Time) -> Timestamp {
+    Timestamp::from_microsecond(time.0).unwrap()
+}
+
+fn some_due_time(world: &World) -> Time {
+    world.store.now() + if chance(0.1) { FAR } else { ms(fastrand::u64(..3000)) }
+}
+
+async fn produce(world: &World, keys: usize, pace: u64, end: Instant) {
+    let (scheduled, lingers) = (pick(&[0.0, 0.0, 0.1]), pick(&[1, 10, 60]));
+    while pause(pace, end).await {
+        let message = |_| {
+            let topic = pick(&TOPICS);
+            // Keys stay within a topic, since topics that a queue takes later come later.
+            let key = chance(0.8).then(|| format!("{topic}/{}", fastrand::usize(..keys)));
+            let mut message = world.message(topic, key.as_deref(), &fastrand::u16(..).to_string());
+            if chance(scheduled) {
+                message.available_at = timestamp(some_due_time(world));
+            }
+            (message, ms(fastrand::u64(..if chance(0.01) { 6000 } else { lingers })))
+        };
+        let count = if chance(0.03) { 30 } else { fastrand::usize(1..4) };
+        world.produce((0..count).map(message).collect(), chance(0.85)).await;
+    }
+}
+
+/// Stops, kills and cuts off relays, and sends in guests that run until they are idle.
+async fn disturb(fleet: &mut Fleet, kills: bool, end: Instant) {
+    let (pace, mut guests) = (pick(&[1000, 4000]), Vec::new());
+    while pause(pace, end).await {
+        if chance(0.7) {
+            fleet.revive().await;
+        }
+        let relay = fastrand::choice(&mut fleet.relays).unwrap();
+        match fastrand::u8(..8) {
+            0 | 1 if kills => relay.link.kill(),
+            2 | 3 if kills => relay.link.cut(ms(fastrand::u64(..6000))),
+            4 | 5 => relay.terminate(),
+            6 | 7 => {
+                let (queue, attends) = (pick(&QUEUES), chance(0.5));
+                guests.push(fleet.world.spawn(&[queue], |relay, stop| {
+                    let relay = if attends { relay.attend(queue) } else { relay };
+                    relay.run_until_idle(stop.map(drop))
+                }));
+            }
+            _ => {}
+        }
+    }
+    join_all(guests.into_iter().map(Process::stop)).await;
+}
+
+/// One of the last few messages to commit, or now and then any.
+fn some_id(world: &World) -> Option<String> {
+    let ids = world.store.committed().into_iter().rev();
+    let ids = ids.filter(|id| world.truth().messages.contains_key(id));
+    fastrand::choice(ids.take(pick(&[3, 20, 1000])).collect::<Vec<_>>())
+}
+
+/// A producer who cancels and reschedules.
+async fn amend(world: &World, end: Instant) {
+    let amends = !world.settings.rewinds && chance(0.4);
+    while amends && pause(400, end).await {
+        let Some(id) = some_id(world) else { continue };
+        let state = |queue| world.store.status(queue, &id).map(|status| status.state);
+        let certain = QUEUES.into_iter().all(|queue| state(queue) != Some(State::InFlight));
+        let (mut transaction, due) =
+            (world.store.begin(), chance(0.6).then(|| some_due_time(world)));
+        let action = if due.is_some() { Action::Reschedule } else { Action::Cancel };
+        let event = |queue: &str| Event::Command(queue.into(), id.clone(), action);
+        world.truth().events.extend(QUEUES.map(event));
+        match due {
+            Some(due) => transaction.reschedule(&id, due),
+            None => transaction.cancel(&id),
+        }
+        sleep(ms(pick(&[0, 20, 600]))).await;
+        if chance(0.2) || !transaction.commit() {
+            continue;
+        }
+        let mut truth = world.truth();
+        let message = truth.messages.get_mut(&id).unwrap();
+        let event = match due {
+            _ if message.cancelled => None,
+            Some(due) => {
+                message.due = due;
+                message.not_before = if certain { due } else { due.min(message.not_before) };
+                Some(Event::NotBefore(id, message.not_before))
+            }
+            None => {
+                message.cancelled = true;
+                certain.then_some(Event::Withdrawn(id))
+            }
+        };
+        truth.events.extend(event);
+    }
+}
+
+/// From when a queue must be given the messages of a topic that it took while running.
+pub(crate) struct Owed {
+    pub(crate) queue: &'static str,
+    pub(crate) topic: &'static str,
+    /// Those enqueued after this tick.
+    pub(crate) after: u64,
+}
+
+/// An operator who gives commands, changes queues and fails the database over.
+async fn operate(world: &World, end: Instant) -> Vec<Owed> {
+    let (commands, changes, mut owed) = (chance(0.6), chance(0.6), Vec::new());
+    while pause(500, end).await {
+        let exists = |queue: &&str| world.truth().queues.contains_key(*queue);
+        let name = pick(&QUEUES[..3].iter().copied().filter(exists).collect::<Vec<_>>());
+        let mut queue = world.truth().queues[name].clone();
+        match fastrand::u8(..20) {
+            0 | 1 if world.settings.rewinds => {
+                let backup = world.store.backup();
+                sleep(ms(fastrand::u64(..pick(&[30, 300, 2000])))).await;
+                world.store.restore(backup);
+                world.truth().restores += 1;
+            }
+            2 if changes && !exists(&"late") => {
+                let at = timestamp(world.store.now() - ms(fastrand::u64(..4000)));
+                let start = pick(&[Start::Now, Start::Earliest, Start::At(at)]);
+                add_queue(world, "late", &["t.0", "t.2"], start);
+                let after = world.truth().tick();
+                let late = |topic| Owed { queue: "late", topic, after };
+                owed.extend(["t.0", "t.2"].map(late).into_iter().filter(|_| start == Start::Now));
+            }
+            3 if changes && !queue.topics.contains(&"stray".into()) => {
+                queue.topics.push("stray".into());
+                world.configure(queue);
+                owed.push(Owed { queue: name, topic: "stray", after: world.truth().tick() });
+            }
+            4 if changes && queue.policy.limit.is_none() => {
+                queue.policy.lanes = up_to(queue.policy.concurrency.get().min(4));
+                world.configure(queue);
+            }
+            5 if changes && chance(0.2) => {
+                queue.policy.ordering = pick(&[Ordering::Key, Ordering::Topic, Ordering::None]);
+                world.truth().reordered.push(name.into());
+                world.configure(queue);
+            }
+            6 if changes => {
+                world.store.pause(name, true);
+                sleep(ms(fastrand::u64(..2000))).await;
+                world.store.pause(name, false);
+            }
+            7 if changes && chance(0.2) => {
+                let shared = world.truth().limits.first().map(|limit| limit.name.clone());
+                let policy = &mut queue.policy;
+                (policy.lanes, policy.limit) = (NonZeroU32::MIN, shared.filter(|_| chance(0.5)));
+                (policy.rate, policy.concurrency) = (pick(&[None, Some(50.0)]), up_to(8));
+                world.truth().retuned = true;
+                world.configure(queue);
+            }
+            7 if commands => {
+                let Some(id) = some_id(world) else { continue };
+                let event = |queue: &str| Event::Command(queue.into(), id.clone(), Action::Erase);
+                world.truth().events.extend(QUEUES.map(event));
+                world.store.erase(&id);
+            }
+            8.. if commands => command(world, name),
+            _ => {}
+        }
+    }
+    owed
+}
+
+/// Any action, on messages that it fits and on some that it does not.
+fn command(world: &World, queue: &str) {
+    let resolution = pick(&[Resolution::Delivered, Resolution::Retry, Resolution::Dead]);
+    let resolve = Action::Resolve(resolution);
+    let action = pick(&[Action::Replay, Action::Discard, Action::Cancel, Action::Run, resolve]);
+    let (odds, messages) = (pick(&[0.02, 0.1, 0.5]), world.store.messages(queue).into_iter());
+    let chosen = messages.filter(|m| chance(if action.applies_to(m.state) { odds } else { 0.02 }));
+    world.command(queue, action, &chosen.map(|message| message.id).collect::<Vec<_>>());
+}

@@ -1,0 +1,251 @@
+//! A store, the relays around it, and the truth about what was asked of them.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use sendoff_core::{
+    Bounds, Counts, Delivery, Envelope, Limit, Policy, Queue, Start, State, Time, store::Action,
+};
+use sendoff_relay::{Endpoint, Relay, memory::MemoryStore};
+use tokio::{
+    sync::oneshot,
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    history::{Event, Visit},
+    ms,
+    network::{Link, Weather},
+    receiver::{Receiver, Reply},
+};
+
+pub(crate) const LEASE: Duration = Duration::from_secs(3);
+
+/// Chooses the reply to a delivery, given how many the receiver has had of it before.
+type Script = dyn Fn(&World, &Delivery, usize) -> Reply + Send + Sync;
+
+pub(crate) struct World {
+    pub(crate) store: MemoryStore,
+    pub(crate) settings: Settings,
+    pub(crate) script: Box<Script>,
+    truth: Mutex<Truth>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub(crate) bounds: Bounds,
+    pub(crate) weather: Weather,
+    /// The destination's batch size, if it takes batches.
+    pub(crate) batch: Option<usize>,
+    pub(crate) reconciles: bool,
+    /// Relays die or lose their leases, so messages may repeat.
+    pub(crate) crashes: bool,
+    /// The database is rewound, which takes leases and outcomes with it.
+    pub(crate) rewinds: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Truth {
+    pub(crate) queues: BTreeMap<String, Queue>,
+    pub(crate) limits: Vec<Limit>,
+    /// The queues whose ordering was changed, which promises no order across the change.
+    pub(crate) reordered: Vec<String>,
+    /// Limits were changed, so that no one set of them held throughout.
+    pub(crate) retuned: bool,
+    pub(crate) messages: BTreeMap<String, Message>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) visits: Vec<Visit>,
+    /// The visits of each message, by queue and id.
+    pub(crate) visits_of: BTreeMap<(String, String), Vec<usize>>,
+    /// Broken promises, noted where a panic would be caught by the relay.
+    pub(crate) faults: Vec<String>,
+    pub(crate) restores: usize,
+    pub(crate) store_calls: usize,
+    pub(crate) parked_writes: usize,
+    /// Faults have stopped, and the receiver takes everything.
+    pub(crate) healed: bool,
+    tick: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Message {
+    pub(crate) envelope: Envelope,
+    /// On the truth's count of ticks.
+    pub(crate) enqueued: u64,
+    pub(crate) committed: Option<u64>,
+    /// The first message of its transaction.
+    pub(crate) transaction: u64,
+    /// As last rescheduled.
+    pub(crate) due: Time,
+    /// Earlier than `due`, if it was rescheduled while in flight.
+    pub(crate) not_before: Time,
+    pub(crate) cancelled: bool,
+}
+
+impl Truth {
+    pub(crate) fn tick(&mut self) -> u64 {
+        self.tick += 1;
+        self.tick
+    }
+
+    pub(crate) fn visits(&self, queue: &str, id: &str) -> impl Iterator<Item = &Visit> {
+        let visits = self.visits_of.get(&(queue.into(), id.into()));
+        visits.into_iter().flatten().map(|&index| &self.visits[index])
+    }
+}
+
+/// A relay's process.
+pub(crate) struct Process {
+    pub(crate) link: Arc<Link>,
+    stop: Option<oneshot::Sender<()>>,
+    task: JoinHandle<Counts>,
+}
+
+impl Process {
+    /// Sends SIGTERM.
+    pub(crate) fn terminate(&mut self) {
+        self.stop = None;
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.task.is_finished()
+    }
+
+    /// Waits for it to end, and returns its tally unless it was killed.
+    pub(crate) async fn wait(self) -> Option<Counts> {
+        self.task.await.inspect_err(|error| assert!(!error.is_panic(), "a relay panicked")).ok()
+    }
+
+    pub(crate) async fn stop(mut self) -> Option<Counts> {
+        self.terminate();
+        self.wait().await
+    }
+}
+
+impl World {
+    pub(crate) fn new(
+        settings: Settings,
+        script: impl Fn(&Self, &Delivery, usize) -> Reply + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let store = MemoryStore::new("2030-01-01T00:00:00Z".parse().unwrap());
+        Arc::new(Self { store, settings, script: Box::new(script), truth: Mutex::default() })
+    }
+
+    pub(crate) fn truth(&self) -> MutexGuard<'_, Truth> {
+        self.truth.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    pub(crate) fn configure(&self, queue: Queue) {
+        self.store.configure(queue.clone());
+        self.truth().queues.insert(queue.name.clone(), queue);
+    }
+
+    /// Creates a queue that takes the topic of its own name.
+    pub(crate) fn queue(&self, name: &str, policy: Policy) {
+        let topics = vec![name.into()];
+        self.configure(Queue { name: name.into(), topics, start: Start::Now, policy });
+    }
+
+    pub(crate) fn limit(&self, limit: Limit) {
+        self.store.limit(limit.clone());
+        self.truth().limits.push(limit);
+    }
+
+    pub(crate) fn message(&self, topic: &str, key: Option<&str>, payload: &str) -> Envelope {
+        Envelope { ordering_key: key.map(Into::into), ..self.store.message(topic, payload) }
+    }
+
+    /// Enqueues messages in one transaction, waiting after each, and commits or rolls back.
+    pub(crate) async fn produce(&self, messages: Vec<(Envelope, Duration)>, commits: bool) {
+        let (mut transaction, first) = (self.store.begin(), self.truth().tick());
+        let ids: Vec<_> = messages.iter().map(|(envelope, _)| envelope.id.clone()).collect();
+        for (envelope, wait) in messages {
+            transaction.enqueue(envelope.clone());
+            let (id, due) = (envelope.id.clone(), Time(envelope.available_at.as_microsecond()));
+            let enqueued = self.truth().tick();
+            let message = Message {
+                envelope,
+                enqueued,
+                committed: None,
+                transaction: first,
+                due,
+                not_before: due,
+                cancelled: false,
+            };
+            self.truth().messages.insert(id, message);
+            if !wait.is_zero() {
+                sleep(wait).await;
+            }
+        }
+        if commits && transaction.commit() {
+            let mut truth = self.truth();
+            let tick = Some(truth.tick());
+            ids.iter().for_each(|id| truth.messages.get_mut(id).unwrap().committed = tick);
+        }
+    }
+
+    /// Commits `count` like messages, and returns their ids.
+    pub(crate) fn fill(
+        &self,
+        topic: &str,
+        key: Option<&str>,
+        payload: &str,
+        count: usize,
+    ) -> Vec<String> {
+        let message = |_| (self.message(topic, key, payload), Duration::ZERO);
+        let messages: Vec<_> = (0..count).map(message).collect();
+        let ids = messages.iter().map(|(message, _)| message.id.clone()).collect();
+        self.produce(messages, true).now_or_never().unwrap();
+        ids
+    }
+
+    pub(crate) fn command(&self, queue: &str, action: Action, ids: &[String]) {
+        let event = |id: &String| Event::Command(queue.into(), id.clone(), action);
+        self.truth().events.extend(ids.iter().map(event));
+        self.store.command(queue, action, ids);
+    }
+
+    /// Starts a relay that delivers every queue there is.
+    pub(crate) fn relay(self: &Arc<Self>) -> Process {
+        let queues: Vec<_> = self.truth().queues.keys().cloned().collect();
+        self.spawn(&queues, |relay, stop| relay.run(stop.map(drop)))
+    }
+
+    /// Starts a relay for `queues`, and lets `run` choose how it runs.
+    pub(crate) fn spawn<F: Future<Output = Counts> + Send + 'static>(
+        self: &Arc<Self>,
+        queues: &[impl AsRef<str>],
+        run: impl FnOnce(Relay, oneshot::Receiver<()>) -> F,
+    ) -> Process {
+        let link = Link::new(self.clone());
+        let receiver = Arc::new(Receiver(link.clone()));
+        let reconciler = self.settings.reconciles.then(|| receiver.clone() as _);
+        let endpoint = Endpoint { destination: receiver, reconciler };
+        let relay = Relay::new(link.clone()).lease(LEASE).bounds(self.settings.bounds);
+        let deliver =
+            |relay: Relay, queue: &_| relay.deliver(AsRef::as_ref(queue), endpoint.clone());
+        let (stop, stopped) = oneshot::channel();
+        let task = tokio::spawn(run(queues.iter().fold(relay, deliver), stopped));
+        link.attach(task.abort_handle());
+        Process { link, stop: Some(stop), task }
+    }
+
+    pub(crate) fn count(&self, queue: &str, state: State) -> i64 {
+        self.store.counts(queue)[state]
+    }
+
+    /// Waits until `queue` has at least `count` messages in `state`.
+    pub(crate) async fn reach(&self, queue: &str, state: State, count: i64, within: Duration) {
+        let deadline = Instant::now() + within;
+        while self.count(queue, state) < count {
+            let counts = self.store.counts(queue);
+            assert!(Instant::now() < deadline, "not {count} {state} in {within:?}: {counts:?}");
+            sleep(ms(10)).await;
+        }
+    }
+}
