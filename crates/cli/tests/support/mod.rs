@@ -1,0 +1,67 @@
+//! Runs the real `sendoff` binary against a private PostgreSQL and scripted receivers.
+//!
+//! A test binary takes this in with `#[path = "../support/mod.rs"] mod support;`. Everything blocks,
+//! so tests are plain functions. `SENDOFF_BIN` names another binary to test, such as a release build.
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part of this")]
+
+mod app;
+mod process;
+mod receiver;
+mod sql;
+
+use std::{
+    fmt::Debug,
+    sync::LazyLock,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use tokio::runtime::Runtime;
+
+pub(crate) use self::{
+    app::App,
+    process::{Output, Process, binary, sendoff},
+    receiver::{Arrival, Gate, Receiver, Reply},
+    sql::Session,
+};
+
+/// How long anything may take that is bound to happen. Only a failing test waits it out.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Drives the connections to the database.
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+/// Waits until `check` holds.
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut check: impl FnMut() -> bool) {
+    eventually_within(PATIENCE, what, &mut check);
+}
+
+/// As [`eventually`], with a deadline of its own.
+#[track_caller]
+pub(crate) fn eventually_within(patience: Duration, what: &str, check: impl FnMut() -> bool) {
+    assert!(poll(patience, check), "gave up waiting until {what}");
+}
+
+/// Waits until `read` gives `expected`, or else shows what it gave last.
+#[track_caller]
+pub(crate) fn eventually_eq<T: PartialEq<U> + Debug, U: Debug>(
+    mut read: impl FnMut() -> T,
+    expected: U,
+) {
+    if !poll(PATIENCE, || read() == expected) {
+        panic!("gave up waiting for {expected:?}: it is {:?}", read());
+    }
+}
+
+fn poll(patience: Duration, mut check: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !check() {
+        if start.elapsed() > patience {
+            return false;
+        }
+        sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(200)));
+    }
+    true
+}
