@@ -41,11 +41,13 @@ impl Sorting {
 
     pub(crate) async fn run(mut self) {
         let context = self.context.clone();
+        // One token for the term, so that the role is found again if a `take` arrives late.
+        let lease = Lease { lane: SORTER, token: fastrand::i64(..) };
         loop {
             tokio::select! {
                 biased;
                 () = context.sorter_vacant.notified() => {
-                    _ = self.hold_role().await;
+                    _ = self.hold_role(lease).await;
                 }
                 _ = timeout(POLL, context.sorted.notified()) => {
                     if let Ok(false) = self.follow().await {
@@ -63,9 +65,9 @@ impl Sorting {
         Ok(std::mem::replace(&mut self.round, feed.round) != feed.round)
     }
 
-    async fn hold_role(&mut self) -> Result<(), Lost> {
+    async fn hold_role(&mut self, lease: Lease) -> Result<(), Lost> {
         let context = self.context.clone();
-        let (store, lease) = (&context.store, Lease { lane: SORTER, token: fastrand::i64(..) });
+        let store = &context.store;
         let take = || store.take(context.relay, &[SORTER], lease.token);
         if persist("take the sorter's role", take).await?.is_empty() {
             return Ok(());

@@ -109,7 +109,7 @@ impl<'a> Term<'a> {
                         self.tell_all(|| Note::Renewed);
                     }
                     if pulse.roster != self.roster.version {
-                        self.roster = persist("read the roster", || self.context.store.roster()).await?;
+                        self.read_roster().await?;
                         settled = false;
                     }
                     if !settled || accepting != pulse.accepting {
@@ -151,9 +151,19 @@ impl<'a> Term<'a> {
         self.upkeep.shutdown().await;
     }
 
+    /// A `take` that seemed to fail can still arrive, and leave this relay with a lane that it
+    /// knows nothing of. Only the end of the lease frees such a lane.
+    async fn read_roster(&mut self) -> Result<(), Lost> {
+        self.roster = persist("read the roster", || self.context.store.roster()).await?;
+        let (crews, me) = (lock(&self.context.crews), Some(self.context.relay));
+        let mut seats = self.roster.queues.values().flat_map(|listing| &listing.lanes);
+        let stray = seats.any(|seat| seat.owner == me && !crews.contains_key(&seat.lane));
+        if stray { Err(Lost) } else { Ok(()) }
+    }
+
     /// Moves towards this relay's share. Returns false if a free lane could not be taken.
     async fn rebalance(&mut self, accepting: &[RelayId]) -> Result<bool, Lost> {
-        if self.roster.sorter.is_none() {
+        if self.roster.sorter.is_none_or(|sorter| sorter == self.context.relay) {
             self.context.sorter_vacant.notify_one();
         }
         let (roster, context) = (std::mem::take(&mut self.roster), self.context.clone());

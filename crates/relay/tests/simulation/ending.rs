@@ -230,7 +230,8 @@ fn check_follow_ups(world: &World, Queue { name, policy, .. }: &Queue) {
     }
     for Status { id, state, .. } in world.store.messages(name) {
         let count = follow_ups.get(&Some(&id)).map_or(0, BTreeSet::len);
-        let least = usize::from(state == State::Delivered);
+        let erased = commands.get(&*id).is_some_and(|all| all.contains(&Action::Erase));
+        let least = usize::from(state == State::Delivered && !erased);
         let exact = !commands.contains_key(&*id);
         assert!(
             count == least || count > least && !exact,

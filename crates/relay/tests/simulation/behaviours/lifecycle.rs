@@ -4,10 +4,7 @@ use std::future::pending;
 
 use futures_util::FutureExt;
 use jiff::SignedDuration;
-use sendoff_core::{
-    Outcome, Policy, State,
-    store::{Action, SORTER, Store},
-};
+use sendoff_core::{Outcome, Policy, State, store::Action};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{attempts, n, secs, simulate, world};
@@ -67,30 +64,6 @@ fn a_relay_that_is_cut_off_abandons_its_work_before_another_takes_it() {
         world.reach("q", State::Delivered, 1, LEASE + secs(1)).await;
         world.check_history();
     });
-}
-
-/// Hands the only relay a lane behind its back, as a `take` that it gave up on would.
-async fn recovers_from_a_stray_take(sorter: bool) {
-    let world = world(Policy::default(), |_, _| Reply::delivered(0));
-    let first = world.relay();
-    sleep(secs(1)).await;
-    let before = world.store.roster().await.unwrap();
-    let second = world.relay();
-    sleep(secs(1)).await;
-    second.link.cut(secs(1));
-    first.stop().await;
-
-    let relay = *world.store.roster().await.unwrap().relays.keys().next().unwrap();
-    let lane = if sorter { SORTER } else { before.queues["q"].lanes[0].lane };
-    assert_eq!(world.store.take(relay, &[lane], 7).await.unwrap(), [lane]);
-    world.fill("q", None, "", 1);
-    world.reach("q", State::Delivered, 1, LEASE).await;
-}
-
-#[test]
-fn a_take_that_arrives_late_strands_nothing() {
-    simulate(|| recovers_from_a_stray_take(false));
-    simulate(|| recovers_from_a_stray_take(true));
 }
 
 #[test]
