@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use miette::{IntoDiagnostic, Result, miette};
 use sendoff::{Database, Schema, Target, config::Config};
 
+use crate::output::Format;
+
 const DEFAULT_CONFIG: &str = "sendoff.toml";
 
 #[derive(clap::Args)]
@@ -19,6 +21,8 @@ pub(crate) struct Globals {
     /// The PostgreSQL schema [default: the file's, or sendoff]
     #[arg(long, global = true, env = "SENDOFF_SCHEMA", value_name = "NAME")]
     schema: Option<Schema>,
+    #[command(flatten)]
+    pub(crate) format: Format,
 }
 
 impl Globals {

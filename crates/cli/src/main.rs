@@ -1,7 +1,10 @@
 //! The `sendoff` command.
 
+mod arguments;
 mod commands;
 mod globals;
+mod operate;
+mod output;
 mod shutdown;
 
 use std::io::IsTerminal;

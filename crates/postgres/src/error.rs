@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sendoff_core::InvalidQueue;
 
-use crate::{ConnectError, Schema, VERSION};
+use crate::{ConnectError, Schema, VERSION, operations::Moment};
 
 /// Why a call on a [`Database`](crate::Database) failed.
 #[derive(Debug, thiserror::Error)]
@@ -43,11 +43,94 @@ pub enum Error {
     /// Queues cannot work, by themselves or together with those in the database.
     #[error(transparent)]
     Invalid(#[from] InvalidQueue),
+    /// No queue has this name.
+    #[error("there is no queue {name:?}; {}", suggest(.nearest))]
+    NoQueue {
+        /// The name that was asked for.
+        name: String,
+        /// A queue with a name like it.
+        nearest: Option<String>,
+    },
+    /// A queue cannot be deleted without force.
+    #[error(
+        "queue {queue:?} has undelivered messages ({count}): let it drain, purge it, or give them up with --force"
+    )]
+    Undelivered {
+        /// The queue.
+        queue: String,
+        /// How many.
+        count: i64,
+    },
+    /// No message has this id.
+    #[error("there is no message with the id {0:?}")]
+    NoMessage(String),
+    /// The message exists, and the queue was never given it.
+    #[error(
+        "message {0:?} is not in this queue; `sendoff messages show` says which queues have it"
+    )]
+    NotInQueue(String),
+    /// An operation does not apply to a message's state.
+    #[error("{found}, and {verb} takes only messages that are {needed}")]
+    WrongState {
+        /// What is in which state.
+        found: String,
+        /// The operation.
+        verb: &'static str,
+        /// The states that it takes.
+        needed: String,
+    },
+    /// A filter's time span ends before it begins.
+    #[error("since ({since}) is later than until ({until}): swap them")]
+    Backwards {
+        /// Its start.
+        since: Moment,
+        /// Its end.
+        until: Moment,
+    },
+    /// An operation was given no queue.
+    #[error("name the queue with --queue; only erasing by id needs none")]
+    QueueNeeded,
+    /// An operation was given no reason.
+    #[error("give a reason with --reason, for the audit log")]
+    ReasonNeeded,
+    /// A selector matches no message.
+    #[error("no message matches; `sendoff messages list` shows what there is")]
+    NothingSelected,
+    /// Copies under new ids would reach another queue too.
+    #[error(
+        "queue {queue:?} also takes topic {topic:?}, and would send the copies as new messages: leave out --as-new, or add --all-queues"
+    )]
+    TopicShared {
+        /// The copies' topic.
+        topic: String,
+        /// The other queue.
+        queue: String,
+    },
+    /// Copies under new ids would not reach the queue.
+    #[error(
+        "the queue no longer takes topic {0:?}, so copies would not reach it: leave out --as-new"
+    )]
+    TopicDropped(String),
+    /// A message in a batch breaks a rule of the envelope.
+    #[error("message {}: {problem}", .index + 1)]
+    Refused {
+        /// Its place in the batch, from 0.
+        index: usize,
+        /// The field, the rule and the remedy.
+        problem: String,
+    },
 }
 
 impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         Self::Statement(error)
+    }
+}
+
+fn suggest(nearest: &Option<String>) -> String {
+    match nearest {
+        Some(name) => format!("did you mean {name:?}?"),
+        None => "`sendoff queues list` names them all".into(),
     }
 }
 

@@ -11,6 +11,7 @@ mod configure;
 mod connect;
 mod database;
 mod error;
+pub mod operations;
 mod pool;
 mod schema;
 mod store;

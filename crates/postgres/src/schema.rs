@@ -19,6 +19,8 @@ const MIGRATIONS: &[&str] = &[concat!(
     include_str!("../sql/v1/09_commands.sql"),
     include_str!("../sql/v1/10_leases.sql"),
     include_str!("../sql/v1/11_views.sql"),
+    include_str!("../sql/v1/12_selection.sql"),
+    include_str!("../sql/v1/13_operations.sql"),
     include_str!("../sql/v1/99_access.sql"),
 )];
 

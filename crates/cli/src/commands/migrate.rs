@@ -1,11 +1,10 @@
 //! `sendoff migrate`
 
-use std::io::Write;
-
 use miette::{IntoDiagnostic, Result};
 use sendoff::{Database, postgres::VERSION};
+use serde_json::json;
 
-use crate::globals::Globals;
+use crate::{globals::Globals, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Migrate {
@@ -17,18 +16,16 @@ pub(crate) struct Migrate {
 impl Migrate {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
         let schema = globals.schema()?;
-        let text = if self.print {
-            schema.migration_sql(0)
-        } else {
-            let database = Database::new(globals.target()?, schema.clone());
-            match database.migrate().await.into_diagnostic()? {
-                0 => format!("Installed schema {schema} at version {VERSION}.\n"),
-                found @ VERSION.. => {
-                    format!("Schema {schema} is up to date, at version {found}.\n")
-                }
-                found => format!("Upgraded schema {schema} from version {found} to {VERSION}.\n"),
-            }
-        };
-        std::io::stdout().write_all(text.as_bytes()).into_diagnostic()
+        if self.print {
+            return output::print(schema.migration_sql(0));
+        }
+        let database = Database::new(globals.target()?, schema.clone());
+        let found = database.migrate().await.into_diagnostic()?;
+        let versions = json!({ "found": found, "version": found.max(VERSION) });
+        globals.format.print(&versions, |_| match found {
+            0 => format!("Installed schema {schema} at version {VERSION}."),
+            VERSION.. => format!("Schema {schema} is up to date, at version {found}."),
+            _ => format!("Upgraded schema {schema} from version {found} to {VERSION}."),
+        })
     }
 }

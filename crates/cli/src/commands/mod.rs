@@ -1,7 +1,17 @@
 //! The subcommands, a file each.
 
+mod apply;
+mod audit;
+mod check;
+mod completions;
+mod dev;
+mod enqueue;
+mod messages;
 mod migrate;
+mod queues;
+mod run_once;
 mod serve;
+mod status;
 
 use miette::Result;
 
@@ -9,17 +19,49 @@ use crate::globals::Globals;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Start a private PostgreSQL with the schema and a relay, to try things on.
+    Dev(dev::Dev),
     /// Install or upgrade the schema.
     Migrate(migrate::Migrate),
     /// Run a relay for the queues in the configuration file.
     Serve,
+    /// Deliver what is due, starting only what can finish within a budget, and exit.
+    RunOnce(run_once::RunOnce),
+    /// Make the database's queues, topics and limits exactly those of the configuration file.
+    Apply(apply::Apply),
+    /// Say whether the file, the server, the role and the schema are ready.
+    Check,
+    /// Enqueue one message, or a JSON Lines file.
+    Enqueue(enqueue::Enqueue),
+    /// Count each queue's messages by state.
+    Status,
+    /// List, pause, slow, purge and delete queues.
+    #[command(subcommand)]
+    Queues(queues::Queues),
+    /// Find messages, and replay, drop, erase or settle them.
+    #[command(subcommand)]
+    Messages(messages::Messages),
+    /// Show what operators have done, newest first.
+    Audit(audit::Audit),
+    /// Print a completion script for a shell.
+    Completions(completions::Completions),
 }
 
 impl Command {
     pub(crate) async fn run(self, globals: &Globals) -> Result<()> {
         match self {
+            Self::Dev(command) => command.run(globals).await,
             Self::Migrate(command) => command.run(globals).await,
             Self::Serve => serve::run(globals).await,
+            Self::RunOnce(command) => command.run(globals).await,
+            Self::Apply(command) => command.run(globals).await,
+            Self::Check => check::run(globals).await,
+            Self::Enqueue(command) => command.run(globals).await,
+            Self::Status => status::run(globals).await,
+            Self::Queues(command) => command.run(globals).await,
+            Self::Messages(command) => command.run(globals).await,
+            Self::Audit(command) => command.run(globals).await,
+            Self::Completions(command) => command.run(),
         }
     }
 }

@@ -5,6 +5,7 @@ create table sendoff.actions (
     id bigint generated always as identity primary key,
     at timestamptz not null default now(),
     actor text not null,
+    database_user name not null default session_user,
     action text not null,
     queue text,
     reason text,

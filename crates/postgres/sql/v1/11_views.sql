@@ -1,14 +1,162 @@
--- The public views.
+-- The views. Those that sendoff.grant_reader names are public, and none holds a payload.
+
+-- The log without its content. A read names the slot as well as the position.
+create view sendoff.envelopes as
+select sendoff.slot(position) as slot, position, coalesce(given_id, generated_id::text) as id, topic, ordering_key,
+    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id
+from sendoff.log;
+
+-- Each queue's lanes, with their newest checkpoints.
+create view sendoff.standings as
+select l.queue, l.id as lane, s.counts, s.unread, s.claimed, b.last_sequence, coalesce(b.given, 0) as given
+from sendoff.lanes l
+cross join lateral (select * from sendoff.checkpoints where lane = l.id order by number desc limit 1) s
+left join lateral (
+    select last_sequence, given from sendoff.batches where lane = l.id order by last_sequence desc limit 1) b on true;
+
+-- A function in a view runs with the reader's rights unless it is a security definer, as these are.
+
+-- The id of the first message in a key's line, if that comes before the given sequence.
+create function sendoff.behind(of_lane integer, of_key bigint, of_sequence bigint) returns text
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    return (
+        select (select id from sendoff.envelopes m where m.slot = sendoff.slot(head.place) and m.position = head.place)
+        from (
+            (select sequence, position from sendoff.parked
+             where lane = of_lane and key = of_key and in_line order by sequence limit 1)
+            union all
+            (select sequences[lower(remaining)], positions[lower(remaining)] from sendoff.chunks
+             where lane = of_lane and key = of_key order by last_sequence limit 1)
+            order by 1 limit 1) head (sequence, place)
+        where head.sequence < of_sequence);
+end $$;
+
+-- When the first of a queue's pending messages was enqueued.
+create function sendoff.oldest_pending_at(queue_id integer) returns timestamptz
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    page bigint[] := sendoff.candidates(queue_id, '{pending}', 0, 4);
+    place bigint;
+begin
+    while page <> '{}' loop
+        place := (select position from sendoff.survey(queue_id, page) where state = 'pending' order by sequence limit 1);
+        exit when place is not null;
+        page := sendoff.candidates(queue_id, '{pending}', page[cardinality(page)], 2000);
+    end loop;
+    return (select created_at from sendoff.envelopes where slot = sendoff.slot(place) and position = place);
+end $$;
+
+create function sendoff.unsorted_positions() returns setof int8range
+language sql stable security definer set search_path = pg_catalog, pg_temp rows 10 as $$
+    select unnest(sendoff.open_positions())
+$$;
+
+-- Each queue's settings as they are in force, and the running relays that deliver it.
+create view sendoff.queues as
+select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p."limit" as shared_limit, p.lanes,
+    make_interval(secs => (p.timeout ->> 'secs')::bigint + (p.timeout ->> 'nanos')::bigint / 1e9) as timeout,
+    p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
+    coalesce(r.names, '{}') as served_by, q.created_at
+from sendoff.subscriptions q
+cross join lateral jsonb_to_record(q.policy || q.overrides) p (
+    ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
+    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text)
+left join (
+    select queue, array_agg(name order by name) as names from sendoff.leases, unnest(queues) queue
+    where accepting and expires_at > now() group by queue) r on r.queue = q.name;
 
 -- How many of each queue's messages are in each state.
 create view sendoff.backlog as
 select q.name as queue, q.paused,
-    sum(s.counts[1] + coalesce(b.given, 0))::bigint as pending, sum(s.counts[2])::bigint as in_flight,
+    sum(s.counts[1] + s.given)::bigint as pending, sum(s.counts[2])::bigint as in_flight,
     sum(s.counts[3])::bigint as scheduled, sum(s.counts[4])::bigint as retrying, sum(s.counts[5])::bigint as blocked,
     sum(s.counts[6])::bigint as unknown, sum(s.counts[7])::bigint as dead, sum(s.counts[8])::bigint as delivered,
-    sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased
+    sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
+    case when sum(s.counts[1] + s.given) > 0 then sendoff.oldest_pending_at(q.id) end as oldest_pending_at
 from sendoff.subscriptions q
-join sendoff.lanes l on l.queue = q.id
-cross join lateral (select counts from sendoff.checkpoints where lane = l.id order by number desc limit 1) s
-left join lateral (select given from sendoff.batches where lane = l.id order by last_sequence desc limit 1) b on true
+join sendoff.standings s on s.queue = q.id
 group by q.id;
+
+-- Each queue's undelivered messages. A branch has one state where it can, so that a filter skips it.
+create view sendoff.undelivered as
+select p.queue, p.lane, p.sequence, p.position, p.key, p.state::text, p.attempts, p.due, p.reason
+from sendoff.standings s join sendoff.parked p on p.lane = s.lane
+where p.state <= 'dead' and not s.claimed @> p.sequence
+union all
+select s.queue, s.lane, e.sequence, e.place, c.key, 'blocked', 0, nullif(e.due, 0), null
+from sendoff.standings s join sendoff.chunks c on c.lane = s.lane,
+    unnest(c.sequences, c.positions, c.dues) with ordinality e (sequence, place, due, nth)
+where c.remaining @> e.nth::integer and not s.claimed @> e.sequence
+union all
+select s.queue, s.lane, e.sequence, u.place, null, 'pending', 0, nullif(u.due, 0), null
+from sendoff.standings s join sendoff.batches b on b.lane = s.lane and b.last_sequence >= lower(s.unread),
+    unnest(b.positions, b.dues) with ordinality u (place, due, nth),
+    lateral (select b.first_sequence + u.nth - 1 as sequence) e
+where s.unread @> e.sequence and not s.claimed @> e.sequence
+    and not exists (select from sendoff.parked p where p.queue = s.queue and p.sequence = e.sequence)
+union all
+select s.queue, s.lane, e.sequence, b.place, null, 'in_flight', coalesce(p.attempts, 0), null, p.reason
+from sendoff.standings s
+cross join unnest(s.claimed) part
+cross join generate_series(lower(part), upper(part) - 1) e (sequence)
+cross join lateral (
+    select positions[e.sequence - first_sequence + 1] as place from sendoff.batches
+    where queue = s.queue and last_sequence >= e.sequence order by last_sequence limit 1) b
+left join sendoff.parked p on p.queue = s.queue and p.sequence = e.sequence;
+
+-- Messages that are waiting, in flight, unknown or dead, for each queue. Those that no queue has
+-- are here too, as 'unrouted' or 'unsorted'.
+create view sendoff.messages as
+select d.queue, m.id, m.topic, m.ordering_key, m.idempotency_key, d.state, d.attempts, m.created_at,
+    case when d.state not in ('unknown', 'dead') then sendoff.moment(d.due) end as due_at, d.reason as last_error,
+    case when d.state = 'blocked' then sendoff.behind(d.lane, d.key, d.sequence) end as behind, m.cause_id, d.sequence
+from (
+    select q.name as queue, u.lane, u.sequence, u.position, u.key, u.state, u.attempts, u.due, u.reason
+    from sendoff.undelivered u join sendoff.subscriptions q on q.id = u.queue
+    union all
+    select null, null, null, place, null, 'unrouted', 0, null, null
+    from sendoff.unrouted_batches, unnest(positions) place
+    union all
+    select null, null, null, m.position, null, 'unsorted', 0, null, null
+    from sendoff.unsorted_positions() gap, lateral (
+        select position from sendoff.log where position >= lower(gap) and position < upper(gap) offset 0) m) d,
+lateral (select * from sendoff.envelopes where slot = sendoff.slot(d.position) and position = d.position offset 0) m;
+
+-- Every attempt that has ended. A delivery at the first try has no duration, and ended when it was recorded.
+create view sendoff.attempts as
+select q.name as queue, m.id, m.topic, m.ordering_key, a.number, a.outcome, a.ended_at,
+    a.duration * interval '1 microsecond' as duration, a.reason, a.sequence
+from (
+    select o.queue, o.sequence, b.place, o.number, o.outcome, sendoff.moment(o.ended_at) as ended_at, o.duration, o.reason
+    from sendoff.outcomes o, lateral (
+        select positions[o.sequence - first_sequence + 1] as place from sendoff.batches
+        where queue = o.queue and last_sequence >= o.sequence order by last_sequence limit 1) b
+    union all
+    select l.queue, b.first + e.nth - 1, e.place, 1, 'delivered', c.committed_at, null, null
+    from sendoff.lanes l join sendoff.checkpoints c on c.lane = l.id, unnest(c.delivered) part, lateral (
+        select greatest(first_sequence, lower(part)) as first,
+            positions[greatest(lower(part) - first_sequence, 0) + 1
+                : least(upper(part) - 1, last_sequence) - first_sequence + 1] as places
+        from sendoff.batches
+        where lane = c.lane and last_sequence between lower(part) and (
+            select min(last_sequence) from sendoff.batches where lane = c.lane and last_sequence >= upper(part) - 1)
+        offset 0) b,
+    unnest(b.places) with ordinality e (place, nth)) a
+join sendoff.subscriptions q on q.id = a.queue,
+lateral (select * from sendoff.envelopes where slot = sendoff.slot(a.place) and position = a.place offset 0) m;
+
+create view sendoff.audit_log as
+select id, at, actor, database_user, action, queue, reason, details, selected, changed from sendoff.actions;
+
+-- Lets a role read the public views, and nothing else.
+create function sendoff.grant_reader(role name) returns void
+language plpgsql as $$
+begin
+    execute format('grant usage on schema %s to %I',
+        (select relnamespace::regnamespace from pg_class where oid = 'sendoff.log'::regclass), role);
+    execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
+        sendoff.audit_log to %I', role);
+    execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.behind,
+        sendoff.oldest_pending_at, sendoff.unsorted_positions to %I', role);
+end $$;

@@ -29,7 +29,9 @@ begin
         select oid from pg_proc where pronamespace = home and proname in (
             'amend', 'command', 'commit_lanes', 'commit_round', 'entries', 'feed', 'held_keys', 'history_page',
             'look_again', 'next_command', 'recall_batches', 'recall_due', 'recall_lines', 'resume_lane',
-            'resume_sorter', 'scan', 'unrouted_page', 'whereabouts', 'advance_generations')
+            'resume_sorter', 'scan', 'unrouted_page', 'whereabouts', 'advance_generations',
+            'behind', 'candidates', 'count_unsorted', 'describe', 'erase', 'forget_reasons', 'inspect', 'matching',
+            'oldest_pending_at', 'replay_as_new', 'sweep_deleted')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off
             set max_parallel_workers_per_gather = 0', signature);

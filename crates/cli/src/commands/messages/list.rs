@@ -1,0 +1,82 @@
+//! `sendoff messages list`
+
+use miette::{IntoDiagnostic, Result};
+use sendoff::postgres::operations::{Cursor, Listed, Page};
+
+use crate::{
+    arguments::Selectors,
+    globals::Globals,
+    output::{cell, note, shorten, table, time},
+};
+
+#[derive(clap::Args)]
+pub(crate) struct List {
+    /// Only this queue.
+    #[arg(long)]
+    queue: Option<String>,
+    #[command(flatten)]
+    selectors: Selectors,
+    /// The most messages to print, up to 10000.
+    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    limit: u16,
+    /// Go on from where an earlier listing stopped.
+    #[arg(long, value_name = "CURSOR")]
+    after: Option<Cursor>,
+}
+
+impl List {
+    pub(super) async fn run(self, globals: &Globals) -> Result<()> {
+        let (database, filter) = (globals.database().await?, self.selectors.into());
+        let mut page = Page { messages: Vec::new(), next: self.after };
+        loop {
+            let room = self.limit - page.messages.len() as u16;
+            let more = database.list(self.queue.as_deref(), &filter, page.next, room).await;
+            let Page { messages, next } = more.into_diagnostic()?;
+            page.messages.extend(messages);
+            page.next = next;
+            if next.is_none() || page.messages.len() == usize::from(self.limit) {
+                break;
+            }
+        }
+        globals.format.print(&page, |page| listing(&page.messages))?;
+        if let Some(next) = page.next.filter(|_| !globals.format.json) {
+            note(format!("For more, add --after {next}"));
+        }
+        Ok(())
+    }
+}
+
+fn listing(messages: &[Listed]) -> String {
+    if messages.is_empty() {
+        return "No message matches.".into();
+    }
+    let header = [
+        "id",
+        "queue",
+        "topic",
+        "key",
+        "state",
+        "attempts",
+        "created",
+        "due",
+        "behind",
+        "cause",
+        "last_error",
+    ];
+    let rows = messages.iter().map(|message @ Listed { standing, .. }| {
+        [
+            message.id.clone(),
+            standing.queue.clone(),
+            message.topic.clone(),
+            cell(message.ordering_key.as_ref()),
+            standing.state.to_string(),
+            standing.attempts.to_string(),
+            time(message.created_at),
+            cell(standing.due_at.map(time)),
+            cell(standing.behind.as_ref()),
+            cell(message.cause_id.as_ref()),
+            cell(standing.last_error.as_deref().map(shorten)),
+        ]
+    });
+    table(&header, rows)
+}

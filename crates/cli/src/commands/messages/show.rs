@@ -1,0 +1,117 @@
+//! `sendoff messages show`
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use miette::{IntoDiagnostic, Result, bail};
+use sendoff::postgres::operations::{Cause, Message, QueueHistory, Routing};
+
+use crate::{
+    globals::Globals,
+    output::{cell, fields, inert, table, time},
+};
+
+#[derive(clap::Args)]
+pub(crate) struct Show {
+    /// The message.
+    #[arg(required_unless_present = "idempotency_key")]
+    id: Option<String>,
+    /// Find it by its idempotency key.
+    #[arg(long, value_name = "KEY", conflicts_with = "id")]
+    idempotency_key: Option<String>,
+    /// Show its payload and metadata too.
+    #[arg(long)]
+    payload: bool,
+}
+
+impl Show {
+    pub(super) async fn run(self, globals: &Globals) -> Result<()> {
+        let database = globals.database().await?;
+        let id = match self.idempotency_key {
+            None => self.id.unwrap_or_default(),
+            Some(key) => match &database.ids_with_key(&key).await.into_diagnostic()?[..] {
+                [id] => id.clone(),
+                [] => bail!("there is no message with the idempotency key {key:?}"),
+                ids => bail!("{key:?} is a key in several scopes; show one of the ids {ids:?}"),
+            },
+        };
+        let message = database.message(&id, self.payload).await.into_diagnostic()?;
+        globals.format.print(&message, describe)
+    }
+}
+
+fn describe(message: &Message) -> String {
+    let Message { content_type, payload_version, .. } = message;
+    let content = message.payload_bytes.map_or("erased".into(), |bytes| {
+        format!("{bytes} bytes of {content_type}, version {payload_version}")
+    });
+    let routing = match message.routing {
+        Routing::Unsorted => "unsorted: no relay has looked at it yet",
+        Routing::Unrouted => "unrouted: no queue has it",
+        Routing::Routed => "",
+    };
+    let available = Some(message.available_at).filter(|&at| at != message.created_at);
+    let envelope = fields([
+        ("id", message.id.clone()),
+        ("topic", message.topic.clone()),
+        ("ordering key", cell(message.ordering_key.as_ref())),
+        ("idempotency key", cell(message.idempotency_key.as_ref())),
+        ("created", time(message.created_at)),
+        ("available", cell(available.map(time))),
+        ("content", content),
+        ("cause", cell(message.cause.as_ref().map(cause))),
+        ("replay of", cell(message.replay_of.as_ref())),
+        ("producer", cell(message.cancelled.then_some("asked to cancel it"))),
+        ("state", routing.into()),
+    ]);
+    let mut parts = vec![envelope];
+    parts.extend(message.queues.iter().map(history));
+    if let Some(metadata) = message.metadata.as_ref().filter(|metadata| !metadata.is_empty()) {
+        let rows = metadata.iter().map(|(key, value)| [key.clone(), value.clone()]);
+        parts.push(table(&["metadata", "value"], rows));
+    }
+    parts.extend(message.payload.as_deref().map(payload));
+    parts.join("\n\n")
+}
+
+fn cause(Cause { id, topic, queue, outcome, unknown }: &Cause) -> String {
+    let doubt = if *unknown { ", after an attempt with an unknown outcome" } else { "" };
+    match (topic, queue, outcome) {
+        (Some(topic), Some(queue), Some(outcome)) => {
+            format!("{id} ({topic}) was {outcome} in {queue}{doubt}")
+        }
+        _ => id.clone(),
+    }
+}
+
+fn history(QueueHistory { standing, history }: &QueueHistory) -> String {
+    let head = fields([
+        ("queue", standing.queue.clone()),
+        ("state", standing.state.to_string()),
+        ("due", cell(standing.due_at.map(time))),
+        ("behind", cell(standing.behind.as_ref())),
+        ("last error", cell(standing.last_error.as_ref())),
+    ]);
+    if history.is_empty() {
+        return head;
+    }
+    let rows = history.iter().map(|attempt| {
+        [
+            attempt.number.to_string(),
+            attempt.outcome.clone(),
+            format!("{:.3}", attempt.ended_at),
+            cell(attempt.duration_ms.map(|ms| format!("{ms:.1} ms"))),
+            cell(attempt.reason.as_ref()),
+        ]
+    });
+    let attempts = table(&["attempt", "outcome", "ended", "took", "reason"], rows);
+    format!("{head}\n  {}", attempts.replace('\n', "\n  "))
+}
+
+fn payload(encoded: &str) -> String {
+    match BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok()) {
+        Some(text) => {
+            let lines: Vec<_> = text.split('\n').map(inert).collect();
+            format!("PAYLOAD\n{}", lines.join("\n"))
+        }
+        None => format!("PAYLOAD (BASE64)\n{encoded}"),
+    }
+}

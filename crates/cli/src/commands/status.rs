@@ -1,0 +1,53 @@
+//! `sendoff status`
+
+use miette::{IntoDiagnostic, Result};
+use sendoff::{State, postgres::operations::Status};
+
+use crate::{
+    globals::Globals,
+    output::{self, cell, messages, table, time},
+};
+
+pub(super) async fn run(globals: &Globals) -> Result<()> {
+    let database = globals.database().await?;
+    let status = database.status().await.into_diagnostic()?;
+    if globals.format.json {
+        return globals.format.print(&status, counts);
+    }
+    let queues = database.queues().await.into_diagnostic()?;
+    let mut notes = Vec::new();
+    if database.relays().await.into_diagnostic()?.is_empty() {
+        notes.push("No relay is running: start one with `sendoff serve`.".to_owned());
+    } else {
+        let unserved = queues.iter().filter(|queue| queue.served_by.is_empty());
+        notes.extend(unserved.map(|queue| format!("No running relay serves {}.", queue.name)));
+    }
+    if status.unsorted > 0 {
+        notes.push(format!("Unsorted: {}, waiting for a relay.", messages(status.unsorted)));
+    }
+    if status.unrouted > 0 {
+        notes.push(format!("Unrouted: {}, kept for a queue to take.", messages(status.unrouted)));
+    }
+    let text = format!("{}\n\n{}", counts(&status), notes.join("\n"));
+    output::print(format!("{}\n", text.trim_end()))
+}
+
+/// The rarer states have a column only when some queue has a message in them.
+fn counts(status: &Status) -> String {
+    if status.queues.is_empty() {
+        return "There are no queues: `sendoff serve` and `sendoff apply` create them.".into();
+    }
+    let shown = |&state: &State| {
+        state <= State::Delivered || status.queues.iter().any(|queue| queue.counts[state] != 0)
+    };
+    let states: Vec<_> = State::ALL.into_iter().filter(shown).collect();
+    let names = states.iter().map(|state| state.name());
+    let header: Vec<_> = ["queue"].into_iter().chain(names).chain(["oldest_pending"]).collect();
+    let rows = status.queues.iter().map(|queue| {
+        let mut row = vec![format!("{}{}", queue.name, cell(queue.paused.then_some(" (paused)")))];
+        row.extend(states.iter().map(|&state| queue.counts[state].to_string()));
+        row.push(cell(queue.oldest_pending_at.map(time)));
+        row
+    });
+    table(&header, rows)
+}

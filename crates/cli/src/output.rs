@@ -1,0 +1,119 @@
+//! Printing data as tables or JSON. Text from producers and receivers is shown, never obeyed.
+
+use std::{
+    fmt::Display,
+    io::{self, ErrorKind, Write},
+};
+
+use comfy_table::{Table, presets::NOTHING};
+use miette::{IntoDiagnostic, Result};
+use sendoff::postgres::operations::Moment;
+use serde::Serialize;
+
+/// Writes to standard output. A reader that has seen enough and gone is no error.
+pub(crate) fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.into_diagnostic(),
+    }
+}
+
+/// Writes a line that is not data to standard error.
+pub(crate) fn note(text: impl Display) {
+    _ = writeln!(io::stderr(), "{}", inert(text));
+}
+
+/// How data is printed.
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct Format {
+    /// Print JSON.
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+}
+
+impl Format {
+    /// `data` as a line of JSON, or else as `text` words it.
+    pub(crate) fn render<T: Serialize>(self, data: &T, text: impl FnOnce(&T) -> String) -> String {
+        if !self.json {
+            return text(data) + "\n";
+        }
+        let json = serde_json::to_string(data).expect("operations' types always serialize");
+        escape(&json, |c| format!("\\u{:04x}", u32::from(c))) + "\n"
+    }
+
+    pub(crate) fn print<T: Serialize>(
+        self,
+        data: &T,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        print(self.render(data, text))
+    }
+}
+
+/// Spells out the characters that could move the cursor, recolour a terminal or reorder a line.
+pub(crate) fn inert(text: impl Display) -> String {
+    escape(&text.to_string(), |c| c.escape_default().to_string())
+}
+
+fn escape(text: &str, spell: fn(char) -> String) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            escaped += &spell(c);
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+/// Lines up rows under a header, leaving out the columns that are empty in every row.
+pub(crate) fn table<Row: AsRef<[String]>>(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Row>,
+) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let used = |&at: &usize| rows.iter().any(|row| !row.as_ref()[at].is_empty());
+    let used: Vec<_> = (0..header.len()).filter(used).collect();
+    let head = used.iter().map(|&at| header[at].to_uppercase()).collect();
+    let body = rows.iter().map(|row| used.iter().map(|&at| row.as_ref()[at].clone()).collect());
+    columns([head].into_iter().chain(body))
+}
+
+/// Lines up names and values, leaving out the empty ones.
+pub(crate) fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    let given = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    columns(given.map(|(name, value)| vec![name.into(), value]))
+}
+
+fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_preset(NOTHING).add_rows(rows.map(|row| row.into_iter().map(inert)));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// A cell that may be empty.
+pub(crate) fn cell(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// A time, to the second.
+pub(crate) fn time(moment: Moment) -> String {
+    format!("{moment:.0}")
+}
+
+/// `1 message`, `2 messages`.
+pub(crate) fn messages(count: impl Display) -> String {
+    let count = count.to_string();
+    format!("{count} message{}", if count == "1" { "" } else { "s" })
+}
+
+/// The start of a long text, for a table.
+pub(crate) fn shorten(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}

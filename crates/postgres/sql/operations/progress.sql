@@ -1,0 +1,11 @@
+with waiting as (
+    select q.name as queue, r.name as relay, cardinality(c.sequences) as count
+    from sendoff.commands c
+    join sendoff.lanes l on l.id = c.lane
+    join sendoff.subscriptions q on q.id = l.queue
+    left join sendoff.relays r on r.id = l.owner
+    where c.action = $1)
+select selected, changed, (select coalesce(sum(count), 0) from waiting),
+    array(select name from sendoff.queues where name in (select queue from waiting) and served_by = '{}'),
+    array(select distinct relay from waiting where relay is not null)
+from sendoff.actions where id = $1

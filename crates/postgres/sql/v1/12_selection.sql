@@ -1,0 +1,225 @@
+-- Finding messages for an operator, a page at a time and in order of sequence.
+--
+-- A message is delivered if nothing says otherwise, so these functions are stable: each reads the
+-- checkpoints, rows and chunks of one snapshot.
+
+create index on sendoff.chunks (lane, (sequences[1]), last_sequence);
+
+-- Where a message stands in one queue.
+create type sendoff.delivery as (
+    sequence bigint, position bigint, lane integer, key bigint, state sendoff.state, attempts integer,
+    due bigint, reason text
+);
+
+create function sendoff.members(ranges int8multirange, most integer) returns bigint[]
+language sql immutable
+return array(select generate_series(lower(part), upper(part) - 1) from unnest(ranges) part limit most);
+
+-- The first sequences within these ranges that a lane has been given.
+create function sendoff.in_batches(of_lane integer, within int8multirange, most integer) returns bigint[]
+language plpgsql stable as $$
+declare
+    sequences bigint[] := '{}';
+    batch int8range;
+begin
+    while cardinality(sequences) < most loop
+        select int8range(first_sequence, last_sequence, '[]') into batch from sendoff.batches
+        where lane = of_lane and last_sequence >= lower(within) order by last_sequence limit 1;
+        exit when not found;
+        sequences := sequences || sendoff.members(within * int8multirange(batch), most - cardinality(sequences));
+        within := within * int8multirange(int8range(upper(batch), null));
+    end loop;
+    return sequences;
+end $$;
+
+-- The first sequences after a given one that are, or have been, in a lane's chunks.
+create function sendoff.in_chunks(of_lane integer, after bigint, most integer) returns bigint[]
+language plpgsql stable as $$
+declare
+    -- Chunks of different keys overlap. Those that end by here hold a page between them.
+    upto bigint := coalesce((
+        select reach from (
+            select max(last_sequence) over so_far as reach, sum(upper(remaining) - 1) over so_far as total
+            from sendoff.chunks where lane = of_lane and sequences[1] > after
+            window so_far as (order by sequences[1] rows unbounded preceding)) running
+        where total >= most limit 1), 9223372036854775807);
+begin
+    return array(
+        select sequence from (
+            select sequences from sendoff.chunks
+            where lane = of_lane and sequences[1] <= upto and last_sequence > after order by sequences[1]) c,
+        unnest(c.sequences) sequence
+        where sequence > after order by 1 limit most);
+end $$;
+
+-- The next sequences that may be in one of these states. A short page is the last.
+create function sendoff.candidates(queue_id integer, states sendoff.state[], after bigint, most integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    rest int8multirange := int8multirange(int8range(after + 1, 9223372036854775807));
+    page bigint[];
+    s record;
+    scheduled bigint := 0;
+begin
+    page := array(
+        select p.sequence from unnest(states) wanted, lateral (
+            select sequence from sendoff.parked
+            where state = wanted and state <> 'scheduled' and queue = queue_id and sequence > after
+            order by sequence limit most) p
+        where wanted <> 'scheduled');
+    for s in select lane, counts, unread, claimed from sendoff.standings where queue = queue_id loop
+        page := page
+            || case when 'in_flight' = any(states) then sendoff.members(s.claimed * rest, most) end
+            || case when 'pending' = any(states) then sendoff.in_batches(s.lane, rest * s.unread - s.claimed, most) end
+            || case when 'delivered' = any(states) then sendoff.in_batches(s.lane, rest - s.unread, most) end
+            || case when 'blocked' = any(states) then sendoff.in_chunks(s.lane, after, most) end;
+        scheduled := scheduled + s.counts[3];
+    end loop;
+    page := array(select distinct unnest(page) order by 1 limit most);
+
+    -- Scheduled rows have no index of their own, so this passes over others: no further than it must.
+    if scheduled > 0 and 'scheduled' = any(states) then
+        page := page || array(
+            select sequence from sendoff.parked
+            where queue = queue_id and sequence > after and sequence < coalesce(page[most], 9223372036854775807)
+                and state = 'scheduled'
+            order by sequence limit most);
+        page := array(select distinct unnest(page) order by 1 limit most);
+    end if;
+    return page;
+end $$;
+
+-- Where some of a queue's messages stand: sendoff.deliveries_of, for a page of one queue.
+create function sendoff.survey(queue_id integer, sequences bigint[]) returns setof sendoff.delivery
+language plpgsql stable as $$
+declare
+    in_flight int8multirange := (
+        select range_agg(part) from sendoff.standings, unnest(claimed) part where queue = queue_id);
+begin
+    return query
+    -- Adding nothing unpacks the ranges once, and not for each message.
+    with own as materialized (
+        select s.lane, s.unread + '{}' as unread, l.stage = 'retired' as retired
+        from sendoff.standings s join sendoff.lanes l on l.id = s.lane where s.queue = queue_id)
+    select e.sequence, e.place, answering.lane, e.key,
+        case
+            when in_flight @> e.sequence then 'in_flight'
+            when p.state is not null then p.state
+            when own.unread @> e.sequence then 'pending'
+            when e.key is null then 'delivered'
+            when (select true from sendoff.find_in_chunks(answering.lane, e.key, e.sequence)) then 'blocked'
+            else 'delivered'
+        end::sendoff.state,
+        p.attempts, case when p.state is null then e.due else p.due end, p.reason
+    from sendoff.entries(queue_id, sequences) e
+    join own on own.lane = e.lane
+    cross join lateral (
+        select case when retired then sendoff.lane_of(e.lane, coalesce(e.key, e.place)) else e.lane end) answering (lane)
+    left join lateral (
+        select * from sendoff.parked where queue = queue_id and sequence = e.sequence offset 0) p on true;
+end $$;
+
+-- Those of some messages that a selector takes. Each of its parts may be missing.
+create function sendoff.matching(queue_id integer, sequences bigint[], states sendoff.state[], selector jsonb)
+returns setof sendoff.delivery
+language plpgsql stable as $$
+declare
+    of_key text := selector ->> 'key';
+    pattern text := replace(regexp_replace(selector ->> 'topic', $r$[%_\\]$r$, $r$\\\&$r$, 'g'), '*', '%');
+    error text := lower(selector ->> 'error');
+    since timestamptz := selector ->> 'since';
+    until timestamptz := selector ->> 'until';
+begin
+    return query
+    select * from sendoff.survey(queue_id, sequences) d
+    where d.state = any(states) and (error is null or strpos(lower(d.reason), error) > 0)
+        and (num_nonnulls(of_key, pattern, since, until) = 0 or (
+            select (of_key is null or m.ordering_key = of_key) and (pattern is null or m.topic like pattern)
+                and m.created_at <@ tstzrange(since, until)
+            from sendoff.envelopes m where m.slot = sendoff.slot(d.position) and m.position = d.position))
+    order by d.sequence;
+end $$;
+
+-- What an operator is told of where a message stands in a queue. Times are in microseconds.
+create function sendoff.describe(queue_id integer, d sendoff.delivery) returns jsonb
+language plpgsql stable as $$
+begin
+    return jsonb_build_object(
+        'queue', (select name from sendoff.subscriptions where id = queue_id), 'sequence', d.sequence, 'state', d.state,
+        'attempts', coalesce(d.attempts, case when d.state <> 'delivered' then 0 else coalesce((
+            select number from sendoff.outcomes
+            where queue = queue_id and sequence = d.sequence order by ended_at desc limit 1), 1) end),
+        'due_at', case when d.state in ('pending', 'scheduled', 'retrying', 'blocked') then d.due end,
+        'last_error', d.reason,
+        'behind', case when d.state = 'blocked' then sendoff.behind(d.lane, d.key, d.sequence) end);
+end $$;
+
+-- When a lane recorded a message as delivered at the first try, if it did. That is the checkpoint
+-- at which the message stopped being unread, which bisection finds.
+create function sendoff.first_try_at(of_lane integer, sequence bigint) returns timestamptz
+language plpgsql stable as $$
+declare
+    low bigint := 0;
+    high bigint := (select max(number) from sendoff.checkpoints where lane = of_lane);
+    middle record;
+    delivered_at timestamptz;
+begin
+    while low <= high loop
+        select unread @> sequence as unread, case when delivered @> sequence then committed_at end as at into middle
+        from sendoff.checkpoints where lane = of_lane and number >= (low + high) / 2 order by number limit 1;
+        if middle.unread then
+            low := (low + high) / 2 + 1;
+        else
+            high := (low + high) / 2 - 1;
+            delivered_at := middle.at;
+        end if;
+    end loop;
+    return delivered_at;
+end $$;
+
+-- All that is known of one message, or null. Its content is there only on request.
+create function sendoff.inspect(place bigint, with_content boolean) returns jsonb
+language plpgsql stable set plan_cache_mode = force_custom_plan as $$
+declare
+    deliveries jsonb := (
+        select jsonb_agg(sendoff.describe(given.queue, d) || jsonb_build_object('history', array(
+            select to_jsonb(a) from (
+                select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason from sendoff.outcomes
+                where queue = given.queue and sequence = given.sequence
+                union all
+                select 1, 'delivered', sendoff.micros(at), null, null
+                from sendoff.first_try_at(given.batch_lane, given.sequence) at where at is not null
+                order by ended_at) a)) order by given.queue)
+        from sendoff.deliveries_of(place) given, sendoff.survey(given.queue, array[given.sequence]) d);
+begin
+    return (
+        select jsonb_build_object(
+            'id', coalesce(given_id, generated_id::text), 'topic', topic, 'ordering_key', ordering_key,
+            'idempotency_key', idempotency_key, 'content_type', coalesce(content_type, 'application/json'),
+            'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
+            'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
+            'cancelled', cancelled is true, 'erased', payload is null,
+            'routing', case
+                when deliveries is not null then 'routed'
+                when sendoff.open_positions() @> place then 'unsorted'
+                else 'unrouted' end,
+            'cause', case when metadata ? 'cause-id' then jsonb_build_object(
+                'id', metadata -> 'cause-id', 'topic', metadata -> 'cause-topic', 'queue', metadata -> 'cause-queue',
+                'outcome', metadata -> 'cause-outcome', 'unknown', metadata @> '{"cause-unknown": "true"}') end,
+            'replay_of', metadata -> 'replay-of',
+            'metadata', case when with_content then metadata end,
+            'payload', case when with_content then translate(encode(payload, 'base64'), e'\n', '') end,
+            'queues', coalesce(deliveries, '[]'))
+        from sendoff.log where sendoff.slot(position) = sendoff.slot(place) and position = place);
+end $$;
+
+-- How many committed messages up to a position the sorter has yet to take, counting to at most so many.
+create function sendoff.count_unsorted(upto bigint, most bigint) returns bigint
+language plpgsql stable as $$
+begin
+    return (select count(*) from (
+        select from sendoff.unsorted_positions() gap, lateral (
+            select from sendoff.log where position >= lower(gap) and position < least(upper(gap), upto + 1) offset 0) m
+        limit most) counted);
+end $$;

@@ -1,0 +1,142 @@
+//! Whether a server, a schema and a role are ready for a relay.
+
+use serde::Serialize;
+
+use crate::{Database, Error, VERSION};
+
+/// The answer to a check. The worst of several is the greatest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Readiness {
+    /// It is as a relay needs it.
+    Ready,
+    /// It could not be looked at.
+    Unknown,
+    /// It must be changed.
+    Unsatisfied,
+}
+
+impl Readiness {
+    /// As JSON has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Unknown => "unknown",
+            Self::Unsatisfied => "unsatisfied",
+        }
+    }
+}
+
+/// One thing that was checked.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// Its name.
+    pub check: &'static str,
+    /// The answer.
+    pub result: Readiness,
+    /// What was found and, if it is not ready, the remedy.
+    pub reason: String,
+}
+
+impl Finding {
+    /// `Ok` is ready, and `Err` is unsatisfied.
+    pub fn new(check: &'static str, reason: Result<String, String>) -> Self {
+        match reason {
+            Ok(reason) => Self { check, result: Readiness::Ready, reason },
+            Err(reason) => Self { check, result: Readiness::Unsatisfied, reason },
+        }
+    }
+
+    /// Something that could not be looked at.
+    pub fn unknown(check: &'static str, reason: String) -> Self {
+        Self { check, result: Readiness::Unknown, reason }
+    }
+}
+
+type Answer = Result<Result<String, String>, Error>;
+
+impl Database {
+    /// Checks the server, the role and the schema, and changes nothing.
+    pub async fn check(&self) -> Vec<Finding> {
+        let mut findings = Vec::<Finding>::new();
+        // Each check, with the one that it cannot do without.
+        for (check, needs) in [
+            ("server", ""),
+            ("primary", "server"),
+            ("privileges", "server"),
+            ("schema", "privileges"),
+            ("sequence", "schema"),
+        ] {
+            if findings.iter().any(|f| f.check == needs && f.result != Readiness::Ready) {
+                findings.push(Finding::unknown(check, format!("depends on the {needs} check")));
+                continue;
+            }
+            let answer = match check {
+                "server" => self.check_server().await,
+                "primary" => self.check_primary().await,
+                "privileges" => self.check_privileges().await,
+                "schema" => self.check_schema().await,
+                _ => self.check_sequence().await,
+            };
+            findings.push(match answer {
+                Ok(reason) => Finding::new(check, reason),
+                Err(error) => Finding::unknown(check, error.to_string()),
+            });
+        }
+        findings
+    }
+
+    async fn check_server(&self) -> Answer {
+        let sql = "select current_setting('server_version_num')::integer / 10000";
+        Ok(match self.pool.query_one(sql, &[]).await?.get(0) {
+            major @ ..14 => Err(Error::OldServer(major).to_string()),
+            major => Ok(format!("PostgreSQL {major}")),
+        })
+    }
+
+    async fn check_primary(&self) -> Answer {
+        let sql = "select pg_is_in_recovery(), current_setting('transaction_read_only')::boolean";
+        let row = self.pool.query_one(sql, &[]).await?;
+        Ok(match (row.get(0), row.get(1)) {
+            (true, _) => Err("the server is a standby: connect to the primary".into()),
+            (_, true) => {
+                Err("transactions are read-only: turn default_transaction_read_only off".into())
+            }
+            _ => Ok("the server takes writes".into()),
+        })
+    }
+
+    async fn check_privileges(&self) -> Answer {
+        let sql = include_str!("../../sql/operations/privileges.sql");
+        let row = self.pool.query_one(sql, params![self.schema.to_string() => TEXT]).await?;
+        let (role, lacking): (String, Vec<String>) = (row.get(0), row.get(1));
+        Ok(match lacking.first() {
+            None => Ok(format!("role {role:?} lacks nothing")),
+            Some(first) => Err(format!(
+                "role {role:?} lacks privileges on {first} ({} objects in all): \
+                 connect as the role that ran `sendoff migrate`, or grant it to this one",
+                lacking.len()
+            )),
+        })
+    }
+
+    async fn check_schema(&self) -> Answer {
+        match Self::open(self.target.clone(), self.schema.clone()).await {
+            Ok(_) => Ok(Ok(format!("schema {} works with version {VERSION}", self.schema))),
+            Err(
+                error @ (Error::SchemaMissing(_) | Error::SchemaOlder(_) | Error::SchemaNewer(_)),
+            ) => Ok(Err(error.to_string())),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn check_sequence(&self) -> Answer {
+        let sql = include_str!("../../sql/operations/sequence_behind.sql");
+        Ok(match self.pool.query_one(sql, &[]).await?.get(0) {
+            true => Err("the sequence of positions is behind the log, as after a copy without \
+                         sequences: run `sendoff migrate`"
+                .into()),
+            false => Ok("the sequence of positions is ahead of the log".into()),
+        })
+    }
+}

@@ -1,0 +1,125 @@
+//! Handing selected messages to their lanes, whose owners make the change.
+
+use std::ops::Range;
+
+use sendoff_core::store::Action;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Actor, PAGE, Selection, Verb};
+use crate::{Database, Error};
+
+/// How many messages may wait for their lanes. It bounds what goes on after an interruption.
+const AHEAD: i64 = 4 * PAGE as i64;
+
+/// A change to a [`Selection`], made a page at a time. Each page is a transaction, so dropping
+/// this is safe: the pages that were handed over are applied, and the rest are left alone.
+pub struct Operation {
+    database: Database,
+    selection: Selection,
+    action: i64,
+    /// The part of the selection that has not been handed over.
+    rest: Range<usize>,
+}
+
+/// How far an [`Operation`] has got. An erase counts a message once for each queue that has it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Progress {
+    /// The sum of the next four.
+    pub selected: i64,
+    /// It has been done to these.
+    pub changed: i64,
+    /// These were in flight, or had moved to another state.
+    pub skipped: i64,
+    /// These are with their lanes, and will be applied whatever becomes of the operation.
+    pub queued: i64,
+    /// These have not been handed over.
+    pub untouched: i64,
+    /// The queues that have something to apply, and no running relay that serves them.
+    #[serde(skip)]
+    pub unserved: Vec<String>,
+    /// The relays that hold the lanes which have something to apply.
+    #[serde(skip)]
+    pub relays: Vec<String>,
+}
+
+impl Progress {
+    /// Whether nothing more will happen.
+    pub fn is_done(&self) -> bool {
+        self.queued + self.untouched == 0
+    }
+}
+
+impl Database {
+    /// Records an operation in the audit log. [`Operation::step`] carries it out.
+    pub async fn begin(&self, selection: Selection, actor: &Actor) -> Result<Operation, Error> {
+        let Selection { queue, selector, verb, .. } = &selection;
+        if selection.count() == 0 && *verb != Verb::Purge {
+            return Err(Error::NothingSelected);
+        }
+        verb.check_reason(actor)?;
+        let queue = queue.as_ref().map(|(_, name)| name.as_str());
+        let action = self.record(actor, verb.name(), queue, &json!(selector)).await?;
+        Ok(Operation { database: self.clone(), rest: 0..selection.count(), selection, action })
+    }
+}
+
+impl Operation {
+    /// Hands over the next page if the lanes are keeping up. Call it until the progress is done.
+    pub async fn step(&mut self) -> Result<Progress, Error> {
+        let progress = self.progress().await?;
+        if progress.queued >= AHEAD || self.rest.is_empty() {
+            return Ok(progress);
+        }
+        self.hand_over_page().await?;
+        self.progress().await
+    }
+
+    /// Hands over all that is left, for whichever relay next has the lanes.
+    pub async fn queue_the_rest(&mut self) -> Result<(), Error> {
+        while !self.rest.is_empty() {
+            self.hand_over_page().await?;
+        }
+        Ok(())
+    }
+
+    /// How far it has got.
+    pub async fn progress(&self) -> Result<Progress, Error> {
+        let sql = include_str!("../../sql/operations/progress.sql");
+        let row = self.database.pool.query_one(sql, params![self.action => INT8]).await?;
+        let (handed, changed, queued): (i64, i64, i64) = (row.get(0), row.get(1), row.get(2));
+        let untouched = self.rest.len() as i64;
+        Ok(Progress {
+            selected: handed + untouched,
+            changed,
+            skipped: handed - changed - queued,
+            queued,
+            untouched,
+            unserved: row.get(3),
+            relays: row.get(4),
+        })
+    }
+
+    async fn hand_over_page(&mut self) -> Result<(), Error> {
+        let Selection { queue, verb, sequences, positions, .. } = &self.selection;
+        let (Range { start, end }, size) = (self.rest.clone(), self.rest.len().min(PAGE));
+        // Dropping the front of a key's line first would let the rest of it be sent.
+        let (page, rest) = match verb.action() {
+            Action::Discard | Action::Cancel => (end - size..end, start..end - size),
+            _ => (start..start + size, start + size..end),
+        };
+        let (sql, items) = match verb {
+            Verb::Erase => ("select sendoff.erase($1, $4)", positions),
+            Verb::ReplayAsNew { .. } => ("select sendoff.replay_as_new($1, $2, $4)", sequences),
+            _ => ("select sendoff.hand_over($1, $2, $3, $4)", sequences),
+        };
+        let command = if *verb == Verb::Purge { Verb::Discard } else { *verb };
+        let params = params![
+            self.action => INT8, queue.as_ref().map(|(id, _)| *id) => INT4, command.name() => TEXT,
+            &items[page] => INT8_ARRAY,
+        ];
+        self.database.pool.query(sql, params).await?;
+        self.rest = rest;
+        Ok(())
+    }
+}

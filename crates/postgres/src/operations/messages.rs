@@ -1,0 +1,251 @@
+//! Listing messages, and showing one.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use sendoff_core::State;
+use serde::{Deserialize, Serialize, Serializer};
+use tokio_postgres::types::Json;
+
+use super::{Filter, Moment, PAGE, UNDELIVERED, names};
+use crate::{Database, Error};
+
+/// The most statements that one call to [`Database::list`] spends on finding a page.
+const STEPS: usize = 5;
+
+/// Where a message stands in one queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Standing {
+    /// The queue.
+    pub queue: String,
+    /// Its place in the queue.
+    pub sequence: i64,
+    /// Its state.
+    #[serde(deserialize_with = "super::state")]
+    pub state: State,
+    /// The attempts that count against it.
+    pub attempts: u32,
+    /// It does not start before this time.
+    pub due_at: Option<Moment>,
+    /// Why its last attempt failed.
+    pub last_error: Option<String>,
+    /// If it is blocked, the id of the message that holds its key.
+    pub behind: Option<String>,
+}
+
+/// A line of a [`Page`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listed {
+    /// The message.
+    pub id: String,
+    /// Its topic.
+    pub topic: String,
+    /// Its ordering key.
+    pub ordering_key: Option<String>,
+    /// When it was enqueued.
+    pub created_at: Moment,
+    /// The message whose outcome enqueued it.
+    pub cause_id: Option<String>,
+    /// Where it stands.
+    #[serde(flatten)]
+    pub standing: Standing,
+}
+
+/// Some messages, queue by queue and in each queue's order.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Page {
+    /// There may be fewer than were asked for, or none, before the last page.
+    pub messages: Vec<Listed>,
+    /// Where the next page begins, if there may be one.
+    pub next: Option<Cursor>,
+}
+
+/// A place in a listing. It is passed around as text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cursor {
+    queue: i32,
+    after: i64,
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.queue, self.after)
+    }
+}
+
+impl FromStr for Cursor {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let read = |(queue, after): (&str, &str)| {
+            let after = after.parse().ok().filter(|after| (0..i64::MAX).contains(after))?;
+            Some(Self { queue: queue.parse().ok()?, after })
+        };
+        text.split_once('-').and_then(read).ok_or("this is not a cursor that a listing gave")
+    }
+}
+
+impl Serialize for Cursor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// All that is known of one message. It has no `Debug`, since it can hold the content.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Message {
+    /// Its id.
+    pub id: String,
+    /// Its topic.
+    pub topic: String,
+    /// Its ordering key.
+    pub ordering_key: Option<String>,
+    /// Its idempotency key.
+    pub idempotency_key: Option<String>,
+    /// The payload's media type.
+    pub content_type: String,
+    /// The version of the payload's format.
+    pub payload_version: u16,
+    /// The payload's size, unless it has been erased.
+    pub payload_bytes: Option<u32>,
+    /// When it was enqueued.
+    pub created_at: Moment,
+    /// It is not delivered before this time.
+    pub available_at: Moment,
+    /// Its producer has asked to cancel it.
+    pub cancelled: bool,
+    /// Its content has been removed.
+    pub erased: bool,
+    /// Whether any queue has it.
+    pub routing: Routing,
+    /// The outcome that enqueued it.
+    pub cause: Option<Cause>,
+    /// The message that it is a new copy of.
+    pub replay_of: Option<String>,
+    /// Only on request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<BTreeMap<String, String>>,
+    /// In base64, and only on request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload: Option<String>,
+    /// Each queue that has been given it.
+    pub queues: Vec<QueueHistory>,
+}
+
+/// Whether any queue has a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Routing {
+    /// No relay has looked at it yet.
+    Unsorted,
+    /// No queue took it, or those that did have been deleted.
+    Unrouted,
+    /// At least one has it.
+    Routed,
+}
+
+/// The outcome that enqueued a message under a `delivered_topic` or a `dead_letter_topic`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cause {
+    /// The earlier message.
+    pub id: String,
+    /// Its topic.
+    pub topic: Option<String>,
+    /// The queue in which it had the outcome.
+    pub queue: Option<String>,
+    /// `delivered` or `dead`.
+    pub outcome: Option<String>,
+    /// One of its attempts had an unknown outcome.
+    pub unknown: bool,
+}
+
+/// What one queue has done with a message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueHistory {
+    /// Where it stands.
+    #[serde(flatten)]
+    pub standing: Standing,
+    /// Each attempt that has ended, oldest first.
+    pub history: Vec<Attempt>,
+}
+
+/// A line in a message's history.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    /// From 1, and from 1 again after a replay.
+    pub number: u32,
+    /// `delivered`, `failed`, `rejected`, `unknown`, `snoozed`, `discarded` or `resolved`.
+    pub outcome: String,
+    /// When it ended.
+    pub ended_at: Moment,
+    /// How long it took. A delivery at the first try is not timed.
+    pub duration_ms: Option<f64>,
+    /// Why.
+    pub reason: Option<String>,
+}
+
+impl Database {
+    /// Up to `limit` messages of one queue or of all. A filter with no states takes the undelivered.
+    /// The work is bounded, so a filter that few messages pass can give a short page with a cursor.
+    pub async fn list(
+        &self,
+        queue: Option<&str>,
+        filter: &Filter,
+        from: Option<Cursor>,
+        limit: u16,
+    ) -> Result<Page, Error> {
+        filter.check()?;
+        let states = names(if filter.states.is_empty() { UNDELIVERED } else { &filter.states });
+        let (from, limit) = (from.unwrap_or_default(), usize::from(limit));
+        let ids = match queue {
+            Some(name) => vec![self.queue_id(name).await?],
+            None => {
+                self.read("select to_json(id) from sendoff.subscriptions order by id", &[]).await?
+            }
+        };
+        let (mut messages, mut steps) = (Vec::<Listed>::new(), 0);
+        for queue in ids.into_iter().filter(|&id| id >= from.queue) {
+            let mut after = Some(if queue == from.queue { from.after } else { 0 });
+            while let Some(sequence) = after {
+                if steps == STEPS {
+                    return Ok(Page { messages, next: Some(Cursor { queue, after: sequence }) });
+                }
+                // One more than fits shows whether there is a next page.
+                let wanted = limit + 1 - messages.len();
+                let look_at = if steps == 0 { wanted.min(PAGE) } else { PAGE };
+                let params = params![
+                    queue => INT4, states => TEXT_ARRAY, sequence => INT8, look_at as i32 => INT4,
+                    Json(filter) => JSONB, wanted as i64 => INT8,
+                ];
+                let sql = include_str!("../../sql/operations/list.sql");
+                let row = self.pool.query_one(sql, params).await?;
+                let mut found: Vec<Json<Listed>> = row.try_get(1)?;
+                let full = found.len() == wanted;
+                found.truncate(wanted - 1);
+                let last = found.last().map_or(sequence, |last| last.0.standing.sequence);
+                messages.extend(found.into_iter().map(|json| json.0));
+                if full {
+                    return Ok(Page { messages, next: Some(Cursor { queue, after: last }) });
+                }
+                after = row.get(0);
+                steps += usize::from(after.is_some());
+            }
+        }
+        Ok(Page { messages, next: None })
+    }
+
+    /// One message, with its payload and metadata only if `with_content`.
+    pub async fn message(&self, id: &str, with_content: bool) -> Result<Message, Error> {
+        let sql =
+            "select found from sendoff.position_of($1) place, sendoff.inspect(place, $2) found
+            where found is not null";
+        let mut found = self.read(sql, params![id => TEXT, with_content => BOOL]).await?;
+        found.pop().ok_or_else(|| Error::NoMessage(id.into()))
+    }
+
+    /// The ids of the messages with an idempotency key: one for each scope, up to 100.
+    pub async fn ids_with_key(&self, idempotency_key: &str) -> Result<Vec<String>, Error> {
+        let sql = "select to_json(id) from sendoff.idempotency_keys
+            where key = sendoff.indexable($1) order by scope limit 100";
+        self.read(sql, params![idempotency_key => TEXT]).await
+    }
+}

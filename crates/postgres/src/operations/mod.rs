@@ -1,0 +1,59 @@
+//! What an operator can see and do: methods of [`Database`], and the types that they take and return.
+
+mod apply;
+mod audit;
+mod check;
+mod command;
+mod enqueue;
+mod messages;
+mod moment;
+mod queues;
+mod select;
+mod status;
+
+use sendoff_core::State;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, Error as _},
+};
+use tokio_postgres::types::Json;
+
+pub use self::{
+    apply::Change,
+    audit::{Actor, AuditEntry},
+    check::{Finding, Readiness},
+    command::{Operation, Progress},
+    enqueue::{Enqueued, Enqueuer, IfDuplicate, NewMessage},
+    messages::{Attempt, Cause, Cursor, Listed, Message, Page, QueueHistory, Routing, Standing},
+    moment::Moment,
+    queues::{Overrides, QueueSettings, Setting},
+    select::{Filter, Selection, Selector, Verb},
+    status::{QueueStatus, Status},
+};
+use crate::{Database, Error, pool::Params};
+
+/// The most messages that one statement looks at or changes.
+const PAGE: usize = 2000;
+
+/// The states of a message that a queue has yet to finish with.
+pub const UNDELIVERED: &[State] = State::ALL.split_at(State::Delivered as usize).0;
+
+impl Database {
+    /// Runs a statement each of whose rows is one JSON value.
+    async fn read<T: DeserializeOwned>(
+        &self,
+        sql: &str,
+        params: &Params<'_>,
+    ) -> Result<Vec<T>, Error> {
+        let rows = self.pool.query(sql, params).await?;
+        rows.iter().map(|row| Ok(row.try_get::<_, Json<T>>(0)?.0)).collect()
+    }
+}
+
+fn state<'de, D: Deserializer<'de>>(deserializer: D) -> Result<State, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+}
+
+fn names(states: &[State]) -> Vec<&'static str> {
+    states.iter().map(|state| state.name()).collect()
+}

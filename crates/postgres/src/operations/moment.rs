@@ -1,0 +1,51 @@
+//! A time that the database can hold.
+
+use std::{fmt, str::FromStr};
+
+use jiff::{SignedDuration, Timestamp, civil, fmt::temporal::Pieces, tz::Offset};
+use serde::{Deserialize, Serialize, Serializer};
+
+const EPOCH: civil::DateTime = civil::datetime(1970, 1, 1, 0, 0, 0, 0);
+
+/// Microseconds since 1970, shown and serialized as RFC 3339 in UTC. Unlike a [`Timestamp`], it
+/// reaches the end of the year 9999. It is deserialized from the number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct Moment(pub i64);
+
+impl From<Timestamp> for Moment {
+    fn from(time: Timestamp) -> Self {
+        Self(time.as_microsecond())
+    }
+}
+
+impl FromStr for Moment {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let read = |pieces: Pieces| {
+            let local = pieces.date().to_datetime(pieces.time()?);
+            Some(
+                local.duration_since(EPOCH)
+                    - pieces.to_numeric_offset()?.duration_since(Offset::UTC),
+            )
+        };
+        let since = Pieces::parse(text).ok().and_then(read);
+        since
+            .map(|since| Self(since.as_micros() as i64))
+            .ok_or_else(|| format!("{text:?} is not a time like \"2026-03-01T09:30:00Z\""))
+    }
+}
+
+/// Shows microseconds, unless the format gives another precision.
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = EPOCH.saturating_add(SignedDuration::from_micros(self.0));
+        write!(f, "{time:.*}Z", f.precision().unwrap_or(6))
+    }
+}
+
+impl Serialize for Moment {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

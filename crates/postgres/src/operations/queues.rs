@@ -1,0 +1,178 @@
+//! Listing, pausing, slowing and deleting queues.
+
+use std::num::NonZeroU32;
+
+use sendoff_core::{OnDead, OnUnknown, Ordering, validate};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio_postgres::types::Json;
+
+use super::Actor;
+use crate::{Database, Error};
+
+/// The most rows of a deleted queue that one statement removes.
+const SWEEP: i32 = 20_000;
+
+/// A queue's settings as they are in force: its policy, with its overrides laid over it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueSettings {
+    /// The queue.
+    pub name: String,
+    /// The patterns that it takes.
+    pub topics: Vec<String>,
+    /// An operator has stopped it from sending.
+    pub paused: bool,
+    /// Which messages go one at a time.
+    pub ordering: Ordering,
+    /// Attempts started a second.
+    pub rate: Option<f64>,
+    /// Attempts that may start together.
+    pub burst: u32,
+    /// Attempts in flight.
+    pub concurrency: u32,
+    /// The limit that it shares with other queues.
+    pub shared_limit: Option<String>,
+    /// How many relays can share it.
+    pub lanes: u32,
+    /// How long one attempt may take.
+    pub timeout_seconds: f64,
+    /// What follows an unknown outcome.
+    pub on_unknown: OnUnknown,
+    /// Whether a dead message holds back its key.
+    pub on_dead: OnDead,
+    /// What an operator has set.
+    pub overrides: Overrides,
+    /// The running relays that can deliver it.
+    pub served_by: Vec<String>,
+}
+
+/// What an operator lays over a queue's policy. It outlasts restarts and changes to the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overrides {
+    /// Attempts started a second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<f64>,
+    /// Attempts that may start together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst: Option<NonZeroU32>,
+    /// Attempts in flight.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<NonZeroU32>,
+}
+
+/// One of the [`Overrides`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    /// `rate`
+    Rate,
+    /// `burst`
+    Burst,
+    /// `concurrency`
+    Concurrency,
+}
+
+impl Setting {
+    /// Every setting.
+    pub const ALL: [Self; 3] = [Self::Rate, Self::Burst, Self::Concurrency];
+
+    /// As the configuration file spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rate => "rate",
+            Self::Burst => "burst",
+            Self::Concurrency => "concurrency",
+        }
+    }
+}
+
+impl Database {
+    /// Every queue, by name.
+    pub async fn queues(&self) -> Result<Vec<QueueSettings>, Error> {
+        self.settings(None).await
+    }
+
+    /// One queue.
+    pub async fn queue(&self, name: &str) -> Result<QueueSettings, Error> {
+        match self.settings(Some(name)).await?.pop() {
+            Some(queue) => Ok(queue),
+            None => Err(self.no_queue(name).await?),
+        }
+    }
+
+    /// Stops a queue from starting attempts, or lets it go on. Those in flight finish.
+    pub async fn set_paused(&self, name: &str, paused: bool, actor: &Actor) -> Result<(), Error> {
+        let action = if paused { "pause" } else { "resume" };
+        self.adjust(self.queue_id(name).await?, Some(paused), json!({}), actor, action).await
+    }
+
+    /// Clears some of a queue's overrides, and then sets others.
+    pub async fn set_overrides(
+        &self,
+        name: &str,
+        clear: &[Setting],
+        set: Overrides,
+        actor: &Actor,
+    ) -> Result<(), Error> {
+        let mut stored = self.configured().await?;
+        let Some(mut queue) = stored.queues.remove(name) else {
+            return Err(self.no_queue(name).await?);
+        };
+        queue.policy.rate = set.rate.or(queue.policy.rate);
+        queue.policy.concurrency = set.concurrency.unwrap_or(queue.policy.concurrency);
+        validate(&[queue], &stored.limits.into_values().collect::<Vec<_>>())?;
+
+        let mut changes = json!(set);
+        // Naming a field that is missing makes it null.
+        clear.iter().for_each(|setting| _ = &mut changes[setting.name()]);
+        self.adjust(self.queue_id(name).await?, None, changes, actor, "set").await
+    }
+
+    /// Deletes a queue and its history, and returns how many undelivered messages it had. If it
+    /// has any, it is deleted only by `force`. The messages stay in the log.
+    pub async fn delete_queue(&self, name: &str, force: bool, actor: &Actor) -> Result<i64, Error> {
+        self.queue_id(name).await?;
+        let params = params![name => TEXT, force => BOOL, Json(actor) => JSONB];
+        let row = self.pool.query_one("select sendoff.delete_queue($1, $2, $3)", params).await?;
+        let count = row.get(0);
+        if count > 0 && !force {
+            return Err(Error::Undelivered { queue: name.into(), count });
+        }
+        let sweep = "select sendoff.sweep_deleted($1)";
+        while self.pool.query_one(sweep, params![SWEEP => INT4]).await?.get(0) {}
+        Ok(count)
+    }
+
+    pub(super) async fn queue_id(&self, name: &str) -> Result<i32, Error> {
+        let sql = "select id from sendoff.subscriptions where name = $1";
+        match self.pool.query(sql, params![name => TEXT]).await?.pop() {
+            Some(row) => Ok(row.get(0)),
+            None => Err(self.no_queue(name).await?),
+        }
+    }
+
+    async fn no_queue(&self, name: &str) -> Result<Error, Error> {
+        let known = self.read::<String>("select to_json(name) from sendoff.subscriptions", &[]);
+        let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), other);
+        let scored = known.await?.into_iter().map(|other| (likeness(&other.to_lowercase()), other));
+        let nearest = scored.filter(|(score, _)| *score >= 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(Error::NoQueue { name: name.into(), nearest: nearest.map(|(_, other)| other) })
+    }
+
+    async fn settings(&self, name: Option<&str>) -> Result<Vec<QueueSettings>, Error> {
+        self.read(include_str!("../../sql/operations/queues.sql"), params![name => TEXT]).await
+    }
+
+    async fn adjust(
+        &self,
+        queue: i32,
+        paused: Option<bool>,
+        changes: Value,
+        actor: &Actor,
+        action: &str,
+    ) -> Result<(), Error> {
+        let params = params![
+            queue => INT4, paused => BOOL, changes => JSONB, Json(actor) => JSONB, action => TEXT,
+        ];
+        self.pool.query("select sendoff.adjust_queue($1, $2, $3, $4, $5)", params).await.map(drop)
+    }
+}

@@ -1,0 +1,64 @@
+//! How many messages are where.
+
+use std::collections::BTreeMap;
+
+use sendoff_core::{Counts, State};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Moment;
+use crate::{Database, Error};
+
+/// Every queue's counts, from one snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// By name.
+    pub queues: Vec<QueueStatus>,
+    /// Committed messages that no relay has sorted into queues yet.
+    pub unsorted: i64,
+    /// Messages that no queue takes.
+    pub unrouted: i64,
+}
+
+/// One queue's counts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueStatus {
+    /// The queue.
+    pub name: String,
+    /// An operator has stopped it from sending.
+    pub paused: bool,
+    /// When the first of its pending messages was enqueued.
+    pub oldest_pending_at: Option<Moment>,
+    /// Its messages in each state.
+    #[serde(flatten, deserialize_with = "counts")]
+    pub counts: Counts,
+}
+
+fn counts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Counts, D::Error> {
+    let fields = BTreeMap::<String, serde_json::Value>::deserialize(deserializer)?;
+    Ok(Counts(State::ALL.map(|state| fields[state.name()].as_i64().unwrap_or_default())))
+}
+
+impl Database {
+    /// Counts each queue's messages, and those that no queue has.
+    pub async fn status(&self) -> Result<Status, Error> {
+        Ok(self.read(include_str!("../../sql/operations/status.sql"), &[]).await?.remove(0))
+    }
+
+    /// The names of the relays whose leases hold.
+    pub async fn relays(&self) -> Result<Vec<String>, Error> {
+        let sql = "select to_json(name) from sendoff.leases where expires_at > now() order by name";
+        self.read(sql, &[]).await
+    }
+
+    /// The highest position drawn so far. Every message that has committed is at or below it.
+    pub async fn drawn(&self) -> Result<i64, Error> {
+        Ok(self.pool.query_one("select sendoff.drawn()", &[]).await?.get(0))
+    }
+
+    /// Whether every committed message up to a [`drawn`](Self::drawn) position has been sorted.
+    pub async fn is_sorted(&self, position: i64) -> Result<bool, Error> {
+        let sql = "select sendoff.count_unsorted($1, 1) = 0
+            and not exists (select from sendoff.subscriptions where catch_up is not null)";
+        Ok(self.pool.query_one(sql, params![position => INT8]).await?.get(0))
+    }
+}
