@@ -105,7 +105,8 @@ begin
     perform sendoff.ring(sendoff.drawn());
 end $$;
 
--- A checkpoint's changes to the exceptions. A part with nothing in it is missing.
+-- A checkpoint's changes to the exceptions. A part with nothing in it is missing. Rows and attempts
+-- can be many, so they come as a list for each column, which is much quicker to read.
 create function sendoff.record_changes(lane_id integer, changes json) returns void
 language plpgsql as $$
 declare
@@ -114,15 +115,18 @@ declare
     gone record;
 begin
     select * into parts from json_to_record(changes) c (
-        rows json, unparked text, chunks json, unblocked json, attempts json, follow_ups json,
+        rows json, unparked bigint[], chunks json, unblocked json, attempts json, follow_ups json,
         command bigint, changed bigint);
 
     if parts.rows is not null then
         insert into sendoff.parked as p
-        select sequence, position, now(), key, due, first_attempt, queue_id, lane_id, state, size,
-            coalesce(attempts, 0), coalesce(snoozes, 0), coalesce(crashes, 0),
-            in_line is true, doubt is true, forced is true, replayed is true, reason
-        from json_populate_recordset(null::sendoff.parked, parts.rows)
+        select unnest(r.sequence), unnest(r.position), now(), unnest(key), unnest(due), unnest(first_attempt),
+            queue_id, lane_id, unnest(state), unnest(size), unnest(attempts), unnest(snoozes), unnest(crashes),
+            unnest(in_line), unnest(doubt), unnest(forced), unnest(replayed), unnest(reason)
+        from json_to_record(parts.rows) r (
+            sequence bigint[], position bigint[], key bigint[], due bigint[], first_attempt bigint[],
+            state sendoff.state[], size integer[], attempts integer[], snoozes integer[], crashes integer[],
+            in_line boolean[], doubt boolean[], forced boolean[], replayed boolean[], reason text[])
         on conflict (queue, sequence) do update set
             (changed_at, due, first_attempt, state, attempts, snoozes, crashes, in_line, doubt, forced, replayed, reason)
             = (excluded.changed_at, excluded.due, excluded.first_attempt, excluded.state, excluded.attempts,
@@ -130,7 +134,10 @@ begin
                 excluded.replayed, coalesce(excluded.reason, p.reason));
     end if;
     if parts.unparked is not null then
-        delete from sendoff.parked where queue = queue_id and sequence = any(parts.unparked::bigint[]);
+        -- A lookup for each, whatever the planner believes about the size of the queue.
+        delete from sendoff.parked where ctid = any(array(
+            select (select ctid from sendoff.parked where queue = queue_id and sequence = wanted)
+            from unnest(parts.unparked) wanted));
     end if;
     if parts.chunks is not null then
         insert into sendoff.chunks
@@ -148,8 +155,10 @@ begin
     end loop;
     if parts.attempts is not null then
         insert into sendoff.outcomes (sequence, ended_at, duration, queue, number, outcome, reason)
-        select sequence, ended_at, duration, queue_id, number, outcome, reason
-        from json_populate_recordset(null::sendoff.outcomes, parts.attempts);
+        select unnest(a.sequence), unnest(ended_at), unnest(duration), queue_id, unnest(number), unnest(outcome),
+            unnest(reason)
+        from json_to_record(parts.attempts) a (
+            sequence bigint[], ended_at bigint[], duration bigint[], number integer[], outcome text[], reason text[]);
     end if;
     if parts.follow_ups is not null then
         perform sendoff.follow_up(queue_id, parts.follow_ups);

@@ -69,12 +69,12 @@ language plpgsql as $$
 declare
     queue_id integer := (select queue from sendoff.lanes where id = of_lane);
     rowless bigint[] := array(
-        select unnest(sequences)
-        except select sequence from sendoff.parked where queue = queue_id and sequence = any(sequences)
-        order by 1);
+        select wanted from unnest(sequences) wanted
+        where not exists (select from sendoff.parked where queue = queue_id and sequence = wanted offset 0));
 begin
     return query
-    select (sendoff.track(p)).* from sendoff.parked p where p.queue = queue_id and p.sequence = any(sequences)
+    select own.* from unnest(sequences) wanted, lateral (
+        select (sendoff.track(p)).* from sendoff.parked p where p.queue = queue_id and p.sequence = wanted offset 0) own
     union all
     select (sendoff.track(e.sequence, e.place, e.key, e.size, e.due,
         case when c.chunk is not null then 'blocked' when e.lane = of_lane then 'pending' else 'delivered' end,

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sendoff_core::{RangeSet, State, store::*};
-use serde::Serialize;
+use sendoff_core::{RangeSet, store::*};
 use serde_json::{Value, json};
 use tokio_postgres::types::Json;
 
@@ -52,117 +51,79 @@ fn standing(Checkpoint { lease, previous, standing, changes }: &Checkpoint) -> V
 
 /// What `sendoff.record_changes` takes, or `None` on the fast path.
 fn exceptions(changes: &Changes) -> Option<String> {
-    let mut unblocked = BTreeMap::<_, RangeSet>::new();
-    for (key, Slot { chunk, index }) in &changes.unblocked {
+    let Changes { rows, unparked, chunks, unblocked, attempts, follow_ups, command, .. } = changes;
+    let parts = [
+        part("rows", rows, parked),
+        part("unparked", unparked, |sequences| literal(sequences.iter().copied()).into()),
+        part("chunks", chunks, |chunks| chunks.iter().map(|entries| chunk(entries)).collect()),
+        part("unblocked", unblocked, left_chunks),
+        part("attempts", attempts, outcomes),
+        part("follow_ups", follow_ups, |follow_ups| follow_ups.iter().map(follow_up).collect()),
+        command.map(|(id, _)| ("command", id.into())),
+        command.map(|(_, changed)| ("changed", changed.into())),
+    ];
+    let parts: Value = parts.into_iter().flatten().collect();
+    (parts != json!({})).then(|| parts.to_string())
+}
+
+fn part<T>(
+    name: &'static str,
+    items: &[T],
+    write: fn(&[T]) -> Value,
+) -> Option<(&'static str, Value)> {
+    (!items.is_empty()).then(|| (name, write(items)))
+}
+
+/// A column of numbers or booleans, as an array literal.
+fn numbers<T, N: Into<i64>>(items: &[T], field: impl Fn(&T) -> N) -> String {
+    literal(items.iter().map(|item| field(item).into()))
+}
+
+/// A column that can have nulls. If it has nothing else, it is null itself.
+fn nullable<T, V: Into<Value>>(items: &[T], field: impl Fn(&T) -> Option<V>) -> Option<Value> {
+    items.iter().any(|item| field(item).is_some()).then(|| items.iter().map(field).collect())
+}
+
+fn parked(rows: &[(Tracked, Option<String>)]) -> Value {
+    json!({
+        "sequence": numbers(rows, |(row, _)| row.entry.sequence),
+        "position": numbers(rows, |(row, _)| row.entry.position),
+        "key": nullable(rows, |(row, _)| Some(row.entry.key?.0.get())),
+        "due": nullable(rows, |(row, _)| Some(row.entry.due?.0)),
+        "first_attempt": nullable(rows, |(row, _)| Some(row.past.first_attempt?.0)),
+        "state": nullable(rows, |(row, _)| Some(row.state.name())),
+        "size": numbers(rows, |(row, _)| row.entry.size),
+        "attempts": numbers(rows, |(row, _)| row.past.attempts),
+        "snoozes": numbers(rows, |(row, _)| row.past.snoozes),
+        "crashes": numbers(rows, |(row, _)| row.past.crashes),
+        "in_line": numbers(rows, |(row, _)| row.place == Place::Row { in_line: true }),
+        "doubt": numbers(rows, |(row, _)| row.past.doubt),
+        "forced": numbers(rows, |(row, _)| row.past.forced),
+        "replayed": numbers(rows, |(row, _)| row.past.replayed),
+        "reason": nullable(rows, |(_, reason)| reason.as_deref().map(clean)),
+    })
+}
+
+fn outcomes(attempts: &[Attempt]) -> Value {
+    json!({
+        "sequence": numbers(attempts, |attempt| attempt.sequence),
+        "ended_at": numbers(attempts, |attempt| attempt.at.0),
+        "duration": nullable(attempts, |attempt| Some(attempt.duration?.as_micros() as i64)),
+        "number": numbers(attempts, |attempt| attempt.number),
+        "outcome": nullable(attempts, |attempt| Some(attempt.outcome)),
+        "reason": nullable(attempts, |attempt| attempt.reason.as_deref().map(clean)),
+    })
+}
+
+/// For each chunk, the subscripts that have left it.
+fn left_chunks(unblocked: &[(Key, Slot)]) -> Value {
+    let mut chunks = BTreeMap::<_, RangeSet>::new();
+    for (key, Slot { chunk, index }) in unblocked {
         let subscript = i64::from(*index) + 1;
-        unblocked.entry((key.0, chunk)).or_default().insert(subscript..subscript + 1);
+        chunks.entry((key.0, chunk)).or_default().insert(subscript..subscript + 1);
     }
-    let gone = |((key, chunk), subscripts): (_, RangeSet)| json!({ "key": key, "last_sequence": chunk, "remaining": subscripts.to_string() });
-    let exceptions = Exceptions {
-        rows: changes.rows.iter().map(parked).collect(),
-        unparked: (!changes.unparked.is_empty()).then(|| literal(changes.unparked.iter().copied())),
-        chunks: changes.chunks.iter().map(|entries| chunk(entries)).collect(),
-        unblocked: unblocked.into_iter().map(gone).collect(),
-        attempts: changes.attempts.iter().map(outcome).collect(),
-        follow_ups: changes.follow_ups.iter().map(follow_up).collect(),
-        command: changes.command.map(|(id, _)| id),
-        changed: changes.command.map(|(_, changed)| changed),
-    };
-    serde_json::to_string(&exceptions).ok().filter(|json| json != "{}")
-}
-
-/// Declares a struct whose fields are left out of its JSON while they have their default values.
-macro_rules! sparse {
-    (struct $name:ident { $($field:ident: $kind:ty,)* }) => {
-        #[derive(Serialize)]
-        struct $name { $(#[serde(skip_serializing_if = "is_default")] $field: $kind,)* }
-    };
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-#[derive(Serialize)]
-struct Exceptions {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    rows: Vec<Parked>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    unparked: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    chunks: Vec<Value>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    unblocked: Vec<Value>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    attempts: Vec<Outcome>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    follow_ups: Vec<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    command: Option<i64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    changed: Option<usize>,
-}
-
-sparse! {
-    struct Parked {
-        sequence: Sequence,
-        position: Position,
-        key: Option<i64>,
-        due: Option<i64>,
-        first_attempt: Option<i64>,
-        state: Option<State>,
-        size: Option<u32>,
-        attempts: u32,
-        snoozes: u32,
-        crashes: u32,
-        in_line: bool,
-        doubt: bool,
-        forced: bool,
-        replayed: bool,
-        reason: Option<String>,
-    }
-}
-
-sparse! {
-    struct Outcome {
-        sequence: Sequence,
-        ended_at: i64,
-        duration: Option<u128>,
-        number: Option<u32>,
-        outcome: &'static str,
-        reason: Option<String>,
-    }
-}
-
-fn parked((Tracked { entry, place, state, past }, reason): &(Tracked, Option<String>)) -> Parked {
-    Parked {
-        sequence: entry.sequence,
-        position: entry.position,
-        key: entry.key.map(|key| key.0.get()),
-        due: entry.due.map(|due| due.0),
-        first_attempt: past.first_attempt.map(|time| time.0),
-        state: Some(*state),
-        size: Some(entry.size),
-        attempts: past.attempts,
-        snoozes: past.snoozes,
-        crashes: past.crashes,
-        in_line: *place == Place::Row { in_line: true },
-        doubt: past.doubt,
-        forced: past.forced,
-        replayed: past.replayed,
-        reason: reason.as_deref().map(clean),
-    }
-}
-
-fn outcome(attempt: &Attempt) -> Outcome {
-    Outcome {
-        sequence: attempt.sequence,
-        ended_at: attempt.at.0,
-        duration: attempt.duration.map(|duration| duration.as_micros()),
-        number: Some(attempt.number),
-        outcome: attempt.outcome,
-        reason: attempt.reason.as_deref().map(clean),
-    }
+    let record = |((key, chunk), subscripts): (_, RangeSet)| json!({ "key": key, "last_sequence": chunk, "remaining": subscripts.to_string() });
+    chunks.into_iter().map(record).collect()
 }
 
 fn chunk(entries: &[Entry]) -> Value {
