@@ -116,14 +116,24 @@ async fn settle(
     loop {
         let served = !database.queue(queue).await.into_diagnostic()?.served_by.is_empty();
         let mut interrupted = false;
-        let mut pause = async |time| {
-            tokio::select! { () = sleep(time) => {}, () = &mut interrupt => interrupted = true }
+        let enough = async {
+            let pause = if served { POLL } else { STALL };
+            // Under a steady load, a relay is never idle.
+            let busy = async || database.drawn().await.is_ok_and(|now| now > drawn);
+            loop {
+                tokio::select! {
+                    () = sleep(pause) => {}
+                    () = &mut interrupt => break interrupted = true,
+                }
+                if served || start.elapsed() >= wait || busy().await {
+                    break;
+                }
+            }
         };
         if served {
-            pause(POLL).await;
+            enough.await;
         } else {
-            // Under a steady load it would never be idle.
-            attendant(database, [queue]).run_until_idle(pause(STALL)).await;
+            attendant(database, [queue]).run_until_idle(enough).await;
         }
         ensure!(!interrupted, "interrupted before anything was changed");
         if database.is_sorted(drawn).await.into_diagnostic()? {
