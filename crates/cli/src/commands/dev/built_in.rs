@@ -1,0 +1,107 @@
+//! The queues that `sendoff dev` brings with it. Neither outlives its use, or it would take
+//! messages that should wait, unrouted, for the user's own queues.
+
+use std::{convert::Infallible, future::pending, net::SocketAddr, time::Duration};
+
+use async_trait::async_trait;
+use miette::{IntoDiagnostic, Result};
+use sendoff::{
+    Database, Delivery, Destination, Envelope, Outcome,
+    config::{Config, QueueConfig},
+    postgres::operations::Actor,
+};
+
+use crate::{
+    globals::Globals,
+    output::{self, inert, note},
+};
+
+/// Takes every topic while there is no configuration file.
+pub(super) const PRINT: &str = "dev-print";
+/// Takes the shop's topics.
+pub(super) const DEMO: &str = "dev-demo";
+const DEMO_TOPICS: &str = "demo.";
+
+pub(super) fn printing() -> Result<Config> {
+    Ok(Config::parse(PRINT, &format!("[queues.{PRINT}]\ntopics = '*'\nstdout = {{}}"))?)
+}
+
+pub(super) fn demo(receiver: SocketAddr) -> Result<Config> {
+    let text = format!(
+        "[queues.{DEMO}]\ntopics = '{DEMO_TOPICS}*'\nretry.min_backoff = '2s'\nhttp.url = 'http://{receiver}'"
+    );
+    Ok(Config::parse(DEMO, &text)?)
+}
+
+/// Deletes the built-in queues of an earlier run that this one does not have.
+pub(super) async fn remove_unused(database: &Database, used: &[QueueConfig]) -> Result<()> {
+    for stored in database.queues().await.into_diagnostic()? {
+        let name = stored.name.as_str();
+        if [PRINT, DEMO].contains(&name) && used.iter().all(|used| used.queue.name != name) {
+            remove(database, name).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the printing queue as soon as there is a configuration file, be it right or wrong.
+pub(super) async fn make_way_for_a_file(
+    globals: &Globals,
+    database: &Database,
+) -> Result<Infallible> {
+    while let Ok(None) = globals.config_if_any() {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    remove(database, PRINT).await?;
+    note(
+        "There is a sendoff.toml now, so new messages wait for its queues. \
+         To deliver them, start `sendoff dev` again, or run `sendoff serve` beside it.",
+    );
+    pending().await
+}
+
+async fn remove(database: &Database, name: &str) -> Result<()> {
+    let actor = Actor { name: "sendoff dev".into(), reason: Some("no longer in use".into()) };
+    let left = match database.delete_queue(name, true, &actor).await {
+        Err(sendoff::postgres::Error::NoQueue { .. }) => 0,
+        deleted => deleted.into_diagnostic()?,
+    };
+    if left > 0 && name == PRINT {
+        note(format!(
+            "The queue {PRINT} has gone, with {} not yet printed. \
+             A new queue with start = \"earliest\" gets all earlier messages.",
+            output::messages(left)
+        ));
+    }
+    Ok(())
+}
+
+/// Prints messages for a person to read, where the stdout destination would give base64.
+pub(super) struct Printer {
+    /// The demo's receiver prints those.
+    pub(super) skips_demo: bool,
+}
+
+#[async_trait]
+impl Destination for Printer {
+    async fn send(&self, batch: &[Delivery]) -> Vec<Outcome> {
+        let envelopes = batch.iter().map(|delivery| &delivery.envelope);
+        let shown =
+            envelopes.filter(|one| !(self.skips_demo && one.topic.starts_with(DEMO_TOPICS)));
+        let lines: String = shown.map(line).collect();
+        let outcome = match tokio::task::spawn_blocking(|| output::print(lines)).await {
+            Ok(Ok(())) => Outcome::Delivered,
+            _ => Outcome::Failed("cannot write to stdout".into()),
+        };
+        vec![outcome; batch.len()]
+    }
+
+    fn max_batch(&self) -> usize {
+        1024
+    }
+}
+
+fn line(Envelope { id, topic, ordering_key, payload, .. }: &Envelope) -> String {
+    let key = ordering_key.as_ref().map(|key| format!("key {key}  ")).unwrap_or_default();
+    inert(format!("{id}  {topic}  {key}{}", String::from_utf8_lossy(payload))) + "\n"
+}

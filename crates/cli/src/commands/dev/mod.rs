@@ -1,0 +1,82 @@
+//! `sendoff dev`
+
+mod built_in;
+mod receiver;
+mod shop;
+mod welcome;
+
+use std::{convert::Infallible, future::pending, path::PathBuf};
+
+use miette::{IntoDiagnostic, Result};
+use sendoff::{Database, Target};
+use sendoff_devdb::Server;
+use tokio::net::TcpListener;
+
+use self::{built_in::Printer, welcome::Welcome};
+use super::serve;
+use crate::{globals::Globals, output::note, shutdown};
+
+#[derive(clap::Args)]
+pub(crate) struct Dev {
+    /// Add a small shop that writes orders, and a receiver that sometimes fails.
+    #[arg(long, conflicts_with = "json")]
+    demo: bool,
+    /// Where the database keeps its data between runs.
+    #[arg(long, value_name = "FOLDER", default_value_os_t = sendoff_devdb::default_dir())]
+    dir: PathBuf,
+}
+
+impl Dev {
+    pub(super) async fn run(self, globals: &Globals) -> Result<()> {
+        let (file, schema) = (globals.config_if_any()?, globals.schema()?);
+        let shutdown = shutdown::requested()?;
+        note(format!("Starting PostgreSQL in {}", self.dir.display()));
+        let server = Server::open(&self.dir).start().into_diagnostic()?;
+        // The caller's PG* variables are about some other server.
+        let target = Target::parse_with_env(&server.url(), |_| None).into_diagnostic()?;
+        let database = Database::new(target.clone(), schema.clone());
+        database.migrate().await.into_diagnostic()?;
+
+        let prints = file.is_none();
+        let mut config = file.map_or_else(built_in::printing, Ok)?;
+        let mut listener = None;
+        if self.demo {
+            let bound = listener.insert(TcpListener::bind("127.0.0.1:0").await.into_diagnostic()?);
+            config.queues.extend(built_in::demo(bound.local_addr().into_diagnostic()?)?.queues);
+        }
+        built_in::remove_unused(&database, &config.queues).await?;
+        let mut relay = serve::prepare(&config, &database).await?;
+        if prints && !globals.format.json {
+            relay = relay.deliver(built_in::PRINT, Printer { skips_demo: self.demo });
+        }
+        let welcome = Welcome::new(&server, &schema, &config);
+        globals.format.print(&welcome, |welcome| welcome.text(prints, self.demo))?;
+
+        // The shop closes first, and the receiver last.
+        let mut ended = Ok(());
+        let until = async {
+            let shop = self.demo.then(|| shop::run(&target, &schema));
+            let watch = prints.then(|| built_in::make_way_for_a_file(globals, &database));
+            tokio::select! {
+                () = shutdown => {}
+                Err(error) = if_any(shop) => ended = Err(error),
+                Err(error) = if_any(watch) => ended = Err(error),
+            }
+        };
+        tokio::select! {
+            _ = relay.run(until) => ended?,
+            Err(error) = if_any(listener.map(receiver::run)) => return Err(error),
+        }
+        drop(server);
+        note(format!("PostgreSQL has stopped. Its data stays in {}", self.dir.display()));
+        Ok(())
+    }
+}
+
+/// Runs an endless task until it fails, if there is one.
+async fn if_any(task: Option<impl Future<Output = Result<Infallible>>>) -> Result<Infallible> {
+    match task {
+        Some(task) => task.await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,83 @@
+//! What `sendoff dev` prints once it is ready: where the database is, and what to try.
+
+use std::env;
+
+use sendoff::{Schema, config::Config};
+use sendoff_devdb::Server;
+use serde::Serialize;
+
+use super::built_in::DEMO;
+
+#[derive(Serialize)]
+pub(super) struct Welcome {
+    url: String,
+    /// A shell command.
+    psql: String,
+    schema: String,
+    queues: Vec<String>,
+}
+
+impl Welcome {
+    pub(super) fn new(server: &Server, schema: &Schema, config: &Config) -> Self {
+        let (url, psql) = (server.url(), server.bin_dir().join("psql"));
+        Self {
+            psql: format!("{} {url}", quoted(&psql.to_string_lossy())),
+            url,
+            schema: schema.to_string(),
+            queues: config.queues.iter().map(|config| config.queue.name.clone()).collect(),
+        }
+    }
+
+    pub(super) fn text(&self, prints: bool, demo: bool) -> String {
+        let Self { url, psql, schema, queues } = self;
+        // Under `cargo run` there is no `sendoff` on the PATH.
+        let sendoff = quoted(&env::args_os().next().unwrap_or_default().to_string_lossy());
+        let (variable, identifier) = if *schema == Schema::default().to_string() {
+            (String::new(), schema.clone())
+        } else {
+            (format!(" SENDOFF_SCHEMA={schema}"), format!("\"{schema}\""))
+        };
+        let relaying = if prints {
+            "There is no sendoff.toml, so every message is printed here.".into()
+        } else {
+            format!("Relaying: {}.", queues.join(", "))
+        };
+        let mut text = format!(
+            r#"
+Sendoff is ready. {relaying} Ctrl-C stops it.
+
+In another terminal:
+
+  export DATABASE_URL={url}{variable}
+  {sendoff} status
+  {psql}
+
+And in psql:
+
+  select {identifier}.enqueue('orders.created', '{{"id": 42}}', ordering_key => 'customer-7');
+"#
+        );
+        if demo {
+            text += &format!(
+                "
+Below, a shop writes orders and their messages in one transaction, with the customer as the ordering
+key. Watch its messages pile up, and then arrive in order:
+
+  {sendoff} queues pause {DEMO}
+  {sendoff} messages list --queue {DEMO}
+  {sendoff} queues resume {DEMO}
+"
+            );
+        }
+        text
+    }
+}
+
+/// As one word for a shell.
+fn quoted(word: &str) -> String {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-@".contains(c)) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
