@@ -21,7 +21,7 @@ use tokio::runtime::Runtime;
 
 pub(crate) use self::{
     app::App,
-    process::{Output, Process, binary, sendoff},
+    process::{Output, Process, binary, sendoff, without_settings},
     receiver::{Arrival, Gate, Receiver, Reply},
     sql::Session,
 };
@@ -34,23 +34,27 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 /// Waits until `check` holds.
 #[track_caller]
-pub(crate) fn eventually(what: &str, mut check: impl FnMut() -> bool) {
-    eventually_within(PATIENCE, what, &mut check);
-}
-
-/// As [`eventually`], with a deadline of its own.
-#[track_caller]
-pub(crate) fn eventually_within(patience: Duration, what: &str, check: impl FnMut() -> bool) {
-    assert!(poll(patience, check), "gave up waiting until {what}");
+pub(crate) fn eventually(what: &str, check: impl FnMut() -> bool) {
+    assert!(poll(PATIENCE, check), "gave up waiting until {what}");
 }
 
 /// Waits until `read` gives `expected`, or else shows what it gave last.
 #[track_caller]
 pub(crate) fn eventually_eq<T: PartialEq<U> + Debug, U: Debug>(
+    read: impl FnMut() -> T,
+    expected: U,
+) {
+    eventually_eq_within(PATIENCE, read, expected);
+}
+
+/// As [`eventually_eq`], with a deadline of its own.
+#[track_caller]
+pub(crate) fn eventually_eq_within<T: PartialEq<U> + Debug, U: Debug>(
+    patience: Duration,
     mut read: impl FnMut() -> T,
     expected: U,
 ) {
-    if !poll(PATIENCE, || read() == expected) {
+    if !poll(patience, || read() == expected) {
         panic!("gave up waiting for {expected:?}: it is {:?}", read());
     }
 }

@@ -1,7 +1,9 @@
 //! Child processes, with their output kept.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsStr,
+    fs,
     path::{self, Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -21,13 +23,23 @@ pub(crate) fn binary() -> PathBuf {
     path::absolute(env::var_os("SENDOFF_BIN").unwrap_or(built.into())).unwrap()
 }
 
-/// The binary, to be run in `dir` with none of the caller's own settings.
+/// The binary, to be run in `dir`.
 pub(crate) fn sendoff(dir: &Path) -> Command {
-    let mut command = Command::new(binary());
+    let mut command = without_settings(binary());
+    command.current_dir(dir);
+    command
+}
+
+/// A command that none of the caller's own settings for Sendoff or PostgreSQL reach.
+pub(crate) fn without_settings(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     for name in ["DATABASE_URL", "SENDOFF_CONFIG", "SENDOFF_SCHEMA", "SENDOFF_LOG"] {
         command.env_remove(name);
     }
-    command.current_dir(dir).env("NO_COLOR", "1").stdin(Stdio::null());
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
+    }
+    command.env("PSQLRC", "/dev/null").env("NO_COLOR", "1").stdin(Stdio::null());
     command
 }
 

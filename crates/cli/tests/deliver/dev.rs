@@ -1,0 +1,118 @@
+//! `sendoff dev`, used as its own output says.
+
+use std::{fs, net::TcpStream, path::Path, process::Command};
+
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+
+use crate::support::{
+    Process, Receiver, Session, eventually, eventually_eq, sendoff, without_settings,
+};
+
+/// Returns once it is ready, with the URL that it has printed.
+fn dev(dir: &Path, args: &[&str]) -> (Process, String) {
+    let mut command = sendoff(dir);
+    command.arg("dev").args(args).env("DATABASE_URL", "not a URL").env("PGSSLMODE", "require");
+    let mut dev = Process::spawn(&mut command);
+    eventually("it is ready", || !dev.is_running() || dev.stdout().contains("postgres://"));
+    let stdout = dev.stdout();
+    let url = stdout[stdout.find("postgres://").unwrap()..].split([' ', '\n', '"']).next().unwrap();
+    (dev, url.to_owned())
+}
+
+/// Runs each indented line that it has printed, as if pasted.
+fn paste(dir: &Path, dev: &Process) -> String {
+    let stdout = dev.stdout();
+    let script = stdout.lines().filter_map(|line| line.strip_prefix("  ")).map(|line| match line {
+        _ if line.contains("/psql ") => format!("{line} -v ON_ERROR_STOP=1 <<'END'\n"),
+        _ if line.starts_with("select") => format!("{line}\nEND\n"),
+        _ => format!("{line}\n"),
+    });
+    let mut shell = without_settings("sh");
+    shell.args(["-ec", &script.collect::<String>()]).current_dir(dir);
+    Process::spawn(&mut shell).wait().ok().stdout
+}
+
+fn is_listening(url: &str) -> bool {
+    TcpStream::connect(url.split(['@', '/']).nth(3).unwrap()).is_ok()
+}
+
+#[test]
+fn dev_prints_every_topic_keeps_its_data_and_makes_way_for_a_file() {
+    let dir = TempDir::new().unwrap();
+    let (first, url) = dev(dir.path(), &[]);
+    assert!(paste(dir.path(), &first).contains("dev-print"));
+    Session::open(&url).enqueue("anything", "", "\x1b[2J");
+    for line in [r#"orders.created  key customer-7  {"id": 42}"#, r"anything  \u{1b}[2J"] {
+        eventually(line, || first.stdout().contains(line));
+    }
+    Process::spawn(sendoff(dir.path()).arg("dev")).wait().refused(&["another PostgreSQL"]);
+    first.signal(Signal::SIGINT);
+    first.wait().ok();
+    assert!(!is_listening(&url));
+
+    let (second, url) = dev(dir.path(), &[]);
+    let session = Session::open(&url);
+    assert_eq!(session.sql("select queue, delivered from sendoff.backlog"), "dev-print|2");
+    let receiver = Receiver::ok();
+    fs::write(dir.path().join("sendoff.toml"), receiver.queue("q", "")).unwrap();
+    eventually("it sees the file", || second.log().contains("There is a sendoff.toml now"));
+    session.enqueue("q", "", "waits for its queue");
+    eventually_eq(|| session.sql("select state from sendoff.messages"), "unrouted");
+    second.stop();
+    assert!(!is_listening(&url));
+
+    let (third, _) = dev(dir.path(), &[]);
+    receiver.await_body("waits for its queue");
+    third.stop();
+}
+
+#[test]
+fn the_demo_shows_rollback_retry_and_key_order_and_leaves_no_queue_behind() {
+    let dir = TempDir::new().unwrap();
+    let args = ["--dir", "my data", "--schema", "order"];
+    let (demo, url) = dev(dir.path(), &[&args[..], &["--demo"]].concat());
+    let arrived = |order| format!(r#"demo.paid   {{"order":{order}}}  200"#);
+    eventually("it has shown enough", || {
+        [2, 4].map(arrived).iter().all(|a| demo.stdout().contains(a))
+    });
+    assert!(paste(dir.path(), &demo).contains("dev-demo"));
+    eventually("other topics are printed", || demo.stdout().contains("key customer-7"));
+    assert_eq!(
+        Session::open(&url).sql("select id from demo_orders where id < 5 order by id"),
+        "1\n2\n4"
+    );
+
+    let stdout = demo.stop().stdout;
+    assert!(
+        stdout.contains("order 3 rolled back") && !stdout.contains(r#"{"order":3}"#),
+        "{stdout}"
+    );
+    assert!(stdout.contains("503 failed") && stdout.contains("delivered on attempt 2"), "{stdout}");
+    for customer in ["ada", "bo", "cy"] {
+        let prefix = format!("receiver  {customer} ");
+        let delivered =
+            stdout.lines().filter(|line| line.starts_with(&prefix) && line.contains("  200 "));
+        let mut topics = delivered.zip(["demo.placed", "demo.paid"].iter().cycle());
+        assert!(topics.all(|(line, topic)| line.contains(topic)), "{stdout}");
+    }
+
+    fs::write(dir.path().join("mine.toml"), "[queues.mine]\ntopics = 'mine'\nstdout = {}").unwrap();
+    let (mine, url) = dev(dir.path(), &[&args[..], &["--config", "mine.toml", "--json"]].concat());
+    let welcome: serde_json::Value = serde_json::from_str(&mine.stdout()).unwrap();
+    assert_eq!(welcome["url"], url);
+    assert_eq!(Session::open(&url).sql(r#"select queue from "order".backlog"#), "mine");
+    assert!(dir.path().join("my data/data").is_dir() && !dir.path().join(".sendoff").exists());
+    mine.kill();
+    eventually("the server stops all the same", || !is_listening(&url));
+}
+
+#[test]
+fn dev_refuses_a_wrong_file_or_missing_binaries_with_the_remedy() {
+    let dir = TempDir::new().unwrap();
+    let run = |command: &mut Command| Process::spawn(command.arg("dev")).wait();
+    run(sendoff(dir.path()).env("SENDOFF_PG_BIN", dir.path())).refused(&["correct it or unset it"]);
+    fs::write(dir.path().join("sendoff.toml"), "leese = '1s'").unwrap();
+    run(&mut sendoff(dir.path())).refused(&["sendoff.toml:1", "did you mean"]);
+    assert!(!dir.path().join(".sendoff/data").exists());
+}
