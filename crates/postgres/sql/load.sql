@@ -3,4 +3,4 @@
 select position, payload, topic, generated_id, given_id, ordering_key, idempotency_key, metadata, content_type,
     payload_version, created_at, available_at, cancelled, xmax <> '0' as locked
 from sendoff.log
-where (select sendoff.holds($1, $2)) and sendoff.slot(position) = any(sendoff.slots($3, $4)) and
+where (select sendoff.holds($1, $2)) and

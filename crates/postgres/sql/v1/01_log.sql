@@ -1,5 +1,18 @@
 -- The log: every message once, under a position from one sequence.
 
+do $$
+begin
+    -- In another encoding, one character in a receiver's reply could make a checkpoint unsavable.
+    if current_setting('server_encoding') <> 'UTF8' then
+        raise feature_not_supported using
+            message = format('this database''s encoding is %s, and Sendoff needs UTF8', current_setting('server_encoding')),
+            hint = 'Use a database that was created with ENCODING ''UTF8''.';
+    elsif to_regclass('sendoff.migrations') is not null then
+        raise duplicate_table using message = 'Sendoff''s tables are already there',
+            hint = 'If they were copied without their rows, run `select sendoff.repair()`.';
+    end if;
+end $$;
+
 create table sendoff.migrations (
     version integer primary key,
     -- The oldest version whose programs can still use the schema. Null means this one.
@@ -38,7 +51,7 @@ create table sendoff.log (
     ordering_key text,
     idempotency_key text,
     content_type text,
-    cancelled boolean,
+    cancelled boolean, -- false once rescheduled
     metadata jsonb,
     payload bytea -- null once erased
 ) partition by list (sendoff.slot(position));

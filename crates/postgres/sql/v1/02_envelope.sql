@@ -24,25 +24,26 @@ begin
     end if;
     execute format(
         'create or replace function sendoff.envelope_limits() returns jsonb
-         language sql immutable parallel safe return %L::jsonb', limits);
+         language sql stable parallel safe return %L::jsonb', limits);
     return limits;
 end $$;
 
+-- This and its callers are stable, so that they are inlined and set_limits reaches the plans of open
+-- sessions. An immutable call would be replaced by its value, and forgotten.
 create function sendoff.envelope_limits() returns jsonb
-language sql immutable parallel safe
+language sql stable parallel safe
 return '{"payload_bytes": 1048576, "metadata_entries": 64, "metadata_bytes": 16384, "topic_bytes": 255,
          "id_bytes": 255, "ordering_key_bytes": 255, "idempotency_key_bytes": 255}'::jsonb;
 
--- The body is a string so that it is inlined afresh, and follows set_limits in open sessions.
 create function sendoff.most(name text) returns integer
-language sql immutable parallel safe as $$ select (sendoff.envelope_limits() ->> name)::integer $$;
+language sql stable parallel safe as $$ select (sendoff.envelope_limits() ->> name)::integer $$;
 
 create function sendoff.is_storable(moment timestamptz) returns boolean
 language sql immutable parallel safe
 return moment between '0001-01-01 00:00:00+00' and '9999-12-31 23:59:59.999999+00';
 
 create function sendoff.broken_metadata_rule(metadata jsonb) returns text
-language plpgsql immutable parallel safe as $$
+language plpgsql stable parallel safe as $$
 begin
     if jsonb_typeof(metadata) <> 'object' then
         return 'SD008';
@@ -62,13 +63,13 @@ create function sendoff.broken_rule(
     metadata jsonb, id text, content_type text, payload_version bigint, created_at timestamptz,
     idempotency_scope text
 ) returns text
-language sql immutable parallel safe as $$
+language sql stable parallel safe as $$
     select case
         when topic is null or topic = '' then 'SD001'
         when octet_length(topic) > sendoff.most('topic_bytes') then 'SD002'
         when payload is null then 'SD003'
         when octet_length(payload) > sendoff.most('payload_bytes') then 'SD004'
-        when content_type !~ '^[!-~][ -~]{0,254}$' then 'SD006'
+        when content_type collate "C" !~ '^[!-~][ -~]{0,254}$' then 'SD006'
         when payload_version not between 1 and 65535 then 'SD007'
         when octet_length(ordering_key) > sendoff.most('ordering_key_bytes') then 'SD011'
         when octet_length(idempotency_key) > sendoff.most('idempotency_key_bytes') then 'SD012'
@@ -117,7 +118,7 @@ begin
         ('SD020', 'if_duplicate', 'must be ''ignore'', ''error'' or null', null, null),
         ('SD021', 'each array', 'must be as long as payloads, though one topic can serve them all', null, null),
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without sequences', null,
-            'Run `sendoff migrate` or start a relay. Either repairs it.')
+            'Run `select sendoff.repair()` as the schema''s owner.')
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 

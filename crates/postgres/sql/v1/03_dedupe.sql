@@ -40,8 +40,9 @@ language plpgsql set enable_seqscan = off as $$
 declare
     first sendoff.idempotency_keys;
 begin
+    -- The arguments have the collation of the caller's columns.
     select * into strict first from sendoff.idempotency_keys
-    where key = sendoff.indexable(new_key) and scope = sendoff.indexable(new_scope);
+    where key = sendoff.indexable(new_key) collate "C" and scope = sendoff.indexable(new_scope) collate "C";
     if if_duplicate = 'error' then
         perform sendoff.refuse('SD019', nth, format('message %s has it', first.id));
     elsif if_duplicate is null and first.payload_digest <> sha256(payload) then
@@ -63,11 +64,11 @@ end $$;
 create function sendoff.position_of(wanted text) returns bigint
 language plpgsql set enable_seqscan = off set plan_cache_mode = force_custom_plan as $$
 declare
-    place bigint := (select position from sendoff.given_ids where id = sendoff.indexable(wanted));
-    hex text := replace(wanted, '-', '');
+    place bigint := (select position from sendoff.given_ids where id = sendoff.indexable(wanted) collate "C");
+    hex text := replace(wanted collate "C", '-', '');
     places bigint[];
 begin
-    if place is not null or wanted !~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' then
+    if place is not null or wanted collate "C" !~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' then
         return place;
     end if;
     place := (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28)

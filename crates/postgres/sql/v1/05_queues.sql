@@ -6,7 +6,6 @@ create table sendoff.versions (
     routing bigint not null default 1, -- topics and lanes
     roster bigint not null default 1 -- those, and settings, relays and owners
 );
-insert into sendoff.versions default values;
 
 create table sendoff.subscriptions (
     id integer generated always as identity primary key,
@@ -38,7 +37,6 @@ create table sendoff.lanes (
 );
 create index on sendoff.lanes (queue, generation, share);
 create index on sendoff.lanes (queue) where stage = 'waiting';
-insert into sendoff.lanes values (0, null, 0, 0, 1, 'active');
 
 create function sendoff.roster_changed() returns void
 language plpgsql as $$
@@ -74,6 +72,8 @@ begin
     if not found then
         return false;
     end if;
+    -- A round locks the sorter's role and then a queue, so this must too.
+    perform from sendoff.lanes where id = 0 for no key update;
     insert into sendoff.limits select value ->> 'name', value from jsonb_array_elements(limits)
     on conflict (name) do update set settings = excluded.settings;
 

@@ -13,8 +13,16 @@ create table sendoff.rounds (
     open int8multirange -- now and then, all the positions that are still to be looked at
 );
 call sendoff.pack('sendoff.rounds', 'lanes', 'closed', 'open');
-insert into sendoff.rounds (number, nonce, routing, next_sequence, base, sorted, lanes, closed, open)
-values (0, 0, 0, 1, 0, 0, '{}', '{}', int8multirange(int8range(sendoff.first_position() + 1, 9223372036854775807)));
+
+-- The rows that a new schema starts with.
+create function sendoff.seed() returns void
+language sql as $$
+    insert into sendoff.versions default values;
+    insert into sendoff.lanes values (0, null, 0, 0, 1, 'active');
+    insert into sendoff.rounds (number, nonce, routing, next_sequence, base, sorted, lanes, closed, open)
+    values (0, 0, 0, 1, 0, 0, '{}', '{}', int8multirange(int8range(sendoff.first_position() + 1, 9223372036854775807)));
+$$;
+select sendoff.seed();
 
 -- One round's messages for one lane. Their sequences run on from first_sequence.
 create table sendoff.batches (
@@ -60,6 +68,7 @@ create function sendoff.repair_positions() returns boolean
 language plpgsql as $$
 declare
     used bigint;
+    counter record;
 begin
     -- setval outlasts a rollback and can go backwards: so one caller at a time, and only forwards.
     perform from sendoff.lanes where id = 0 for no key update;
@@ -68,8 +77,28 @@ begin
     if sendoff.drawn() >= used then
         return false;
     end if;
+    -- Whatever left this sequence behind has left the others too.
+    for counter in
+        select c.oid::regclass as owner, attname, pg_get_serial_sequence(c.oid::regclass::text, attname) as name
+        from pg_class c join pg_attribute on attrelid = c.oid and attidentity <> '' and not attisdropped
+        where relnamespace = (select relnamespace from pg_class where oid = 'sendoff.log'::regclass)
+    loop
+        execute format('select setval($1, greatest(max(%I), nextval($1))) from %s', counter.attname, counter.owner)
+        using counter.name::regclass;
+    end loop;
     perform setval('sendoff.positions', ((used >> 32) + 2) << 32);
     return true;
+end $$;
+
+-- Readies a copy of the schema that was made without its sequences, or without its rows.
+create function sendoff.repair() returns void
+language plpgsql as $$
+begin
+    insert into sendoff.migrations (version) values (1) on conflict do nothing;
+    if found then
+        perform sendoff.seed();
+    end if;
+    perform sendoff.repair_positions();
 end $$;
 
 create function sendoff.resume_sorter(

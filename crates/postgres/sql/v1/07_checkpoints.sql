@@ -83,9 +83,10 @@ create table sendoff.outcomes (
 
 -- Enqueues messages again under other topics, each naming its cause.
 create function sendoff.follow_up(queue_id integer, follow_ups json) returns void
-language plpgsql as $$
+language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     queue_name text := (select name from sendoff.subscriptions where id = queue_id);
+    slots bigint[] := array(select distinct sendoff.slot(position) from json_to_recordset(follow_ups) f (position bigint));
 begin
     insert into sendoff.log
     select place, clock_timestamp(), null, cause.payload_version, sendoff.generate_id(place), null, next.topic,
@@ -100,7 +101,7 @@ begin
     lateral (
         select * from sendoff.log
         where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
-            and payload is not null
+            and sendoff.slot(position) = any(slots) and payload is not null
         offset 0) cause;
     perform sendoff.ring(sendoff.drawn());
 end $$;

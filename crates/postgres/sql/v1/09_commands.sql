@@ -101,16 +101,17 @@ create table sendoff.reschedules (
 );
 
 create function sendoff.route_notices() returns void
-language plpgsql as $$
+language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     unsorted int8multirange := sendoff.open_positions();
     places bigint[];
+    slots bigint[];
 begin
     with taken as (
         delete from sendoff.notices where id = any(array(
             select id from sendoff.notices where not unsorted @> position order by id limit 2000))
         returning position)
-    select array_agg(distinct position) into places from taken;
+    select array_agg(distinct position), array_agg(distinct sendoff.slot(position)) into places, slots from taken;
     if places is null then
         return;
     end if;
@@ -118,8 +119,11 @@ begin
     perform sendoff.command(queue, verb, array_agg(sequence order by sequence), array_agg(due order by sequence), null)
     from (
         select d.queue, d.sequence, m.* from unnest(places) place, lateral (
-            select case when cancelled then 'cancel' else 'reschedule' end as verb, sendoff.micros(available_at) as due
-            from sendoff.log where sendoff.slot(position) = sendoff.slot(place) and position = place offset 0) m,
+            select case when cancelled then 'cancel' else 'reschedule' end as verb,
+                greatest(sendoff.micros(available_at), 0) as due -- a lane looks for due rows from 0 on
+            from sendoff.log
+            where sendoff.slot(position) = any(slots) and sendoff.slot(position) = sendoff.slot(place) and position = place
+            offset 0) m,
         sendoff.deliveries_of(place) d) amended
     group by queue, verb;
 end $$;
@@ -136,7 +140,9 @@ declare
     message record;
     found_ record;
 begin
-    select cancelled, payload is null as erased, age(xmin) <= 0 as own into message from sendoff.log
+    -- Only a row that was never amended shows who enqueued it.
+    select cancelled, payload is null as erased, age(xmin) <= 0 and cancelled is null as own
+    into message from sendoff.log
     where sendoff.slot(position) = sendoff.slot(place) and position = place for no key update;
     if not found then
         return 'not_found';
@@ -156,7 +162,7 @@ begin
     end if;
 
     update sendoff.log
-    set available_at = coalesce(new_time, available_at), cancelled = nullif(new_time is null, false)
+    set available_at = coalesce(new_time, available_at), cancelled = new_time is null
     where sendoff.slot(position) = sendoff.slot(place) and position = place;
     insert into sendoff.notices (position) values (place);
     insert into sendoff.reschedules select place, sendoff.micros(new_time) where new_time is not null

@@ -5,7 +5,7 @@ create table sendoff.relays (
     name text not null,
     queues text[] not null,
     application_name text not null, -- of its connections
-    incarnation uuid not null,
+    incarnation text not null,
     lease interval not null,
     accepting boolean not null default false,
     started_at timestamptz not null default now(),
@@ -13,7 +13,8 @@ create table sendoff.relays (
 );
 
 -- A crash or a failover empties an unlogged table. Either can undo what a relay has read, even
--- unseen behind a pooler, so a lease holds only in the incarnation that gave it.
+-- unseen behind a pooler, so a lease holds only in the incarnation that gave it. A restored dump
+-- has the same nonce, under another xmin.
 create unlogged table sendoff.incarnation (
     single boolean primary key default true check (single),
     nonce uuid not null default gen_random_uuid()
@@ -21,7 +22,7 @@ create unlogged table sendoff.incarnation (
 
 create view sendoff.leases as
 select r.*, r.heard_at + r.lease as expires_at
-from sendoff.relays r where r.incarnation = (select nonce from sendoff.incarnation where single);
+from sendoff.relays r where r.incarnation = (select concat(nonce, xmin) from sendoff.incarnation where single);
 
 create function sendoff.holds(lane_id integer, lane_token bigint) returns boolean
 language plpgsql stable as $$
@@ -31,23 +32,30 @@ begin
         where l.id = lane_id and l.token = lane_token and exists (select from sendoff.leases where id = l.owner));
 end $$;
 
+-- A lease that has run out may yet be renewed, so that is an error to retry.
+create function sendoff.has_lease(relay bigint) returns boolean
+language plpgsql as $$
+declare
+    expiry timestamptz := (select expires_at from sendoff.leases where id = relay);
+begin
+    if expiry <= clock_timestamp() then
+        raise object_not_in_prerequisite_state using message = 'the lease has run out';
+    end if;
+    return expiry is not null;
+end $$;
+
 -- Whether a write may go on. The lock is what fences: a takeover waits for it, or has already
--- changed the token. A lease that has run out may yet be renewed, so that is an error to retry.
+-- changed the token.
 create function sendoff.fence(lane_id integer, lane_token bigint) returns boolean
 language plpgsql as $$
 declare
     relay bigint;
-    expiry timestamptz;
 begin
     if current_setting('transaction_isolation') <> 'read committed' then
         raise invalid_transaction_state using message = 'a relay''s statements must run as READ COMMITTED';
     end if;
     select owner into relay from sendoff.lanes where id = lane_id and token = lane_token for no key update;
-    select expires_at into expiry from sendoff.leases where id = relay;
-    if expiry <= clock_timestamp() then
-        raise object_not_in_prerequisite_state using message = 'the lease has run out';
-    end if;
-    return found;
+    return sendoff.has_lease(relay);
 end $$;
 
 create function sendoff.join_relay(relay bigint, name text, queues text[], application_name text, lease_micros bigint)
@@ -56,7 +64,7 @@ language plpgsql as $$
 begin
     insert into sendoff.incarnation default values on conflict do nothing;
     insert into sendoff.relays (id, name, queues, application_name, incarnation, lease)
-    select relay, name, queues, application_name, nonce, lease_micros * interval '1 microsecond'
+    select relay, name, queues, application_name, concat(nonce, xmin), lease_micros * interval '1 microsecond'
     from sendoff.incarnation
     on conflict do nothing;
     perform sendoff.roster_changed();
@@ -187,8 +195,8 @@ language plpgsql as $$
 declare
     limits_elsewhere text[];
 begin
-    perform from sendoff.leases where id = relay for key share;
-    if not found then
+    perform from sendoff.relays where id = relay for key share;
+    if not sendoff.has_lease(relay) then
         return null;
     end if;
     perform from sendoff.versions where single for no key update;

@@ -8,14 +8,13 @@ use sendoff_core::{Envelope, JSON, store::*};
 use tokio_postgres::{Row, types::Json};
 use uuid::Uuid;
 
-use super::{row, rows, wire::Moment};
+use super::{
+    row, rows,
+    wire::{Moment, literal},
+};
 use crate::pool::Pool;
 
-macro_rules! load {
-    ($condition:literal) => {
-        concat!(include_str!("../../sql/load.sql"), $condition, " order by position limit $5")
-    };
-}
+const LOAD: &str = include_str!("../../sql/load.sql");
 
 /// Walking a range is several times cheaper than a lookup for each position, up to this many
 /// positions in the range for each that is wanted.
@@ -27,19 +26,20 @@ pub(super) async fn load(
     positions: &[Position],
 ) -> Result<Vec<Content>> {
     let (low, high, count) = (positions[0], positions[positions.len() - 1], positions.len() as i64);
-    let (sql, listed) = match high - low + 1 {
-        span if span == count => (load!("position between $3 and $4"), &[][..]),
+    let listed = || format!("any('{}'::bigint[])", literal(positions.iter().copied()));
+    // The numbers are not parameters, since a forced generic plan would then lock every slot.
+    let wanted = match high - low + 1 {
+        span if span == count => format!("between {low} and {high}"),
         span if span <= count * DENSE => {
-            (load!("position between $3 and $4 and position + 0 = any($6)"), positions)
+            format!("between {low} and {high} and position + 0 = {}", listed())
         }
-        _ => (load!("position = any($6)"), positions),
+        _ => format!("= {}", listed()),
     };
-    let params = params![
-        lease.lane => INT4, lease.token => INT8, low => INT8, high => INT8, count => INT8, listed => INT8_ARRAY,
-    ];
-    let found = rows(pool, sql, params).await?;
+    let slots = format!("sendoff.slot(position) = any(sendoff.slots({low}, {high}))");
+    let sql = format!("{LOAD} {slots} and position {wanted} order by position limit {count}");
+    let params = params![lease.lane => INT4, lease.token => INT8];
+    let found = rows(pool, &sql, params).await?;
     if found.len() < positions.len() {
-        let params = params![lease.lane => INT4, lease.token => INT8];
         row(pool, "select where sendoff.holds($1, $2)", params).await?;
     }
 
