@@ -6,7 +6,7 @@ mod graphile_worker;
 mod outbox;
 mod pgmq;
 mod pgq;
-mod sendoff;
+pub(crate) mod sendoff;
 
 use anyhow::Result;
 use async_trait::async_trait;

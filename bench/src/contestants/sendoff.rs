@@ -1,17 +1,21 @@
 //! Sendoff at its default settings: a relay in this process, with one queue.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
 use async_trait::async_trait;
 use sendoff::{
-    Database, Delivery, Destination, Endpoint, Outcome, Policy, Queue, Relay, Schema, Start,
+    Database, Delivery, Destination, Endpoint, Outcome, Policy, Queue, Relay, Schema, Start, State,
     destinations::http::{Http, Options, Trust},
 };
 
 use super::{Contestant, SENDOFF};
 use crate::{
     consumer::Consumer,
+    message,
     run::{Run, Target},
     tally::Tally,
 };
@@ -28,8 +32,11 @@ impl Contestant for Sendoff {
     }
 
     async fn install(&self, run: &Run) -> Result<()> {
-        database(run)?.migrate().await?;
-        declare(run, Policy::default()).await
+        let (database, policy) = (database(run)?, Policy::default());
+        let queue =
+            Queue { name: QUEUE.into(), topics: vec![QUEUE.into()], start: Start::Now, policy };
+        database.migrate().await?;
+        Ok(database.declare(&[queue], &[]).await?)
     }
 
     fn enqueue_one(&self) -> &'static str {
@@ -43,7 +50,7 @@ impl Contestant for Sendoff {
 
     async fn start(&self, run: &Run, target: Target) -> Result<Consumer> {
         match target {
-            Target::Handler => relay(run, Handler(run.tally.clone())),
+            Target::Handler => relay(run, Handler::new(run)),
             Target::Http(url) => {
                 relay(run, Http::new(&url.parse()?, &Options::default(), &mut Trust::default())?)
             }
@@ -59,11 +66,6 @@ pub(crate) fn database(run: &Run) -> Result<Database> {
     Ok(Database::new(run.database.url.parse()?, Schema::default()))
 }
 
-pub(crate) async fn declare(run: &Run<'_>, policy: Policy) -> Result<()> {
-    let queue = Queue { name: QUEUE.into(), topics: vec![QUEUE.into()], start: Start::Now, policy };
-    Ok(database(run)?.declare(&[queue], &[]).await?)
-}
-
 /// The clock starts before the relay has connected or taken its lease.
 pub(crate) fn relay(run: &Run, endpoint: impl Into<Endpoint>) -> Result<Consumer> {
     let relay = Relay::new(Arc::new(database(run)?.store())).deliver(QUEUE, endpoint);
@@ -73,13 +75,69 @@ pub(crate) fn relay(run: &Run, endpoint: impl Into<Endpoint>) -> Result<Consumer
     }))
 }
 
+/// Runs a relay until so many messages are in `state`, and returns how long that took.
+pub(crate) async fn relay_until(
+    run: &Run<'_>,
+    endpoint: impl Into<Endpoint>,
+    state: State,
+    count: usize,
+) -> Result<Duration> {
+    let (consumer, sql) = (relay(run, endpoint)?, format!("select {state} from sendoff.backlog"));
+    while run.count(&sql).await? < count as i64 {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    let took = consumer.since.elapsed()?;
+    consumer.stop_after(async {}).await?;
+    Ok(took)
+}
+
+/// Messages that are only there to be in the way. The tally does not count them.
+pub(crate) struct Filler {
+    pub(crate) count: usize,
+    pub(crate) key: Option<&'static str>,
+    pub(crate) due: Option<SystemTime>,
+}
+
+impl Filler {
+    /// Returns the id of the last.
+    pub(crate) async fn enqueue(&self, run: &Run<'_>) -> Result<String> {
+        const STEP: usize = 5000;
+        let sql = "select max(id) from sendoff.enqueue_many('{bench}', array_fill($1::text, array[$2::integer]),
+            array_fill($3::text, array[$2]), available_ats => array_fill($4::timestamptz, array[$2]))";
+        let (payload, mut last) = (format!("[{}]", message::payload(0)), String::new());
+        for done in (0..self.count).step_by(STEP) {
+            let count = STEP.min(self.count - done) as i32;
+            last =
+                run.client.query_one(sql, &[&payload, &count, &self.key, &self.due]).await?.get(0);
+        }
+        Ok(last)
+    }
+}
+
 /// Takes one message at a time, as the peers' handlers do.
-struct Handler(Arc<Tally>);
+pub(crate) struct Handler {
+    pub(crate) tally: Arc<Tally>,
+    /// How long a [`Filler`] takes, and what becomes of it.
+    pub(crate) filler: (Duration, Outcome),
+}
+
+impl Handler {
+    pub(crate) fn new(run: &Run) -> Self {
+        Self { tally: run.tally.clone(), filler: (Duration::ZERO, Outcome::Delivered) }
+    }
+}
 
 #[async_trait]
 impl Destination for Handler {
     async fn send(&self, batch: &[Delivery]) -> Vec<Outcome> {
-        self.0.handle(&batch[0].envelope.payload);
-        vec![Outcome::Delivered]
+        let payload = &batch[0].envelope.payload;
+        if !payload.starts_with(b"[") {
+            self.tally.handle(payload);
+            return vec![Outcome::Delivered];
+        }
+        if !self.filler.0.is_zero() {
+            tokio::time::sleep(self.filler.0).await;
+        }
+        vec![self.filler.1.clone()]
     }
 }

@@ -5,6 +5,10 @@ mod drain;
 mod due;
 mod http;
 mod latency;
+mod lookups;
+mod replay;
+mod stuck_key;
+mod tomorrow;
 mod transactions;
 mod wal;
 
@@ -24,6 +28,11 @@ pub(crate) fn all() -> Vec<Box<dyn Scenario>> {
         Box::new(transactions::Transactions),
         Box::new(bulk::Bulk),
         Box::new(wal::Wal),
+        Box::new(stuck_key::FAILING),
+        Box::new(stuck_key::SLOW),
+        Box::new(tomorrow::Tomorrow),
+        Box::new(replay::Replay),
+        Box::new(lookups::Lookups),
     ]
 }
 
@@ -60,4 +69,5 @@ pub(crate) struct Figure {
 
 impl Figure {
     pub(crate) const RATE: Self = Self { unit: "messages/s", decimals: 0 };
+    pub(crate) const SECONDS: Self = Self { unit: "seconds", decimals: 2 };
 }

@@ -1,0 +1,42 @@
+//! What a million messages that are scheduled for tomorrow cost the ones that are due today.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use async_trait::async_trait;
+use sendoff::State;
+
+use super::{Figure, Plan, Scenario};
+use crate::{
+    contestants::sendoff::{Filler, Handler, relay_until},
+    run::{Run, Target, Workload},
+};
+
+const SCHEDULED: usize = 1_000_000;
+
+pub(super) struct Tomorrow;
+
+#[async_trait(?Send)]
+impl Scenario for Tomorrow {
+    fn plan(&self) -> Plan {
+        Plan {
+            name: "tomorrow",
+            title: "drain beside 1M that are scheduled for tomorrow, and the time to set those aside",
+            figures: &[Figure::RATE, Figure::SECONDS],
+            messages: 1_000_000,
+            workload: Workload::default(),
+        }
+    }
+
+    fn sendoff_only(&self) -> bool {
+        true
+    }
+
+    async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
+        let due = Some(SystemTime::now() + Duration::from_hours(24));
+        Filler { count: SCHEDULED, key: None, due }.enqueue(run).await?;
+        let parking = relay_until(run, Handler::new(run), State::Scheduled, SCHEDULED).await?;
+        run.enqueue(run.batches(None)).await?;
+        Ok(vec![run.drain(Target::Handler).await?, parking.as_secs_f64()])
+    }
+}
