@@ -13,6 +13,8 @@ pub struct Group<'a> {
     pub limit: Option<&'a str>,
     /// Each lane, with its queue's name.
     pub seats: Vec<(&'a str, Seat)>,
+    /// Other queues share the limit, and this relay cannot deliver them.
+    pub partial: bool,
 }
 
 impl Group<'_> {
@@ -59,6 +61,7 @@ pub fn share<'a>(roster: &'a Roster, accepting: &[RelayId], me: RelayId) -> Vec<
             best.into_iter().for_each(|best| count(&mut loads, &group, best, 1));
             best
         };
+        group.partial = group.seats.iter().any(|(queue, _)| !serves(me, queue));
         group.seats.retain(|(queue, _)| serves(me, queue));
         if target == Some(me) && !group.seats.is_empty() {
             mine.push(group);
@@ -68,15 +71,16 @@ pub fn share<'a>(roster: &'a Roster, accepting: &[RelayId], me: RelayId) -> Vec<
 }
 
 fn groups(roster: &Roster) -> Vec<Group<'_>> {
+    let group = |limit, seats| Group { limit, seats, partial: false };
     let (mut groups, mut shared) = (Vec::new(), BTreeMap::<&str, Vec<_>>::new());
     for (name, listing) in &roster.queues {
         let seats = listing.lanes.iter().map(|&seat| (name.as_str(), seat));
         match &listing.policy.limit {
             Some(limit) => shared.entry(limit).or_default().extend(seats),
-            None => groups.extend(seats.map(|seat| Group { limit: None, seats: vec![seat] })),
+            None => groups.extend(seats.map(|seat| group(None, vec![seat]))),
         }
     }
-    groups.extend(shared.into_iter().map(|(limit, seats)| Group { limit: Some(limit), seats }));
+    groups.extend(shared.into_iter().map(|(limit, seats)| group(Some(limit), seats)));
     groups
 }
 

@@ -92,7 +92,6 @@ impl<'a> Term<'a> {
     /// Works until the lease is lost or, with `until_idle`, there is nothing left to do.
     pub(crate) async fn work(&mut self, until_idle: bool) -> Result<(), Lost> {
         let (mut accepting, mut calm, mut settled) = (Vec::new(), (0, 0), false);
-        let mut lease_end = self.context.clock.lease_end();
         self.pulses.mark_changed();
         loop {
             tokio::select! {
@@ -105,9 +104,6 @@ impl<'a> Term<'a> {
                 Some(ended) = self.crews.join_next() => self.release(joined(ended)).await?,
                 Ok(()) = self.pulses.changed() => {
                     let pulse = self.pulses.borrow_and_update().clone();
-                    if std::mem::replace(&mut lease_end, self.context.clock.lease_end()) <= Instant::now() {
-                        self.tell_all(|| Note::Renewed);
-                    }
                     if pulse.roster != self.roster.version {
                         self.read_roster().await?;
                         settled = false;
@@ -134,7 +130,7 @@ impl<'a> Term<'a> {
 
     /// Lets what has started finish, until `abandon_at`, and hands over each lane as it is done.
     pub(crate) async fn hand_over(&mut self, abandon_at: Instant) -> Result<(), Lost> {
-        self.tell_all(|| Note::Stop(Some(abandon_at)));
+        self.posts.values().for_each(|post| _ = post.notes.send(Note::Stop(Some(abandon_at))));
         self.context.accepting.store(false, Relaxed);
         heartbeat::beat(&self.context, self.relay.lease).await?;
         // Sorting goes on meanwhile: the role passes with the lease.
@@ -231,7 +227,7 @@ impl<'a> Term<'a> {
         let lanes = group.seats.iter().zip(&leases).map(setup).collect();
         let (notes, inbox) = mpsc::unbounded_channel();
         let settings = settings(roster, group);
-        let crew = Crew::run(self.context.clone(), lanes, settings.1.clone(), inbox);
+        let crew = Crew::run(self.context.clone(), lanes, settings.1.clone(), group.partial, inbox);
 
         lock(&self.context.crews).extend(leases.iter().map(|lease| (lease.lane, notes.clone())));
         self.posts
@@ -266,10 +262,6 @@ impl<'a> Term<'a> {
             }
         }
         true
-    }
-
-    fn tell_all(&self, note: impl Fn() -> Note) {
-        self.posts.values().for_each(|post| _ = post.notes.send(note()));
     }
 }
 

@@ -32,6 +32,7 @@ impl Sweep {
 }
 
 impl Lane {
+    /// This also wakes claims that could not start while the relay's lease had lapsed.
     pub(super) fn next_sweep(&self) -> Option<Time> {
         let busy = self.limiter.in_flight() + self.window.unstarted > 0 || self.has_suspect();
         busy.then(|| self.sweep.last + EVERY)

@@ -35,8 +35,6 @@ pub(crate) enum Note {
     /// Start nothing more, and abandon what is still in flight at this time.
     Stop(Option<Instant>),
     AskIdle(oneshot::Sender<bool>),
-    /// The lease has been renewed after running out.
-    Renewed,
 }
 
 pub(crate) struct Crew {
@@ -58,9 +56,12 @@ impl Crew {
         context: Arc<Context>,
         lanes: Vec<(Setup, Option<Endpoint>)>,
         limit: Option<Limit>,
+        partial: bool,
         notes: mpsc::UnboundedReceiver<Note>,
     ) -> Result<(), Lost> {
-        let (mut hands, mut full_at, mut quiet_until) = (Vec::new(), Some(Time(0)), Time(0));
+        // Any of a limit's lanes may have used it last, so its level is known only from them all.
+        let mut full_at = (!partial).then_some(Time(0));
+        let (mut hands, mut quiet_until) = (Vec::new(), Time(0));
         for (setup, endpoint) in lanes {
             let start =
                 persist("take over a lane", || context.store.resume_lane(setup.lease)).await?;
@@ -242,7 +243,6 @@ impl Crew {
                 lanes.for_each(Lane::stop);
             }
             Note::AskIdle(answer) => _ = answer.send(self.is_idle(now)),
-            Note::Renewed => {}
         }
     }
 

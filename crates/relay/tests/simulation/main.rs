@@ -41,7 +41,7 @@ fn passes<F: Future<Output = ()>>(seed: u64, test: impl FnOnce() -> F + Send + '
         done.send(())
     };
     std::thread::Builder::new().name(format!("seed {seed}")).spawn(run).unwrap();
-    let end = finished.recv_timeout(Duration::from_mins(1));
+    let end = finished.recv_timeout(Duration::from_mins(3));
     assert_ne!(end, Err(RecvTimeoutError::Timeout), "seed {seed} is in a busy loop");
     end.is_ok()
 }

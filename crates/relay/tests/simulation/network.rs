@@ -26,6 +26,8 @@ pub(crate) struct Weather {
     pub(crate) errors: f64,
     /// How often a write that seemed to fail arrives much later.
     pub(crate) strays: f64,
+    /// How often a lane's read or write is answered up to a second late.
+    pub(crate) stalls: f64,
     pub(crate) lost_hints: f64,
 }
 
@@ -104,6 +106,14 @@ impl Link {
         self.travel().await?;
         let answer = call.await;
         self.travel().await?;
+        answer
+    }
+
+    async fn stall<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let answer = self.call(call).await;
+        if self.strikes(self.world.settings.weather.stalls) {
+            sleep(ms(fastrand::u64(..1000))).await;
+        }
         answer
     }
 
@@ -243,14 +253,14 @@ impl Store for Link {
             let copy = checkpoints[0].clone();
             async move { store.commit(&[&copy]).await }
         })?;
-        self.call(self.store().commit(checkpoints)).await
+        self.stall(self.store().commit(checkpoints)).await
     }
 
     async fn recall(&self, lease: Lease, recall: &Recall) -> Result<Recalled> {
-        self.call(self.store().recall(lease, recall)).await
+        self.stall(self.store().recall(lease, recall)).await
     }
 
     async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<Content>> {
-        self.call(self.store().load(lease, positions)).await
+        self.stall(self.store().load(lease, positions)).await
     }
 }

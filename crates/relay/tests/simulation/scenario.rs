@@ -37,7 +37,10 @@ pub(crate) struct Fleet {
 
 impl Fleet {
     fn start(&self) -> Process {
-        let grace = pick(&[ms(500), ms(5000)]);
+        // A stop that runs out of grace is a crash, so a world without crashes must allow for stalls.
+        let Settings { crashes, weather, .. } = self.world.settings;
+        let stalls = if !crashes && weather.stalls > 0.0 { ms(20_000) } else { ms(0) };
+        let grace = pick(&[ms(500), ms(5000)]) + stalls;
         self.world.spawn(&QUEUES, |relay, stop| relay.shutdown_grace(grace).run(stop.map(drop)))
     }
 
@@ -59,6 +62,7 @@ pub(crate) async fn run() {
         latency: pick(&[0, 1, 3, 20]),
         errors: pick(&[0.0, 0.0, 0.02, 0.1]),
         strays: if kills { pick(&[0.0, 0.05]) } else { 0.0 },
+        stalls: pick(&[0.0, 0.0, 0.03, 0.2]),
         lost_hints: pick(&[0.0, 0.3, 1.0]),
     };
     let settings = Settings {

@@ -50,12 +50,16 @@ fn a_slow_key_with_nobody_behind_it_stays_on_the_fast_path() {
 fn a_message_that_kills_its_relay_ends_dead_and_its_neighbours_lose_nothing() {
     simulate(|| async {
         let world = World::new(Settings { crashes: true, ..fair() }, |_, one, _| {
-            if one.envelope.payload == "poison" { Reply::Kill } else { Reply::delivered(50) }
+            match &*one.envelope.payload {
+                b"poison" => Reply::Kill,
+                b"slow" => Reply::delivered(5000),
+                _ => Reply::delivered(50),
+            }
         });
         let policy = Policy { retry: attempts(1), on_dead: OnDead::Continue, ..Policy::default() };
         world.queue("q", policy.clone());
         world.queue("r", policy);
-        world.fill("r", None, "", 25);
+        world.fill("r", None, "slow", 1);
         world.fill("q", None, "", 20);
         let poison = world.fill("q", Some("k"), "poison", 1).remove(0);
         world.fill("q", Some("k"), "", 5);
@@ -69,7 +73,7 @@ fn a_message_that_kills_its_relay_ends_dead_and_its_neighbours_lose_nothing() {
         }
         assert_eq!(world.store.status("q", &poison).unwrap().state, State::Dead);
         assert_eq!(world.truth().visits("q", &poison).count(), 5);
-        assert_eq!(["q", "r"].map(|queue| world.count(queue, State::Delivered)), [25, 25]);
+        assert_eq!(["q", "r"].map(|queue| world.count(queue, State::Delivered)), [25, 1]);
         world.check_history();
     });
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use sendoff_core::{Limit, Outcome, Policy, State, Time};
 use tokio::time::sleep;
 
@@ -49,6 +50,46 @@ fn five_thousand_a_second_is_reached_and_never_passed() {
 #[test]
 fn one_a_minute_is_reached_and_never_passed() {
     simulate(|| reaches_its_rate(1.0 / 60.0, 1, 20, secs(1200)));
+}
+
+/// A relay uses the whole burst and is killed before it can record that.
+async fn a_crash_gives_no_second_burst(policy: Policy) {
+    let world =
+        world(policy, |_, before| if before == 0 { Reply::Hang } else { Reply::delivered(1) });
+    world.limit(Limit { name: "slow".into(), rate: Some(0.1), burst: n(3), concurrency: None });
+    world.fill("q", None, "", 3);
+    let first = world.relay();
+    sleep(ms(100)).await;
+    first.link.kill();
+    assert_eq!(starts(&world).len(), 3);
+    let _second = world.relay();
+    world.reach("q", State::Delivered, 3, secs(40)).await;
+    world.check_history();
+}
+
+#[test]
+fn a_new_owner_starts_with_an_empty_bucket() {
+    let own = Policy { rate: Some(0.1), burst: n(3), ..Policy::default() };
+    let shared = Policy { limit: Some("slow".into()), ..Policy::default() };
+    simulate(|| a_crash_gives_no_second_burst(own));
+    simulate(|| a_crash_gives_no_second_burst(shared));
+}
+
+#[test]
+fn a_shared_rate_holds_between_relays_that_serve_different_queues() {
+    simulate(|| async {
+        let policy = Policy { limit: Some("slow".into()), ..Policy::default() };
+        let world = world(policy.clone(), |_, _| Reply::delivered(1));
+        world.limit(Limit { name: "slow".into(), rate: Some(0.1), burst: n(3), concurrency: None });
+        world.queue("r", policy);
+        for queue in ["q", "r"] {
+            world.fill(queue, None, "", 3);
+            let relay = world.spawn(&[queue], |relay, stop| relay.run(stop.map(drop)));
+            world.reach(queue, State::Delivered, 3, secs(40)).await;
+            relay.stop().await;
+        }
+        world.check_history();
+    });
 }
 
 async fn shares_fairly(rate: Option<f64>, concurrency: u32) {

@@ -1,5 +1,6 @@
 //! What a queue does in particular cases, at the default bounds.
 
+mod handovers;
 mod keys;
 mod lifecycle;
 mod limits;

@@ -1,0 +1,96 @@
+//! Faults too narrow for a random world to meet often, repeated until they are met.
+
+use sendoff_core::{Bounds, Policy, Queue, Start, State};
+use tokio::time::sleep;
+
+use super::{fair, n, secs, simulate};
+use crate::{
+    chance, ms,
+    network::Weather,
+    receiver::Reply,
+    world::{LEASE, Settings, World},
+};
+
+#[test]
+fn nothing_runs_past_the_lease_on_a_slow_network() {
+    simulate(|| async {
+        let weather = Weather { latency: 480, ..Weather::default() };
+        let reply = |_: &_, _: &_, _| if chance(0.3) { Reply::Hang } else { Reply::delivered(1) };
+        let world = World::new(Settings { weather, crashes: true, ..fair() }, reply);
+        world.queue("q", Policy::default());
+        let relay = world.relay();
+        for _ in 0..100 {
+            for _ in 0..fastrand::u8(15..25) {
+                world.fill("q", None, "", 1);
+                sleep(ms(300)).await;
+            }
+            relay.link.cut(LEASE + secs(1));
+            sleep(LEASE + secs(1)).await;
+        }
+        world.reach("q", State::Delivered, 1500, secs(60)).await;
+        world.check_history();
+    });
+}
+
+#[test]
+fn a_late_load_does_not_start_a_newer_claim() {
+    simulate(|| async {
+        let weather = Weather { latency: 20, stalls: 0.2, ..Weather::default() };
+        let world = World::new(Settings { weather, ..fair() }, |_, _, _| Reply::delivered(1));
+        world.queue("q", Policy::default());
+        let _relay = world.relay();
+        for turn in 0..2000 {
+            world.fill("q", None, "", turn % 2);
+            world.store.pause("q", turn % 2 == 0);
+            sleep(ms(fastrand::u64(..200))).await;
+        }
+        world.reach("q", State::Delivered, 1000, secs(10)).await;
+        world.check_history();
+    });
+}
+
+#[test]
+fn a_take_that_arrives_late_strands_nothing() {
+    simulate(|| async {
+        let weather = Weather { latency: 1, strays: 0.07, lost_hints: 1.0, ..Weather::default() };
+        let settings = Settings { weather, crashes: true, ..fair() };
+        let world = World::new(settings, |_, _, _| Reply::delivered(1));
+        world.queue("q", Policy { lanes: n(2), ..Policy::default() });
+        for turn in 1..=40 {
+            let mut relays: Vec<_> = (0..4).map(|_| world.relay()).collect();
+            while relays.len() > 1 {
+                sleep(ms(fastrand::u64(..1500))).await;
+                relays.remove(0).stop().await;
+            }
+            sleep(secs(5)).await;
+            world.fill("q", None, "", 2);
+            world.reach("q", State::Delivered, 2 * turn, secs(30)).await;
+            relays.remove(0).stop().await;
+        }
+        world.check_history();
+    });
+}
+
+#[test]
+fn a_topic_added_during_a_history_gives_each_message_once() {
+    simulate(|| async {
+        let bounds = Bounds { round: 4, ..Bounds::default() };
+        let world = World::new(Settings { bounds, ..fair() }, |_, _, _| Reply::delivered(1));
+        let _relay = world.spawn(&["q"], |relay, _| relay.run(std::future::pending()));
+        for turn in 0..100 {
+            // The other topic keeps pages of history out of step with pages of unrouted messages.
+            world.fill("other", None, "", usize::from(turn == 0));
+            world.fill("old", Some("k"), "", 1);
+            sleep(ms(30)).await;
+        }
+        let (name, policy) = ("q".into(), Policy::default());
+        let queue = Queue { name, topics: vec!["new".into()], start: Start::Earliest, policy };
+        world.configure(queue.clone());
+        // The sorter sees a new queue at its next look.
+        world.fill("new", None, "", 1);
+        sleep(ms(80)).await;
+        world.configure(Queue { topics: vec!["new".into(), "old".into()], ..queue });
+        world.reach("q", State::Delivered, 101, secs(5)).await;
+        world.check_history();
+    });
+}
