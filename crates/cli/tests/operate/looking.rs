@@ -57,6 +57,19 @@ fn every_state_is_counted_listed_shown_and_in_the_view() {
 }
 
 #[test]
+fn a_line_with_no_row_at_its_front_is_behind_its_first_message() {
+    let picky = Picky::new();
+    let app = picky.app();
+    let _relay = app.serve();
+    let [dead, first, _] = ["dead", "in_flight", "last"].map(|body| app.enqueue("q", "k", body));
+    app.await_states("q", "blocked 2, dead 1");
+    app.cli(&format!("messages discard --queue q --reason r {dead}")).ok();
+    picky.receiver.await_body("in_flight");
+    let behind = || column(&app.json("messages list --state blocked")["messages"], "behind");
+    eventually_eq(behind, [first]);
+}
+
+#[test]
 fn status_says_what_is_not_running() {
     let receiver = Receiver::ok();
     let app = App::with(&(receiver.queue("a", "") + &receiver.queue("b", "")));

@@ -8,28 +8,33 @@ from sendoff.log;
 
 -- Each queue's lanes, with their newest checkpoints.
 create view sendoff.standings as
-select l.queue, l.id as lane, s.counts, s.unread, s.claimed, b.last_sequence, coalesce(b.given, 0) as given
-from sendoff.lanes l
-cross join lateral (select * from sendoff.checkpoints where lane = l.id order by number desc limit 1) s
-left join lateral (
-    select last_sequence, given from sendoff.batches where lane = l.id order by last_sequence desc limit 1) b on true;
+select l.queue, q.name as queue_name, l.id as lane, s.counts, s.unread, s.claimed,
+    coalesce((select given from sendoff.batches where lane = l.id order by last_sequence desc limit 1), 0) as given
+from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id
+cross join lateral (select * from sendoff.checkpoints where lane = l.id order by number desc limit 1) s;
 
 -- A function in a view runs with the reader's rights unless it is a security definer, as these are.
 
 -- The id of the first message in a key's line, if that comes before the given sequence.
 create function sendoff.behind(of_lane integer, of_key bigint, of_sequence bigint) returns text
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    first bigint;
+    place bigint;
+    stopped boolean;
 begin
-    return (
-        select (select id from sendoff.envelopes m where m.slot = sendoff.slot(head.place) and m.position = head.place)
-        from (
-            (select sequence, position from sendoff.parked
-             where lane = of_lane and key = of_key and in_line order by sequence limit 1)
-            union all
+    select sequence, position, state <> 'blocked' into first, place, stopped from sendoff.parked
+    where lane = of_lane and key = of_key and in_line order by sequence limit 1;
+    -- Unless a row has stopped the line, it is only slow, and may begin in a chunk.
+    if stopped is not true then
+        select * into first, place from (
             (select sequences[lower(remaining)], positions[lower(remaining)] from sendoff.chunks
              where lane = of_lane and key = of_key order by last_sequence limit 1)
-            order by 1 limit 1) head (sequence, place)
-        where head.sequence < of_sequence);
+            union all
+            select first, place) fronts
+        order by 1 limit 1;
+    end if;
+    return (select id from sendoff.envelopes where slot = sendoff.slot(place) and position = place and first < of_sequence);
 end $$;
 
 -- When the first of a queue's pending messages was enqueued.
@@ -80,23 +85,23 @@ group by q.id;
 
 -- Each queue's undelivered messages. A branch has one state where it can, so that a filter skips it.
 create view sendoff.undelivered as
-select p.queue, p.lane, p.sequence, p.position, p.key, p.state::text, p.attempts, p.due, p.reason
-from sendoff.standings s join sendoff.parked p on p.lane = s.lane
+select s.queue_name as queue, p.lane, p.sequence, p.position, p.key, p.state::text, p.attempts, p.due, p.reason
+from sendoff.standings s join sendoff.parked p on p.queue = s.queue and p.lane = s.lane
 where p.state <= 'dead' and not s.claimed @> p.sequence
 union all
-select s.queue, s.lane, e.sequence, e.place, c.key, 'blocked', 0, nullif(e.due, 0), null
+select s.queue_name, s.lane, e.sequence, e.place, c.key, 'blocked', 0, nullif(e.due, 0), null
 from sendoff.standings s join sendoff.chunks c on c.lane = s.lane,
     unnest(c.sequences, c.positions, c.dues) with ordinality e (sequence, place, due, nth)
 where c.remaining @> e.nth::integer and not s.claimed @> e.sequence
 union all
-select s.queue, s.lane, e.sequence, u.place, null, 'pending', 0, nullif(u.due, 0), null
+select s.queue_name, s.lane, e.sequence, u.place, null, 'pending', 0, nullif(u.due, 0), null
 from sendoff.standings s join sendoff.batches b on b.lane = s.lane and b.last_sequence >= lower(s.unread),
     unnest(b.positions, b.dues) with ordinality u (place, due, nth),
     lateral (select b.first_sequence + u.nth - 1 as sequence) e
 where s.unread @> e.sequence and not s.claimed @> e.sequence
     and not exists (select from sendoff.parked p where p.queue = s.queue and p.sequence = e.sequence)
 union all
-select s.queue, s.lane, e.sequence, b.place, null, 'in_flight', coalesce(p.attempts, 0), null, p.reason
+select s.queue_name, s.lane, e.sequence, b.place, null, 'in_flight', coalesce(p.attempts, 0), null, p.reason
 from sendoff.standings s
 cross join unnest(s.claimed) part
 cross join generate_series(lower(part), upper(part) - 1) e (sequence)
@@ -108,12 +113,11 @@ left join sendoff.parked p on p.queue = s.queue and p.sequence = e.sequence;
 -- Messages that are waiting, in flight, unknown or dead, for each queue. Those that no queue has
 -- are here too, as 'unrouted' or 'unsorted'.
 create view sendoff.messages as
-select d.queue, m.id, m.topic, m.ordering_key, m.idempotency_key, d.state, d.attempts, m.created_at,
+select d.queue, (m).id, (m).topic, (m).ordering_key, (m).idempotency_key, d.state, d.attempts, (m).created_at,
     case when d.state not in ('unknown', 'dead') then sendoff.moment(d.due) end as due_at, d.reason as last_error,
-    case when d.state = 'blocked' then sendoff.behind(d.lane, d.key, d.sequence) end as behind, m.cause_id, d.sequence
+    case when d.state = 'blocked' then sendoff.behind(d.lane, d.key, d.sequence) end as behind, (m).cause_id, d.sequence
 from (
-    select q.name as queue, u.lane, u.sequence, u.position, u.key, u.state, u.attempts, u.due, u.reason
-    from sendoff.undelivered u join sendoff.subscriptions q on q.id = u.queue
+    select * from sendoff.undelivered
     union all
     select null, null, null, place, null, 'unrouted', 0, null, null
     from sendoff.unrouted_batches, unnest(positions) place
@@ -121,20 +125,25 @@ from (
     select null, null, null, m.position, null, 'unsorted', 0, null, null
     from sendoff.unsorted_positions() gap, lateral (
         select position from sendoff.log where position >= lower(gap) and position < upper(gap) offset 0) m) d,
-lateral (select * from sendoff.envelopes where slot = sendoff.slot(d.position) and position = d.position offset 0) m;
+-- As a column, the log is read only by a query that uses it.
+lateral (
+    select (select m from sendoff.envelopes m where slot = sendoff.slot(d.position) and position = d.position) as m
+    offset 0) logged;
 
 -- Every attempt that has ended. A delivery at the first try has no duration, and ended when it was recorded.
 create view sendoff.attempts as
-select q.name as queue, m.id, m.topic, m.ordering_key, a.number, a.outcome, a.ended_at,
+select a.queue, (m).id, (m).topic, (m).ordering_key, a.number, a.outcome, a.ended_at,
     a.duration * interval '1 microsecond' as duration, a.reason, a.sequence
 from (
-    select o.queue, o.sequence, b.place, o.number, o.outcome, sendoff.moment(o.ended_at) as ended_at, o.duration, o.reason
-    from sendoff.outcomes o, lateral (
+    select q.name as queue, o.sequence, b.place, o.number, o.outcome, sendoff.moment(o.ended_at) as ended_at,
+        o.duration, o.reason
+    from sendoff.subscriptions q join sendoff.outcomes o on o.queue = q.id, lateral (
         select positions[o.sequence - first_sequence + 1] as place from sendoff.batches
         where queue = o.queue and last_sequence >= o.sequence order by last_sequence limit 1) b
     union all
-    select l.queue, b.first + e.nth - 1, e.place, 1, 'delivered', c.committed_at, null, null
-    from sendoff.lanes l join sendoff.checkpoints c on c.lane = l.id, unnest(c.delivered) part, lateral (
+    select q.name, b.first + e.nth - 1, e.place, 1, 'delivered', c.committed_at, null, null
+    from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id
+    join sendoff.checkpoints c on c.lane = l.id, unnest(c.delivered) part, lateral (
         select greatest(first_sequence, lower(part)) as first,
             positions[greatest(lower(part) - first_sequence, 0) + 1
                 : least(upper(part) - 1, last_sequence) - first_sequence + 1] as places
@@ -142,9 +151,10 @@ from (
         where lane = c.lane and last_sequence between lower(part) and (
             select min(last_sequence) from sendoff.batches where lane = c.lane and last_sequence >= upper(part) - 1)
         offset 0) b,
-    unnest(b.places) with ordinality e (place, nth)) a
-join sendoff.subscriptions q on q.id = a.queue,
-lateral (select * from sendoff.envelopes where slot = sendoff.slot(a.place) and position = a.place offset 0) m;
+    unnest(b.places) with ordinality e (place, nth)) a,
+lateral (
+    select (select m from sendoff.envelopes m where slot = sendoff.slot(a.place) and position = a.place) as m
+    offset 0) logged;
 
 create view sendoff.audit_log as
 select id, at, actor, database_user, action, queue, reason, details, selected, changed from sendoff.actions;

@@ -101,23 +101,37 @@ begin
     -- Adding nothing unpacks the ranges once, and not for each message.
     with own as materialized (
         select s.lane, s.unread + '{}' as unread, l.stage = 'retired' as retired
-        from sendoff.standings s join sendoff.lanes l on l.id = s.lane where s.queue = queue_id)
-    select e.sequence, e.place, answering.lane, e.key,
-        case
-            when in_flight @> e.sequence then 'in_flight'
-            when p.state is not null then p.state
-            when own.unread @> e.sequence then 'pending'
-            when e.key is null then 'delivered'
-            when (select true from sendoff.find_in_chunks(answering.lane, e.key, e.sequence)) then 'blocked'
-            else 'delivered'
-        end::sendoff.state,
-        p.attempts, case when p.state is null then e.due else p.due end, p.reason
-    from sendoff.entries(queue_id, sequences) e
-    join own on own.lane = e.lane
-    cross join lateral (
-        select case when retired then sendoff.lane_of(e.lane, coalesce(e.key, e.place)) else e.lane end) answering (lane)
-    left join lateral (
-        select * from sendoff.parked where queue = queue_id and sequence = e.sequence offset 0) p on true;
+        from sendoff.standings s join sendoff.lanes l on l.id = s.lane where s.queue = queue_id),
+    placed as materialized (
+        select e.sequence, e.place, e.key, p.attempts, p.reason,
+            case when retired then sendoff.lane_of(e.lane, coalesce(e.key, e.place)) else e.lane end as lane,
+            case when p.state is null then e.due else p.due end as due,
+            case
+                when in_flight @> e.sequence then 'in_flight'
+                when p.state is not null then p.state
+                when own.unread @> e.sequence then 'pending'
+            end as state
+        from sendoff.entries(queue_id, sequences) e
+        join own on own.lane = e.lane
+        left join lateral (
+            select * from sendoff.parked where queue = queue_id and sequence = e.sequence offset 0) p on true),
+    -- Key by key, so that each chunk is unpacked once.
+    chunked as materialized (
+        select member.sequence from (
+            select lane, key, min(sequence) as low, max(sequence) as high from placed
+            where state is null and key is not null group by lane, key) line,
+        lateral (
+            select c.sequences, remaining from sendoff.chunks c
+            where lane = line.lane and key = line.key and last_sequence between low and coalesce((
+                select min(last_sequence) from sendoff.chunks
+                where lane = line.lane and key = line.key and last_sequence >= high), high)
+            offset 0) c,
+        unnest(c.sequences) with ordinality member (sequence, nth)
+        where c.remaining @> member.nth::integer)
+    select sequence, place, lane, key,
+        coalesce(state, case when sequence in (select * from chunked) then 'blocked' else 'delivered' end::sendoff.state),
+        attempts, due, reason
+    from placed;
 end $$;
 
 -- Those of some messages that a selector takes. Each of its parts may be missing.

@@ -205,7 +205,7 @@ impl Database {
             (states, _) => names(states),
         };
         // Stopping at what the queue has now keeps busy producers from making this endless.
-        let sql = "select coalesce(max(last_sequence), 0) from sendoff.standings where queue = $1";
+        let sql = "select coalesce(max(last_sequence), 0) from sendoff.batches where queue = $1";
         let end: i64 = self.pool.query_one(sql, params![queue => INT4]).await?.get(0);
 
         let (mut sequences, mut positions, mut after) = (Vec::new(), Vec::new(), Some(0_i64));

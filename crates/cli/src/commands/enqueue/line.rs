@@ -43,7 +43,11 @@ pub(super) fn parse(bytes: &[u8]) -> Result<NewMessage, String> {
     }
     let line: Line = serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        if error.is_eof() { cause + "; write one whole message on each line" } else { cause }
+        if error.is_data() {
+            cause
+        } else {
+            cause + "; write one whole message on each line, as JSON"
+        }
     })?;
     let moment = |field, text: &Option<String>| {
         text.as_deref().map(time).transpose().map_err(|error| format!("{field} {error}"))
