@@ -94,3 +94,25 @@ fn a_topic_added_during_a_history_gives_each_message_once() {
         world.check_history();
     });
 }
+
+#[test]
+fn a_slow_key_keeps_its_order_when_it_is_parked_and_handed_over() {
+    simulate(|| async {
+        let weather = Weather { latency: 60, ..Weather::default() };
+        let bounds = Bounds { window: 4, round: 4, ..Bounds::default() };
+        let settings = Settings { weather, bounds, ..fair() };
+        let world = World::new(settings, |_, _, _| Reply::delivered(100));
+        world.queue("q", Policy::default());
+        for key in 0..40 {
+            world.fill("q", Some(&key.to_string()), "", 12);
+        }
+        for _ in 0..100 {
+            let relay = world.relay();
+            sleep(ms(fastrand::u64(..2000))).await;
+            relay.stop().await;
+        }
+        let _relay = world.relay();
+        world.reach("q", State::Delivered, 480, secs(120)).await;
+        world.check_history();
+    });
+}
