@@ -52,6 +52,7 @@ fn messages_that_cannot_be_sorted_are_not_passed_over() {
 #[test]
 fn an_interrupted_command_says_how_far_it_got_and_goes_no_further() {
     let (app, relay) = holding(&Picky::new(), "10m", 11_000);
+    let front = app.listed("--limit 1");
     relay.freeze();
     let purge = app.start("queues purge q");
     eventually("it waits", || purge.log().contains("Waiting for the relay"));
@@ -62,5 +63,6 @@ fn an_interrupted_command_says_how_far_it_got_and_goes_no_further() {
     );
     relay.thaw();
     app.await_states("q", "discarded 8000, pending 3000");
+    assert_eq!(app.listed("--limit 1"), front, "the front goes last, so that it holds its key");
     assert_eq!(app.json("queues purge q")["changed"], 3000);
 }
