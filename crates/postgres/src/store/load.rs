@@ -33,7 +33,8 @@ pub(super) async fn load(
         span if span <= count * DENSE => {
             format!("between {low} and {high} and position + 0 = {}", listed())
         }
-        _ => format!("= {}", listed()),
+        // Without the range, missing statistics make a long list look like a reason to read it all.
+        _ => format!("between {low} and {high} and position = {}", listed()),
     };
     let slots = format!("sendoff.slot(position) = any(sendoff.slots({low}, {high}))");
     let sql = format!("{LOAD} {slots} and position {wanted} order by position limit {count}");
