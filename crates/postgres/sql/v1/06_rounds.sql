@@ -132,8 +132,7 @@ end $$;
 create function sendoff.scan(
     lows bigint[], highs bigint[], most bigint, marked bigint,
     out drawn bigint, out xmax bigint, out running bigint[], out mark bigint, out routing bigint, out now timestamptz,
-    out positions bigint[], out topics text[], out keys text[], out sizes integer[],
-    out dues timestamptz[], out created timestamptz[]
+    out numbers bytea, out topics bytea, out keys bytea
 )
 language plpgsql as $$
 declare
@@ -142,8 +141,8 @@ begin
     drawn := sendoff.drawn();
     now := clock_timestamp();
     if drawn >= lows[1] then
-        select * into snapshot, routing, positions, topics, keys, sizes, dues, created
-        from sendoff.read_heads(lows, highs, most, drawn, sendoff.slots(lows[1], drawn), now);
+        select * into snapshot, routing, numbers, topics, keys
+        from sendoff.read_heads(lows, highs, most, drawn, sendoff.slots(lows[1], drawn));
     else
         select pg_current_snapshot(), v.routing into snapshot, routing from sendoff.versions v where single;
     end if;
@@ -157,24 +156,24 @@ begin
     end if;
 end $$;
 
--- A generic plan would lock every slot.
+-- Packs the messages into bytes, which costs a third of what arrays do: for each, its position, size,
+-- created_at and available_at, and its topic and key between NULs. A generic plan would lock every slot.
 create function sendoff.read_heads(
-    lows bigint[], highs bigint[], most bigint, drawn bigint, slots bigint[], now timestamptz,
-    out snapshot pg_snapshot, out routing bigint, out positions bigint[], out topics text[], out keys text[],
-    out sizes integer[], out dues timestamptz[], out created timestamptz[]
+    lows bigint[], highs bigint[], most bigint, drawn bigint, slots bigint[],
+    out snapshot pg_snapshot, out routing bigint, out numbers bytea, out topics bytea, out keys bytea
 )
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     select pg_current_snapshot(), (select v.routing from sendoff.versions v where single),
-        array_agg(position), array_agg(topic), array_agg(ordering_key), array_agg(size), array_agg(due),
-        array_agg(created_at)
-    into snapshot, routing, positions, topics, keys, sizes, dues, created
+        string_agg(numbered, ''), string_agg(textsend(topic), decode('00', 'hex')), string_agg(key, decode('00', 'hex'))
+    into snapshot, routing, numbers, topics, keys
     from (
         select head.* from unnest(lows, highs) gap (low, high), lateral (
-            select position, topic, ordering_key, created_at,
-                coalesce(octet_length(payload), 0)
-                    + coalesce(octet_length(metadata::text), 0) as size,
-                case when available_at > now then available_at end as due
+            select topic, coalesce(textsend(ordering_key), '') as key,
+                int8send(position)
+                    || int4send(coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0))
+                    || timestamptz_send(created_at)
+                    || coalesce(timestamptz_send(available_at), int8send(0)) as numbered
             from sendoff.log
             where sendoff.slot(position) = any(slots) and position >= low and position < least(high, drawn + 1)
             order by position limit most) head

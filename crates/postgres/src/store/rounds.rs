@@ -1,8 +1,9 @@
 //! The sorter's reads and writes.
 
+use bytes::Buf;
 use rustc_hash::FxHashMap;
 use sendoff_core::store::*;
-use tokio_postgres::{Row, types::FromSql};
+use tokio_postgres::Row;
 
 use super::{
     json, row,
@@ -33,38 +34,42 @@ pub(super) async fn scan(pool: &Pool, scan: &Scan) -> Result<Scanned> {
         params![lows => INT8_ARRAY, highs => INT8_ARRAY, limit => INT8, scan.marked => INT8];
     let row = row(pool, "select * from sendoff.scan($1, $2, $3, $4)", params).await?;
 
-    let (positions, topics) = (list::<i64>(&row, "positions"), list::<&str>(&row, "topics"));
-    let (keys, sizes) = (list::<Option<&str>>(&row, "keys"), list::<i32>(&row, "sizes"));
-    let (dues, created) = (list::<Option<Moment>>(&row, "dues"), list::<Moment>(&row, "created"));
-    if !positions.is_sorted() {
-        return Err(StoreError::Unavailable("the log was not read in order".into()));
-    }
-    let (mut names, mut indexes) = (Vec::new(), FxHashMap::default());
-    let head = |at: usize| Head {
-        position: positions[at],
-        topic: *indexes.entry(topics[at]).or_insert_with(|| {
-            names.push(topics[at].to_owned());
-            names.len() - 1
-        }),
-        key: keys[at].map(Key::of),
-        size: sizes[at].cast_unsigned(),
-        due: dues[at].map(|due| due.0),
-        created: created[at].0,
-    };
-    Ok(Scanned {
+    let mut scanned = Scanned {
         drawn: row.get("drawn"),
         snapshot: Snapshot { xmax: row.get("xmax"), running: row.get("running") },
         mark: row.get("mark"),
-        heads: (0..positions.len()).map(head).collect(),
-        topics: names,
         routing: row.get("routing"),
         now: row.get::<_, Moment>("now").0,
-    })
+        ..Scanned::default()
+    };
+    unpack_heads(&row, &mut scanned);
+    if !scanned.heads.is_sorted_by_key(|head| head.position) {
+        return Err(StoreError::Unavailable("the log was not read in order".into()));
+    }
+    Ok(scanned)
 }
 
-/// An aggregate of no rows is null.
-fn list<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> Vec<T> {
-    row.get::<_, Option<_>>(column).unwrap_or_default()
+/// Reads what `sendoff.read_heads` packed.
+fn unpack_heads(row: &Row, scanned: &mut Scanned) {
+    let bytes = |column| row.get::<_, Option<&[u8]>>(column).unwrap_or_default();
+    let texts =
+        |column| str::from_utf8(bytes(column)).expect("the connection is UTF-8").split('\0');
+    let (mut numbers, mut indexes) = (bytes("numbers"), FxHashMap::default());
+    for (topic, key) in texts("topics").zip(texts("keys")) {
+        let Ok(position) = numbers.try_get_i64() else { break };
+        let topic = *indexes.entry(topic).or_insert_with(|| {
+            scanned.topics.push(topic.to_owned());
+            scanned.topics.len() - 1
+        });
+        scanned.heads.push(Head {
+            position,
+            topic,
+            key: (!key.is_empty()).then(|| Key::of(key)),
+            size: numbers.get_u32(),
+            created: Moment::from_wire(numbers.get_i64()).0,
+            due: Some(Moment::from_wire(numbers.get_i64()).0).filter(|&due| due > scanned.now),
+        });
+    }
 }
 
 pub(super) async fn earlier(pool: &Pool, wanted: &Earlier, limit: usize) -> Result<Page> {
