@@ -55,11 +55,12 @@ fn restart_relays_in_turn(rate: &str, per_second: f64, span: Duration) {
     }
 
     let arrivals = receiver.arrivals();
-    let used = arrivals.iter().filter(|arrival| arrival.at < first + span).count() as f64 / allowed;
+    let used = arrivals.iter().filter(|arrival| arrival.at < first + span).count() as f64
+        / (allowed + BURST as f64);
     let (busiest, open) = (most_within(&arrivals, Duration::from_secs(1)), most_open(&arrivals));
     let pause = arrivals.windows(2).map(|pair| pair[1].at - pair[0].at).max().unwrap_or_default();
     println!(
-        "{rate} for {span:?}, {restarts} restarts: {} requests, {:.1}% of the rate, \
+        "{rate} for {span:?}, {restarts} restarts: {} requests, {:.1}% of the limit, \
          at most {busiest} in a second and {open} at once, longest pause {pause:.1?}",
         arrivals.len(),
         used * 100.0,
