@@ -1,6 +1,9 @@
 select json_build_object(
     'routing', (select routing from sendoff.versions),
     'limits', (select coalesce(json_object_agg(name, settings), '{}') from sendoff.limits),
+    'concurrencies', (
+        select coalesce(json_object_agg(name, overrides -> 'concurrency'), '{}')
+        from sendoff.subscriptions where overrides ? 'concurrency'),
     'queues', (
         select coalesce(json_object_agg(name,
             json_build_object('name', name, 'topics', topics, 'start', 'now', 'policy', policy)), '{}')

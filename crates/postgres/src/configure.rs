@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sendoff_core::{Limit, Queue, Start, validate};
+use sendoff_core::{InvalidQueue, Limit, Queue, Start, Subject, validate};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_postgres::types::Json;
@@ -15,6 +15,23 @@ pub(crate) struct Configured {
     routing: i64,
     pub(crate) queues: BTreeMap<String, Queue>,
     pub(crate) limits: BTreeMap<String, Limit>,
+    /// The concurrency of each queue for which an operator has set one.
+    concurrencies: BTreeMap<String, u32>,
+}
+
+impl Configured {
+    /// Each lane needs a slot, so more lanes than an operator's concurrency would exceed it.
+    fn check_lanes(&self, Queue { name, policy, .. }: &Queue) -> Result<(), InvalidQueue> {
+        let Some(set) = self.concurrencies.get(name).filter(|&&set| set < policy.lanes.get())
+        else {
+            return Ok(());
+        };
+        let problem = format!(
+            "is more than the concurrency of {set} that an operator has set; \
+             lower it, or run `sendoff queues set {name} --clear concurrency`"
+        );
+        Err(InvalidQueue { subject: Subject::Queue, name: name.clone(), field: "lanes", problem })
+    }
 }
 
 impl Database {
@@ -49,6 +66,7 @@ impl Database {
         for queue in &mut queues {
             queue.topics.sort_unstable();
             queue.topics.dedup();
+            stored.check_lanes(queue)?;
         }
         validate(
             &overlay(&stored.queues, &queues, |queue| &queue.name),

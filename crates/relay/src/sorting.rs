@@ -89,9 +89,7 @@ impl Sorting {
             if let Some((wanted, limit)) = sorter.earlier() {
                 let read = || context.store.earlier(&wanted, limit);
                 let page = persist("read earlier messages", read).await?;
-                let ranges = page.positions.ranges().to_vec();
-                let scanned =
-                    self.scan(&Scan { ranges, limit: usize::MAX, marked: Position::MAX }).await?;
+                let scanned = self.scan(&page.scan()).await?;
                 self.commit(sorter.handle_earlier(wanted, &page, &scanned)).await?;
             }
             let Some(scan) = sorter.scan() else { continue };

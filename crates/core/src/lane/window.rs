@@ -1,8 +1,11 @@
 //! The messages that a lane has in memory, in order per key.
 
-use std::collections::VecDeque;
+use std::{
+    collections::{HashMap, VecDeque},
+    hash::{BuildHasher, BuildHasherDefault, Hasher},
+};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::{
     Envelope, Time,
@@ -14,7 +17,7 @@ pub(super) const SUSPECT_AFTER: u32 = 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Window {
-    pub(super) items: FxHashMap<Sequence, Item>,
+    pub(super) items: HashMap<Sequence, Item, BuildHasherDefault<Neighbourly>>,
     pub(super) lines: FxHashMap<Key, Line>,
     /// Unclaimed heads, by [`Turn`]. These lists and `ready` may name messages that have moved on.
     pub(super) waiting: [VecDeque<Sequence>; 3],
@@ -30,6 +33,26 @@ pub(super) struct Window {
     pub(super) suspects: usize,
     /// The size of all that is claimed.
     pub(super) bytes: usize,
+}
+
+/// Keeps runs of 16 sequences side by side, so that passing over a large window stays in the cache.
+#[derive(Default)]
+pub(super) struct Neighbourly(u64);
+
+impl Hasher for Neighbourly {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("only sequences are hashed");
+    }
+
+    fn write_i64(&mut self, sequence: i64) {
+        // The table finds a bucket by the low bits, and tells neighbours apart by the high ones.
+        let within = sequence.cast_unsigned() & 15;
+        self.0 = (FxBuildHasher.hash_one(sequence >> 4) << 4) ^ within ^ (within << 60);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
 }
 
 /// The lists that unclaimed heads wait in.

@@ -47,7 +47,7 @@ impl Gaps {
         let ranges =
             self.open.within(self.verified.min(recent)..i64::MAX).take(bounds.gaps).collect();
         let marked = self.marks.back().map_or(self.unseen, |&(_, floor)| floor) - 1;
-        Scan { ranges, limit: bounds.round, marked }
+        Scan { ranges, limit: bounds.round, marked, dated: false }
     }
 
     /// Takes in a scan, and returns the positions that it closes. Returns `None` if it passed over

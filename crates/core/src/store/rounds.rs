@@ -62,6 +62,8 @@ pub struct Scan {
     pub limit: usize,
     /// A transaction id is wanted if a position above this has been drawn.
     pub marked: Position,
+    /// Whether [`Head::created`] is wanted.
+    pub dated: bool,
 }
 
 /// The answer to a [`Scan`]. The first three fields are read in their order here.
@@ -105,7 +107,7 @@ pub struct Head {
     pub size: u32,
     /// Its `available_at`, if that is still to come.
     pub due: Option<Time>,
-    /// Its `created_at`.
+    /// Its `created_at`, if the scan is `dated`.
     pub created: Time,
 }
 
@@ -132,6 +134,14 @@ pub struct Page {
     pub through: i64,
     /// No later round holds any.
     pub last: bool,
+}
+
+impl Page {
+    /// The read of all its messages.
+    pub fn scan(&self) -> Scan {
+        let ranges = self.positions.ranges().to_vec();
+        Scan { ranges, limit: usize::MAX, marked: Position::MAX, dated: true }
+    }
 }
 
 /// One step of the sorter.

@@ -130,9 +130,10 @@ end $$;
 -- Reads the log in the given ranges, in one snapshot and lowest position first. The order of the
 -- steps is the sorter's proof: what has been drawn, then the snapshot, then a new transaction id.
 create function sendoff.scan(
-    lows bigint[], highs bigint[], most bigint, marked bigint,
+    lows bigint[], highs bigint[], most bigint, marked bigint, dated boolean,
     out drawn bigint, out xmax bigint, out running bigint[], out mark bigint, out routing bigint, out now timestamptz,
-    out numbers bytea, out topics bytea, out keys bytea
+    out positions bigint[], out sizes integer[], out topics bytea, out keys bytea,
+    out scheduled bigint[], out dues timestamptz[], out created timestamptz[]
 )
 language plpgsql as $$
 declare
@@ -141,8 +142,8 @@ begin
     drawn := sendoff.drawn();
     now := clock_timestamp();
     if drawn >= lows[1] then
-        select * into snapshot, routing, numbers, topics, keys
-        from sendoff.read_heads(lows, highs, most, drawn, sendoff.slots(lows[1], drawn));
+        select * into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created
+        from sendoff.read_heads(lows, highs, most, dated, drawn, sendoff.slots(lows[1], drawn), now);
     else
         select pg_current_snapshot(), v.routing into snapshot, routing from sendoff.versions v where single;
     end if;
@@ -156,24 +157,27 @@ begin
     end if;
 end $$;
 
--- Packs the messages into bytes, which costs a third of what arrays do: for each, its position, size,
--- created_at and available_at, and its topic and key between NULs. A generic plan would lock every slot.
+-- Each list costs as much as the scan, so those that are mostly empty are filtered, and topics and
+-- keys are joined by NULs. A generic plan would lock every slot.
 create function sendoff.read_heads(
-    lows bigint[], highs bigint[], most bigint, drawn bigint, slots bigint[],
-    out snapshot pg_snapshot, out routing bigint, out numbers bytea, out topics bytea, out keys bytea
+    lows bigint[], highs bigint[], most bigint, dated boolean, drawn bigint, slots bigint[], now timestamptz,
+    out snapshot pg_snapshot, out routing bigint, out positions bigint[], out sizes integer[], out topics bytea,
+    out keys bytea, out scheduled bigint[], out dues timestamptz[], out created timestamptz[]
 )
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     select pg_current_snapshot(), (select v.routing from sendoff.versions v where single),
-        string_agg(numbered, ''), string_agg(textsend(topic), decode('00', 'hex')), string_agg(key, decode('00', 'hex'))
-    into snapshot, routing, numbers, topics, keys
+        array_agg(position), array_agg(size),
+        string_agg(textsend(topic), decode('00', 'hex')),
+        string_agg(coalesce(textsend(ordering_key), ''), decode('00', 'hex')),
+        array_agg(position) filter (where available_at > now),
+        array_agg(available_at) filter (where available_at > now),
+        array_agg(created_at) filter (where dated)
+    into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created
     from (
         select head.* from unnest(lows, highs) gap (low, high), lateral (
-            select topic, coalesce(textsend(ordering_key), '') as key,
-                int8send(position)
-                    || int4send(coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0))
-                    || timestamptz_send(created_at)
-                    || coalesce(timestamptz_send(available_at), int8send(0)) as numbered
+            select position, topic, ordering_key, available_at, created_at,
+                coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
             from sendoff.log
             where sendoff.slot(position) = any(slots) and position >= low and position < least(high, drawn + 1)
             order by position limit most) head

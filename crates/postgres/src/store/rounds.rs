@@ -1,9 +1,8 @@
 //! The sorter's reads and writes.
 
-use bytes::Buf;
 use rustc_hash::FxHashMap;
 use sendoff_core::store::*;
-use tokio_postgres::Row;
+use tokio_postgres::{Row, types::FromSql};
 
 use super::{
     json, row,
@@ -30,9 +29,8 @@ pub(super) async fn resume(pool: &Pool, lease: Lease) -> Result<SorterStart> {
 pub(super) async fn scan(pool: &Pool, scan: &Scan) -> Result<Scanned> {
     let (lows, highs): (Vec<_>, Vec<_>) = scan.ranges.iter().map(|r| (r.start, r.end)).unzip();
     let limit = i64::try_from(scan.limit).ok();
-    let params =
-        params![lows => INT8_ARRAY, highs => INT8_ARRAY, limit => INT8, scan.marked => INT8];
-    let row = row(pool, "select * from sendoff.scan($1, $2, $3, $4)", params).await?;
+    let params = params![lows => INT8_ARRAY, highs => INT8_ARRAY, limit => INT8, scan.marked => INT8, scan.dated => BOOL];
+    let row = row(pool, "select * from sendoff.scan($1, $2, $3, $4, $5)", params).await?;
 
     let mut scanned = Scanned {
         drawn: row.get("drawn"),
@@ -49,14 +47,16 @@ pub(super) async fn scan(pool: &Pool, scan: &Scan) -> Result<Scanned> {
     Ok(scanned)
 }
 
-/// Reads what `sendoff.read_heads` packed.
+/// Reads the lists of `sendoff.read_heads`.
 fn unpack_heads(row: &Row, scanned: &mut Scanned) {
-    let bytes = |column| row.get::<_, Option<&[u8]>>(column).unwrap_or_default();
-    let texts =
-        |column| str::from_utf8(bytes(column)).expect("the connection is UTF-8").split('\0');
-    let (mut numbers, mut indexes) = (bytes("numbers"), FxHashMap::default());
-    for (topic, key) in texts("topics").zip(texts("keys")) {
-        let Ok(position) = numbers.try_get_i64() else { break };
+    let texts = |column| {
+        let joined = row.get::<_, Option<&[u8]>>(column).unwrap_or_default();
+        str::from_utf8(joined).expect("the connection is UTF-8").split('\0')
+    };
+    let heads = list(row, "positions").zip(list::<i32>(row, "sizes"));
+    let mut dues = list::<i64>(row, "scheduled").zip(list::<Moment>(row, "dues")).peekable();
+    let (mut created, mut indexes) = (list::<Moment>(row, "created"), FxHashMap::default());
+    for ((position, size), (topic, key)) in heads.zip(texts("topics").zip(texts("keys"))) {
         let topic = *indexes.entry(topic).or_insert_with(|| {
             scanned.topics.push(topic.to_owned());
             scanned.topics.len() - 1
@@ -65,11 +65,16 @@ fn unpack_heads(row: &Row, scanned: &mut Scanned) {
             position,
             topic,
             key: (!key.is_empty()).then(|| Key::of(key)),
-            size: numbers.get_u32(),
-            created: Moment::from_wire(numbers.get_i64()).0,
-            due: Some(Moment::from_wire(numbers.get_i64()).0).filter(|&due| due > scanned.now),
+            size: size.cast_unsigned(),
+            due: dues.next_if(|(of, _)| *of == position).map(|(_, due)| due.0),
+            created: created.next().map(|created| created.0).unwrap_or_default(),
         });
     }
+}
+
+/// An aggregate of no rows is null.
+fn list<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> impl Iterator<Item = T> + use<T> {
+    row.get::<_, Option<Vec<T>>>(column).unwrap_or_default().into_iter()
 }
 
 pub(super) async fn earlier(pool: &Pool, wanted: &Earlier, limit: usize) -> Result<Page> {

@@ -12,16 +12,10 @@ use tokio_postgres::types::{FromSql, Type};
 #[derive(Clone, Copy)]
 pub(super) struct Moment(pub(super) Time);
 
-impl Moment {
-    /// PostgreSQL counts microseconds from the year 2000.
-    pub(super) fn from_wire(micros: i64) -> Self {
-        Self(Time(micros.saturating_add(946_684_800_000_000)))
-    }
-}
-
 impl FromSql<'_> for Moment {
     fn from_sql(_: &Type, raw: &[u8]) -> Result<Self, Box<dyn Error + Sync + Send>> {
-        Ok(Self::from_wire(i64::from_be_bytes(raw.try_into()?)))
+        const YEAR_2000: i64 = 946_684_800_000_000;
+        Ok(Self(Time(i64::from_be_bytes(raw.try_into()?).saturating_add(YEAR_2000))))
     }
 
     fn accepts(kind: &Type) -> bool {

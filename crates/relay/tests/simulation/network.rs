@@ -198,7 +198,7 @@ impl Store for Link {
 
     /// Lets time pass between the three reads of a scan, as it does in a statement.
     async fn scan(&self, scan: &Scan) -> Result<Scanned> {
-        let part = |ranges, marked| Scan { ranges, limit: scan.limit, marked };
+        let part = |ranges, marked| Scan { ranges, marked, ..*scan };
         self.call(async {
             let restores = self.world.truth().restores;
             let drawn = self.store().scan(&part(Vec::new(), Position::MAX)).await?.drawn;
