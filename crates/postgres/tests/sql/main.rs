@@ -1,0 +1,11 @@
+//! The SQL that producers call, and installing it, on a real server.
+
+mod db;
+mod docs;
+mod drivers;
+mod idempotency;
+mod ids;
+mod install;
+mod limits;
+mod rules;
+mod transactions;

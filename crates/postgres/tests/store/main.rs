@@ -1,0 +1,14 @@
+//! The store on a real server, driven by the core's sorter, hand-made checkpoints and real relays.
+
+mod amend;
+mod amend_live;
+mod copies;
+mod costs;
+#[path = "../sql/db.rs"]
+mod db;
+mod gaps;
+mod lanes;
+mod leases;
+mod rig;
+mod routing;
+mod writes;

@@ -1,0 +1,204 @@
+//! A relay that does nothing until a test makes it.
+
+use std::{ops::Deref, time::Duration};
+
+use sendoff_core::{
+    Bounds, Policy, Queue, Start, State,
+    sorter::{Sorted, Sorter},
+    store::*,
+};
+use sendoff_postgres::{Database, PostgresStore};
+
+use crate::db::Db;
+
+/// A queue that takes the topic of the same name.
+pub(crate) fn queue(name: &str) -> Queue {
+    let (topics, policy) = (vec![name.into()], Policy::default());
+    Queue { name: name.into(), topics, start: Start::Now, policy }
+}
+
+/// Enqueues `count` messages on the topic `q`. `key` is an expression, which may use `n`.
+pub(crate) fn enqueue(count: usize, key: &str) -> String {
+    format!(
+        "select count(*) from sendoff.enqueue_many('{{q}}', array_fill('1'::text, array[{count}]),
+            array(select ({key})::text from generate_series(1, {count}) n))"
+    )
+}
+
+pub(crate) fn entries(rounds: &[Round]) -> Vec<Entry> {
+    rounds.iter().flat_map(|round| &round.batches).flat_map(|b| b.entries.clone()).collect()
+}
+
+/// A parked row that stands in its key's line.
+pub(crate) fn row(entry: Entry, state: State) -> (Tracked, Option<String>) {
+    (Tracked { place: Place::Row { in_line: true }, state, ..Tracked::pending(entry) }, None)
+}
+
+pub(crate) struct Hand {
+    pub(crate) member: Member,
+    store: PostgresStore,
+}
+
+impl Hand {
+    pub(crate) async fn join(database: &Database) -> Self {
+        let (id, lease) = (fastrand::i64(1..), Duration::from_hours(1));
+        let member = Member { id, name: "hand".into(), queues: vec!["q".into()], lease };
+        let store = database.store();
+        store.join(&member).await.unwrap();
+        Self { member, store }
+    }
+
+    pub(crate) async fn try_take(&self, lanes: &[LaneId]) -> Result<Vec<Lease>> {
+        let token = fastrand::i64(..);
+        let taken = self.take(self.member.id, lanes, token).await?;
+        Ok(taken.into_iter().map(|lane| Lease { lane, token }).collect())
+    }
+
+    pub(crate) async fn beat(&self) -> Result<Pulse> {
+        self.heartbeat(self.member.id, true).await
+    }
+
+    pub(crate) async fn lanes_of(&self, queue: &str) -> Vec<LaneId> {
+        self.roster().await.unwrap().queues[queue].lanes.iter().map(|seat| seat.lane).collect()
+    }
+
+    pub(crate) async fn lane(&self, lane: LaneId) -> Lane {
+        let lease = self.try_take(&[lane]).await.unwrap()[0];
+        Lane { lease, standing: self.resume_lane(lease).await.unwrap().standing }
+    }
+
+    pub(crate) async fn sorting(&self, bounds: Bounds) -> Sorting {
+        self.resume(self.try_take(&[SORTER]).await.unwrap()[0], bounds).await
+    }
+
+    async fn resume(&self, lease: Lease, bounds: Bounds) -> Sorting {
+        let start = self.resume_sorter(lease).await.unwrap();
+        Sorting { lease, bounds, sorter: Sorter::new(lease, start, bounds, fastrand::u64(..)) }
+    }
+
+    /// Makes its lease run out.
+    pub(crate) async fn expire(&self, db: &Db) {
+        let id = self.member.id;
+        db.text(&format!("update sendoff.relays set heard_at = now() - lease where id = {id}"))
+            .await;
+    }
+}
+
+impl Deref for Hand {
+    type Target = PostgresStore;
+
+    fn deref(&self) -> &PostgresStore {
+        &self.store
+    }
+}
+
+pub(crate) struct Sorting {
+    pub(crate) lease: Lease,
+    pub(crate) sorter: Sorter,
+    bounds: Bounds,
+}
+
+impl Sorting {
+    /// The next round, which is yet to be committed.
+    pub(crate) async fn next(&mut self, hand: &Hand) -> Option<Round> {
+        loop {
+            if let Some((wanted, limit)) = self.sorter.earlier() {
+                let page = hand.earlier(&wanted, limit).await.unwrap();
+                let scan = page.scan();
+                let scanned = hand.scan(&scan).await.unwrap();
+                return Some(self.sorter.handle_earlier(wanted, &page, &scanned));
+            }
+            let scan = self.sorter.scan().unwrap();
+            match self.sorter.handle_scan(&scan, &hand.scan(&scan).await.unwrap()) {
+                Sorted::Round(round) => return Some(*round),
+                Sorted::Nothing => return None,
+                Sorted::Again => {}
+                Sorted::Stale => *self = hand.resume(self.lease, self.bounds).await,
+            }
+        }
+    }
+
+    /// Commits rounds until it has found nothing three times, which is enough for any proof.
+    pub(crate) async fn drain(&mut self, hand: &Hand) -> Vec<Round> {
+        let mut rounds = Vec::new();
+        for _ in 0..3 {
+            while let Some(round) = self.next(hand).await {
+                hand.commit_round(&round).await.unwrap();
+                rounds.push(round);
+            }
+        }
+        rounds
+    }
+}
+
+pub(crate) struct Lane {
+    pub(crate) lease: Lease,
+    pub(crate) standing: Standing,
+}
+
+impl Lane {
+    /// The next checkpoint, which is yet to be committed.
+    pub(crate) fn next(&mut self, changes: Changes) -> Checkpoint {
+        let previous = self.standing.link;
+        self.standing.link = Link { number: previous.number + 1, nonce: fastrand::i64(..) };
+        Checkpoint { lease: self.lease, previous, standing: self.standing.clone(), changes }
+    }
+}
+
+/// One relay that sorts and holds the one lane of the queue `q`.
+pub(crate) struct Rig {
+    pub(crate) db: Db,
+    pub(crate) hand: Hand,
+    pub(crate) sorting: Sorting,
+    pub(crate) lane: Lane,
+}
+
+impl Rig {
+    pub(crate) async fn new() -> Self {
+        Self::on(Db::new().await, Bounds::default()).await
+    }
+
+    pub(crate) async fn on(db: Db, bounds: Bounds) -> Self {
+        db.database.declare(&[queue("q")], &[]).await.unwrap();
+        let hand = Hand::join(&db.database).await;
+        let lane = hand.lane(hand.lanes_of("q").await[0]).await;
+        Self { sorting: hand.sorting(bounds).await, lane, hand, db }
+    }
+
+    pub(crate) async fn sort(&mut self) -> Vec<Entry> {
+        entries(&self.sorting.drain(&self.hand).await)
+    }
+
+    /// Runs `sql`, and sorts what it enqueued.
+    pub(crate) async fn produce(&mut self, sql: &str) -> Vec<Entry> {
+        self.db.text(sql).await;
+        self.sort().await
+    }
+
+    /// A round and a checkpoint that are ready to be committed.
+    pub(crate) async fn next_writes(&mut self) -> (Round, Checkpoint) {
+        self.db.text(&enqueue(1, "null")).await;
+        (self.sorting.next(&self.hand).await.unwrap(), self.lane.next(Changes::default()))
+    }
+
+    pub(crate) async fn try_commit(&self, checkpoint: &Checkpoint) -> Result<()> {
+        self.hand.commit(&[checkpoint]).await?.remove(0)
+    }
+
+    /// Commits a checkpoint in which the lane has read past `entries`.
+    pub(crate) async fn settle(&mut self, entries: &[Entry], changes: Changes) {
+        if let Some(last) = entries.last() {
+            self.lane.standing.unread.subtract(std::slice::from_ref(&(0..last.sequence + 1)));
+        }
+        let checkpoint = self.lane.next(changes);
+        self.try_commit(&checkpoint).await.unwrap();
+    }
+
+    pub(crate) async fn recall(&self, recall: Recall) -> Recalled {
+        self.hand.recall(self.lane.lease, &recall).await.unwrap()
+    }
+
+    pub(crate) async fn command(&self) -> Option<Command> {
+        self.recall(Recall { command: true, ..Recall::default() }).await.command
+    }
+}
