@@ -33,9 +33,9 @@ fn what_is_set_holds_until_it_is_cleared() {
     app.cli("queues set q --concurrency 1").refused(&["lanes", "concurrency"]);
     app.cli("queues set q --rate 0/s").refused(&["above zero"]);
     app.cli("queues set q --concurrency 2 --rate 6000/m --burst 3").ok();
-    app.configure(&receiver.queue("q", "lanes = 3\nconcurrency = 6"));
+    app.config(&receiver.queue("q", "lanes = 3\nconcurrency = 6"));
     app.cli("apply").refused(&["lanes", "--clear concurrency"]);
-    app.configure(&receiver.queue("q", "lanes = 2\nconcurrency = 6"));
+    app.config(&receiver.queue("q", "lanes = 2\nconcurrency = 6"));
 
     app.enqueue_numbers("q", "null", 0..20);
     let _relay = app.serve();
