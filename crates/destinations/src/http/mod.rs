@@ -1,6 +1,7 @@
 //! Delivers each message as a POST. `docs/http.md` describes what a receiver sees.
 
 mod body;
+mod connections;
 mod endpoint;
 mod headers;
 mod options;
@@ -44,10 +45,8 @@ impl Http {
         else {
             return Outcome::Rejected("the metadata is too large for HTTP headers".into());
         };
-        match self.endpoint.post(headers, body).await {
-            Ok(response) => self.rules.judge(response, delivery.hold).await,
-            Err(error) => reply::judge_error(&error),
-        }
+        let judge = |response| self.rules.judge(response, delivery.hold);
+        self.endpoint.post(headers, body, judge).await.unwrap_or_else(reply::judge_silence)
     }
 }
 

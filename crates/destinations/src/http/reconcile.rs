@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use http::{HeaderValue, header::CONTENT_TYPE};
+use http::{HeaderValue, Response, header::CONTENT_TYPE};
+use hyper::body::Incoming;
 use jiff::Timestamp;
 use sendoff_core::{Delivery, Envelope, JSON, Reconciler, Resolution};
 use serde::Serialize;
@@ -50,11 +51,11 @@ impl Reconciler for HttpReconciler {
         headers.insert(ID, Values::new().text(&id));
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
 
-        let response = self.endpoint.post(headers, body.into()).await.ok()?;
-        if !response.status().is_success() {
-            return None;
-        }
-        let answer = reply::prefix(response.into_body(), ANSWER_WAIT).await;
+        let read = |response: Response<Incoming>| async {
+            let body = response.status().is_success().then(|| response.into_body())?;
+            Some(reply::prefix(body, ANSWER_WAIT).await)
+        };
+        let answer = self.endpoint.post(headers, body.into(), read).await.ok()??;
         match serde_json::from_slice::<Value>(&answer).ok()?["outcome"].as_str()? {
             "delivered" => Some(Resolution::Delivered),
             "retry" => Some(Resolution::Retry),

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    error::Error as _,
+    error::Error,
     iter,
     time::{Duration, SystemTime},
 };
@@ -13,10 +13,9 @@ use http::{
 };
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use hyper_util::client::legacy::Error;
 use sendoff_core::Outcome;
 
-use super::{Options, Url};
+use super::{Options, Url, connections::NoReply};
 
 /// A body that ends within these bounds leaves its connection fit for reuse. Any other is dropped.
 const MAX_READ: usize = 16 * 1024;
@@ -90,11 +89,14 @@ impl Rules {
 }
 
 /// The outcome of a request that got no reply.
-pub(super) fn judge_error(error: &Error) -> Outcome {
-    let causes = || iter::successors(error.source(), |&cause| cause.source());
+pub(super) fn judge_silence(no_reply: NoReply) -> Outcome {
+    let error: &(dyn Error + 'static) = match &no_reply {
+        NoReply::Unsent(error) => &**error,
+        NoReply::Sent(error) => error,
+    };
+    let causes = || iter::successors(Some(error), |&cause| cause.source());
     let detail = clean(&causes().map(ToString::to_string).collect::<Vec<_>>().join(": "));
-    // The client notes the connection on every error from the moment that it hands a request to one.
-    if error.connect_info().is_none() {
+    if matches!(no_reply, NoReply::Unsent(_)) {
         Outcome::Failed(format!("cannot connect: {detail}"))
     } else if causes().filter_map(|cause| cause.downcast_ref()).any(was_turned_away) {
         Outcome::Failed(format!("the receiver did not take the request: {detail}"))
