@@ -6,10 +6,14 @@
 pub struct Bounds {
     /// Messages in one round, or one read of batches.
     pub round: usize,
+    /// Entries in one round's batches. One message is allowed however many queues take it.
+    pub entries: usize,
     /// Gaps that one scan looks into.
     pub gaps: usize,
     /// Messages from batches that a lane holds in memory, besides its concurrency.
     pub window: usize,
+    /// Messages that a relay holds in memory, past which each lane has a 128th of its window.
+    pub relay_window: usize,
     /// Parked messages that a lane holds in memory, besides its concurrency.
     pub parked: usize,
     /// Messages that one checkpoint claims.
@@ -18,7 +22,7 @@ pub struct Bounds {
     pub chunk: usize,
     /// Bytes that a lane has claimed. One message is allowed however large it is.
     pub lane_bytes: usize,
-    /// Bytes that a relay has claimed, past which each lane claims one message at a time.
+    /// Bytes that a relay has claimed, past which each lane has a 32nd of its bytes.
     pub relay_bytes: usize,
 }
 
@@ -26,8 +30,10 @@ impl Default for Bounds {
     fn default() -> Self {
         Self {
             round: 8192,
+            entries: 65_536,
             gaps: 4096,
             window: 32_768,
+            relay_window: 131_072,
             parked: 8192,
             claims: 4096,
             chunk: 1024,

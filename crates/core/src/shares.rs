@@ -94,6 +94,7 @@ mod tests {
         let listing = |lanes: std::ops::Range<i32>, limit: Option<&str>| Listing {
             policy: Policy { limit: limit.map(Into::into), ..Policy::default() },
             paused: false,
+            outgoing: false,
             lanes: lanes.map(|lane| Seat { lane, owner: Some(1) }).collect(),
         };
         let queues = [("a", 1..7, None), ("b", 7..8, Some("x")), ("c", 8..9, Some("x"))];

@@ -30,6 +30,8 @@ pub(crate) struct Context {
     pub(crate) accepting: AtomicBool,
     /// The size of all that this relay's lanes have claimed.
     pub(crate) bytes: AtomicUsize,
+    /// How many messages they have in memory.
+    pub(crate) messages: AtomicUsize,
     /// One suspect runs at a time, so that a crash has only one explanation.
     pub(crate) suspect_turn: Arc<Semaphore>,
     /// The crew of each lane that this relay owns.

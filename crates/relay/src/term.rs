@@ -68,6 +68,7 @@ impl<'a> Term<'a> {
             commits,
             accepting: (!relay.guest).into(),
             bytes: 0.into(),
+            messages: 0.into(),
             suspect_turn: Semaphore::new(1).into(),
             crews: Mutex::default(),
             tally,
@@ -218,12 +219,18 @@ impl<'a> Term<'a> {
                 share: (index as u32, listing.lanes.len() as u32),
                 policy: listing.policy.clone(),
                 paused: listing.paused || endpoint.is_none(),
+                outgoing: listing.outgoing,
                 reconciles: endpoint.as_ref().is_some_and(|endpoint| endpoint.reconciler.is_some()),
                 bounds: self.relay.bounds,
             };
             tracing::debug!(queue, lane = index, "took a lane");
             (setup, endpoint)
         };
+        if let Some(limit) = group.limit.filter(|_| group.partial && !self.relay.guest) {
+            tracing::warn!(
+                "this relay holds the limit {limit} and lacks some of its queues, which wait until a relay has them all"
+            );
+        }
         let lanes = group.seats.iter().zip(&leases).map(setup).collect();
         let (notes, inbox) = mpsc::unbounded_channel();
         let settings = settings(roster, group);

@@ -61,6 +61,14 @@ impl Lane {
         if self.stopping || self.setup.paused { 0 } else { waiting + self.window.unstarted_heads }
     }
 
+    /// Whether the lane is sure to start a message soon, if a shared limit keeps a slot for it.
+    pub fn wants_slot(&self, now: Time) -> bool {
+        let waits = |turn: Turn| !self.window.waiting[turn as usize].is_empty();
+        let claims =
+            (waits(Turn::Fresh) || waits(Turn::Parked)) && self.window.bytes <= self.least_bytes();
+        self.demand() > 0 && self.limiter.available(now) > 0 && (claims || self.claimed_heads() > 0)
+    }
+
     /// How many claimed messages wait only for the limits.
     pub fn claimed_heads(&self) -> usize {
         self.window.unstarted_heads
@@ -131,7 +139,7 @@ impl Lane {
         let mut claims = Claims {
             list: Vec::new(),
             checkpoint: self.ledger.standing.link.number + 1,
-            bytes: allowance.bytes.min(self.setup.bounds.lane_bytes),
+            bytes: allowance.bytes.clamp(self.least_bytes(), self.setup.bounds.lane_bytes),
         };
         let for_heads = most.min(room.saturating_sub(heads));
         if allowance.suspect && self.window.suspects == 0 {
@@ -194,6 +202,10 @@ impl Lane {
                 self.claim_one(sequence, claims);
             }
         }
+    }
+
+    fn least_bytes(&self) -> usize {
+        self.setup.bounds.lane_bytes / 32
     }
 
     fn has_bytes(&self, claims: &Claims) -> bool {

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use super::{Lane, window::Line};
 use crate::{
     RangeSet, State, Time,
-    store::{Batch, Key, Place, Recall, Recalled, Sequence, Tracked},
+    store::{Batch, Entry, Key, Place, Recall, Recalled, Sequence, Tracked},
 };
 
 /// The fewest messages read from a parked line at once. A line that moves quickly gets more.
@@ -59,7 +59,7 @@ impl Lane {
     pub fn handle_batch(&mut self, batch: Option<Batch>, now: Time) {
         let takes = !self.recalling && !self.stopping && self.has_fresh_room();
         match batch.filter(|batch| takes && Some(batch.offset) == self.intake.next_offset) {
-            Some(batch) => self.admit_batch(batch, &RangeSet::default(), now),
+            Some(batch) => self.admit_batches(vec![batch], &RangeSet::default(), now),
             None => self.intake.behind = true,
         }
         self.sweep.news();
@@ -82,12 +82,27 @@ impl Lane {
     }
 
     pub(super) fn has_fresh_room(&self) -> bool {
-        self.window.fresh < self.setup.bounds.window + self.limiter.in_flight()
+        self.window.fresh < self.window_size() + self.limiter.in_flight()
+    }
+
+    /// Says how many messages the relay's other lanes have in memory.
+    pub fn handle_crowding(&mut self, others: usize) {
+        self.capacity = self.setup.bounds.relay_window.saturating_sub(others);
+    }
+
+    /// How many messages the lane has in memory.
+    pub fn messages_in_memory(&self) -> usize {
+        self.window.items.len()
+    }
+
+    fn window_size(&self) -> usize {
+        let most = self.setup.bounds.window;
+        if self.setup.paused { 0 } else { self.capacity }.clamp(most.div_ceil(128), most)
     }
 
     /// Room counts only once there is plenty, so that reads are few and large.
     fn parked_room(&self) -> usize {
-        let most = self.setup.bounds.parked;
+        let most = self.setup.bounds.parked.min(self.window_size());
         let room = (most + self.limiter.in_flight()).saturating_sub(self.window.parked());
         if room >= most / 2 { room.min(most) } else { 0 }
     }
@@ -143,32 +158,42 @@ impl Lane {
             return self.scouted(&recalled.batches, count >= recall.limit, now);
         }
         self.intake.behind |= count >= recall.limit;
-        for batch in recalled.batches {
-            self.admit_batch(batch, &recalled.parked, now);
+        self.admit_batches(recalled.batches, &recalled.parked, now);
+    }
+
+    /// Stops part of the way only if the window is well over its size, so that a batch is seldom
+    /// read twice.
+    fn admit_batches(&mut self, batches: Vec<Batch>, parked: &RangeSet, now: Time) {
+        let most = 2 * self.window_size() + self.limiter.in_flight();
+        for Batch { offset, entries, .. } in batches {
+            self.ledger.skip_to(entries[0].sequence);
+            self.intake.next_offset = Some(offset + entries.len() as i64);
+            for entry in
+                &entries[entries.partition_point(|entry| entry.sequence < self.ledger.read)..]
+            {
+                if self.window.fresh >= most {
+                    (self.intake.behind, self.intake.next_offset) = (true, None);
+                    return;
+                }
+                self.admit_entry(*entry, parked, now);
+            }
         }
     }
 
-    fn admit_batch(&mut self, batch: Batch, parked: &RangeSet, now: Time) {
-        self.intake.next_offset = Some(batch.offset + batch.entries.len() as i64);
-        self.ledger.skip_to(batch.entries[0].sequence);
-        for entry in batch.entries {
-            if entry.sequence < self.ledger.read {
-                continue;
-            }
-            self.ledger.read = entry.sequence + 1;
-            let message = Tracked::pending(entry);
-            if !self.ledger.standing.unread.contains(entry.sequence) {
-                // An earlier owner dealt with it.
-            } else if parked.contains(entry.sequence) {
-                self.ledger.skip(entry.sequence);
-            } else if let Some(key) = entry.key.filter(|key| self.ledger.held.contains_key(key)) {
-                self.ledger.block(key, entry);
-            } else if entry.due.is_some_and(|due| due > now) {
-                entry.key.into_iter().for_each(|key| self.park_line(key, now));
-                self.ledger.park(&message, State::Scheduled, true, None);
-            } else {
-                self.window.admit(message, now);
-            }
+    fn admit_entry(&mut self, entry: Entry, parked: &RangeSet, now: Time) {
+        self.ledger.read = entry.sequence + 1;
+        let message = Tracked::pending(entry);
+        if !self.ledger.standing.unread.contains(entry.sequence) {
+            // An earlier owner dealt with it.
+        } else if parked.contains(entry.sequence) {
+            self.ledger.skip(entry.sequence);
+        } else if let Some(key) = entry.key.filter(|key| self.ledger.held.contains_key(key)) {
+            self.ledger.block(key, entry);
+        } else if entry.due.is_some_and(|due| due > now) {
+            entry.key.into_iter().for_each(|key| self.park_line(key, now));
+            self.ledger.park(&message, State::Scheduled, true, None);
+        } else {
+            self.window.admit(message, now);
         }
     }
 

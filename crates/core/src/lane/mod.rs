@@ -25,7 +25,7 @@ use window::Window;
 
 use crate::{
     Bounds, Limiter, OnUnknown, Policy, Quota, Time,
-    store::{Checkpoint, Content, LaneStart, Lease, Recall, Recalled, Sequence},
+    store::{Checkpoint, Content, LaneStart, Lease, Listing, Recall, Recalled, Sequence},
 };
 
 /// The longest that an outcome waits for a claim to share its commit with.
@@ -44,6 +44,8 @@ pub struct Setup {
     pub policy: Policy,
     /// It claims nothing.
     pub paused: bool,
+    /// Newer lanes are waiting for it to finish what it was given.
+    pub outgoing: bool,
     /// The queue has a reconciler.
     pub reconciles: bool,
     /// How much it handles at once.
@@ -76,6 +78,8 @@ pub struct Lane {
     setup: Setup,
     ledger: Ledger,
     window: Window,
+    /// How many messages the rest of the relay leaves for the window.
+    capacity: usize,
     intake: Intake,
     limiter: Limiter,
     outage: Outage,
@@ -101,16 +105,18 @@ impl Lane {
         let LaneStart { standing, orphans, held } = start;
         let full_at = standing.claimed.is_empty().then_some(standing.full_at);
         let mut limiter = Limiter::new(quota(&setup), full_at, now);
-        if standing.quiet_until > now {
+        let outage = Outage::new(standing.outage);
+        if standing.quiet_until > now || standing.outage {
             limiter.back_off(standing.quiet_until);
         }
         let mut lane = Self {
             ledger: Ledger::new(standing, &held, setup.bounds.chunk),
+            capacity: setup.bounds.window,
             setup,
             window: Window::default(),
             intake: Intake::default(),
             limiter,
-            outage: Outage::default(),
+            outage,
             sweep: Sweep::default(),
             random: fastrand::Rng::with_seed(seed),
             after_commit: None,
@@ -133,8 +139,8 @@ impl Lane {
     }
 
     /// Applies a change to the queue's settings.
-    pub fn configure(&mut self, policy: Policy, paused: bool, now: Time) {
-        (self.setup.policy, self.setup.paused) = (policy, paused);
+    pub fn configure(&mut self, Listing { policy, paused, outgoing, .. }: Listing, now: Time) {
+        (self.setup.policy, self.setup.paused, self.setup.outgoing) = (policy, paused, outgoing);
         self.limiter.configure(quota(&self.setup), now);
         self.release_unstarted();
     }
@@ -227,6 +233,7 @@ impl Lane {
         self.suspect_claimed[1] = self.window.suspects > 0;
         let changes = self.ledger.take_changes();
         changes.rows.iter().for_each(|(row, _)| self.intake.expect(row));
+        self.ledger.standing.outage = self.in_outage();
         let standing = &mut self.ledger.standing;
         let previous = standing.link;
         standing.link = previous.next(&mut self.random);

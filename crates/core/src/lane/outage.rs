@@ -19,6 +19,12 @@ pub(super) struct Outage {
     probes: u32,
 }
 
+impl Outage {
+    pub(super) fn new(under_way: bool) -> Self {
+        Self { streak: if under_way { STREAK } else { 0 }, probes: 0 }
+    }
+}
+
 impl Lane {
     /// Whether the lane has slowed to probes.
     pub fn in_outage(&self) -> bool {

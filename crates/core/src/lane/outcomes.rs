@@ -99,7 +99,9 @@ impl Lane {
             }
             Ending::Reconciled(None) | Ending::Abandoned(_) => {
                 message.past.snoozes += 1;
-                Verdict::to(State::Unknown, Some(self.backoff(message.past.snoozes + 1, now)))
+                let asks = message.past.snoozes;
+                let why = format!("the reconciler has given no verdict, or failed (asked: {asks})");
+                Verdict::to(State::Unknown, Some(self.backoff(asks + 1, now))).because(why)
             }
         };
         self.settle(message, verdict, took > SLOW, now);

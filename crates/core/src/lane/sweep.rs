@@ -59,9 +59,12 @@ impl Lane {
         }
 
         let starts = std::mem::take(&mut self.sweep.starts);
-        let crawls = starts as f64 / elapsed.as_secs_f64() < self.window.fresh as f64;
+        let crawls = starts as f64 / elapsed.as_secs_f64() < self.setup.bounds.window as f64;
         let idle_slots = self.limiter.available(now) > self.demand() && !self.setup.paused;
-        if crawls && idle_slots && self.intake.behind && !self.has_fresh_room() {
+        if crawls && idle_slots && self.setup.outgoing {
+            // Every new message of the queue is waiting for these lines to leave the batches.
+            self.trim_lines(now, |place, _, _| place == Place::Batch);
+        } else if crawls && idle_slots && self.intake.behind && !self.has_fresh_room() {
             let keys = self.window.lines.len();
             if keys < self.sweep.scouted.1 {
                 (self.sweep.scouted.0, self.sweep.scouted_all) = (0, false);

@@ -40,14 +40,14 @@ impl Gaps {
         self.open.ranges().last().map_or(0, |tail| tail.start)
     }
 
-    pub(super) fn scan(&self, bounds: Bounds) -> Scan {
+    pub(super) fn scan(&self, bounds: Bounds, limit: usize) -> Scan {
         let ranges = self.open.ranges();
         // The newest gaps are always read, since their owners are likely to have ended.
         let recent = ranges[ranges.len().saturating_sub(bounds.gaps / 64 + 1)].start;
         let ranges =
             self.open.within(self.verified.min(recent)..i64::MAX).take(bounds.gaps).collect();
         let marked = self.marks.back().map_or(self.unseen, |&(_, floor)| floor) - 1;
-        Scan { ranges, limit: bounds.round, marked, dated: false }
+        Scan { ranges, limit, marked, dated: false }
     }
 
     /// Takes in a scan, and returns the positions that it closes. Returns `None` if it passed over

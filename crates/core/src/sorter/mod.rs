@@ -20,6 +20,8 @@ use crate::{
 pub struct Sorter {
     lease: Lease,
     bounds: Bounds,
+    /// The most messages that the next scan takes. A wide fan-out lowers it.
+    limit: usize,
     link: Link,
     next_sequence: Sequence,
     routing: i64,
@@ -59,6 +61,7 @@ impl Sorter {
         Self {
             lease,
             bounds,
+            limit: bounds.round,
             link: start.link,
             next_sequence: start.next_sequence,
             routing: start.routing,
@@ -73,13 +76,23 @@ impl Sorter {
 
     /// The next read of the log, or `None` while unrouted messages must go first.
     pub fn scan(&self) -> Option<Scan> {
-        self.adopted.is_empty().then(|| self.gaps.scan(self.bounds))
+        self.adopted.is_empty().then(|| self.gaps.scan(self.bounds, self.limit))
     }
 
     /// Takes in the answer to [`scan`](Self::scan).
     pub fn handle_scan(&mut self, scan: &Scan, scanned: &Scanned) -> Sorted {
         if scanned.routing != self.routing || scanned.drawn + 1 < self.gaps.tail() {
             return Sorted::Stale;
+        }
+        let fitting = self.router.fitting(scanned, self.bounds.entries).max(1);
+        if fitting < scanned.heads.len() {
+            self.limit = fitting;
+            return Sorted::Again;
+        }
+        if self.limit < self.bounds.round
+            && self.router.fitting(scanned, self.bounds.entries / 2) == self.limit
+        {
+            self.limit = self.bounds.round.min(self.limit * 2);
         }
         let Some(closed) = self.gaps.observe(scan, scanned) else { return Sorted::Again };
         // The first round is written even if empty: it records that this routing is in force.

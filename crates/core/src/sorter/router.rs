@@ -53,6 +53,16 @@ impl Router {
         takers
     }
 
+    /// How many of the messages can be routed in at most so many entries.
+    pub(super) fn fitting(&mut self, scanned: &Scanned, mut entries: usize) -> usize {
+        let fan_outs: Vec<_> =
+            scanned.topics.iter().map(|topic| self.takers(topic).len()).collect();
+        let fits = |head: &&Head| {
+            entries.checked_sub(fan_outs[head.topic]).map(|left| entries = left).is_some()
+        };
+        scanned.heads.iter().take_while(fits).count()
+    }
+
     /// Packs the messages into a batch for each lane, leaving out those that a route does not
     /// `want` just now. Each queue's batches are numbered on from `first`.
     pub(super) fn batches(

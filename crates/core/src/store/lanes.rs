@@ -130,6 +130,8 @@ pub struct Standing {
     pub shared_full_at: Time,
     /// The receiver asked for quiet until this time.
     pub quiet_until: Time,
+    /// The lane has slowed to probes.
+    pub outage: bool,
 }
 
 /// Where a lane's last owner stopped.

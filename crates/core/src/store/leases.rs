@@ -74,6 +74,8 @@ pub struct Listing {
     pub policy: Policy,
     /// An operator has paused it, or its lanes are about to be replaced.
     pub paused: bool,
+    /// Newer lanes are waiting for these to finish what they were given.
+    pub outgoing: bool,
     /// Its lanes, in the order of their shares.
     pub lanes: Vec<Seat>,
 }

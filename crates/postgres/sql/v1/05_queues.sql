@@ -32,6 +32,7 @@ create table sendoff.lanes (
     share integer not null,
     shares integer not null,
     stage text not null check (stage in ('waiting', 'active', 'closing', 'retired')),
+    fenced boolean not null default false, -- closing, and never to be owned again
     owner bigint,
     token bigint
 );

@@ -124,7 +124,15 @@ begin
                 where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)
                 order by share)))
         from sendoff.subscriptions q), '[]');
-    unrouted := array(select distinct whole_topic from sendoff.unrouted_batches);
+    -- One lookup for each topic, however many rounds have had it.
+    unrouted := array(
+        with recursive topics as (
+            (select topic, whole_topic from sendoff.unrouted_batches order by topic limit 1)
+            union all
+            select next.* from topics, lateral (
+                select topic, whole_topic from sendoff.unrouted_batches
+                where topic > topics.topic order by topic limit 1) next)
+        select whole_topic from topics);
 end $$;
 
 -- Reads the log in the given ranges, in one snapshot and lowest position first. The order of the
@@ -176,7 +184,9 @@ begin
     into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created
     from (
         select head.* from unnest(lows, highs) gap (low, high), lateral (
-            select position, topic, ordering_key, available_at, created_at,
+            select position, topic, ordering_key, created_at,
+                -- One that is cancelled or erased must not wait for its time, and hold its key until then.
+                case when cancelled is not true and payload is not null then available_at end as available_at,
                 coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
             from sendoff.log
             where sendoff.slot(position) = any(slots) and position >= low and position < least(high, drawn + 1)

@@ -13,6 +13,7 @@ create table sendoff.checkpoints (
     shared_full_at bigint not null,
     quiet_until bigint not null default 0,
     lane integer not null,
+    outage boolean not null default false,
     -- For each state in order. Add the messages in the lane's batches to pending, then sum a queue's lanes.
     counts bigint[] not null default '{0,0,0,0,0,0,0,0,0,0,0}',
     unread int8multirange not null default '{[0,9223372036854775807)}',
@@ -81,6 +82,15 @@ create table sendoff.outcomes (
     primary key (queue, sequence, id)
 );
 
+-- The next steps that have been taken. A second would have a new id, which no receiver could tell
+-- from new work, so a replay takes none again.
+create table sendoff.followed (
+    position bigint,
+    queue integer,
+    delivered boolean,
+    primary key (queue, position, delivered)
+);
+
 -- Enqueues messages again under other topics, each naming its cause.
 create function sendoff.follow_up(queue_id integer, follow_ups json) returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -88,6 +98,12 @@ declare
     queue_name text := (select name from sendoff.subscriptions where id = queue_id);
     slots bigint[] := array(select distinct sendoff.slot(position) from json_to_recordset(follow_ups) f (position bigint));
 begin
+    with wanted as (
+        select * from rows from (json_to_recordset(follow_ups) as (position bigint, topic text, outcome text, doubt boolean))
+        with ordinality),
+    first_time as (
+        insert into sendoff.followed select position, queue_id, outcome = 'delivered' from wanted
+        on conflict do nothing returning position, delivered)
     insert into sendoff.log
     select place, clock_timestamp(), null, cause.payload_version, sendoff.generate_id(place), null, next.topic,
         cause.ordering_key, null, cause.content_type, null,
@@ -96,8 +112,10 @@ begin
             'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
         cause.payload
     from (
-        select *, sendoff.draw() as place
-        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)) next,
+        select *, sendoff.draw() as place from (
+            select * from wanted
+            where ((position, outcome = 'delivered') in (select * from first_time)) is true
+            order by ordinality) new) next,
     lateral (
         select * from sendoff.log
         where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
@@ -184,7 +202,7 @@ begin
     end if;
     for new in select * from json_to_recordset(checkpoints) c (
         lane integer, token bigint, previous_nonce bigint, number bigint, nonce bigint, full_at bigint,
-        shared_full_at bigint, quiet_until bigint, counts bigint[],
+        shared_full_at bigint, quiet_until bigint, outage boolean, counts bigint[],
         unread int8multirange, claimed int8multirange, delivered int8multirange)
     loop
         nth := nth + 1;
@@ -200,7 +218,7 @@ begin
             continue;
         end if;
         insert into sendoff.checkpoints values (
-            new.number, new.nonce, default, new.full_at, new.shared_full_at, new.quiet_until, new.lane,
+            new.number, new.nonce, default, new.full_at, new.shared_full_at, new.quiet_until, new.lane, new.outage,
             new.counts, new.unread, new.claimed, new.delivered);
         if changes[nth] is not null then
             perform sendoff.record_changes(new.lane, changes[nth]::json);

@@ -88,36 +88,35 @@ end $$;
 create function sendoff.resume_lane(of_lane integer, token bigint)
 returns table (
     number bigint, nonce bigint, unread bigint[], claimed bigint[], counts bigint[],
-    full_at bigint, shared_full_at bigint, quiet_until bigint)
+    full_at bigint, shared_full_at bigint, quiet_until bigint, outage boolean)
 language plpgsql as $$
 begin
     if sendoff.fence(of_lane, token) then
         return query
         select s.number, s.nonce, sendoff.bounds(s.unread), sendoff.bounds(s.claimed), s.counts,
-            s.full_at, s.shared_full_at, s.quiet_until
+            s.full_at, s.shared_full_at, s.quiet_until, s.outage
         from sendoff.standing(of_lane) s;
     end if;
 end $$;
 
--- The keys with a parked line, after a given one: about so many, in order.
-create function sendoff.held_keys(of_lane integer, after bigint, most integer)
-returns table (key bigint, count integer, first bigint, stalled boolean)
+-- A page of the lane's rows that are in line, or of its chunks, summed by key. A key's line can be
+-- of any length, so it may go on in the next page.
+create function sendoff.held_keys(of_lane integer, in_chunks boolean, after_key bigint, after bigint, most integer)
+returns table (key bigint, count integer, first bigint, stalled boolean, last bigint)
 language plpgsql as $$
-declare
-    upto bigint := coalesce(least(
-        (select p.key from sendoff.parked p where lane = of_lane and in_line and p.key > after
-         order by p.key offset most limit 1),
-        (select c.key from sendoff.chunks c where lane = of_lane and c.key > after
-         order by c.key offset most limit 1)), 9223372036854775807);
 begin
     return query
-    select m.key, sum(m.count)::integer, min(m.first), min(m.first) is distinct from min(m.first) filter (where m.stops)
+    select m.key, sum(m.count)::integer, min(m.first), min(m.first) is distinct from min(m.first) filter (where m.stops),
+        max(m.last)
     from (
-        select p.key, 1 as count, sequence as first, state <> 'blocked' as stops
-        from sendoff.parked p where lane = of_lane and in_line and p.key > after and p.key <= upto
+        (select p.key, 1 as count, sequence as first, state <> 'blocked' as stops, sequence as last
+         from sendoff.parked p where not in_chunks and lane = of_lane and in_line and (p.key, sequence) > (after_key, after)
+         order by p.key, sequence limit most)
         union all
-        select c.key, (select sum(upper(r) - lower(r)) from unnest(remaining) r), sequences[lower(remaining)], false
-        from sendoff.chunks c where lane = of_lane and c.key > after and c.key <= upto) m
+        (select c.key, (select sum(upper(r) - lower(r)) from unnest(remaining) r), sequences[lower(remaining)], false,
+            last_sequence
+         from sendoff.chunks c where in_chunks and lane = of_lane and (c.key, last_sequence) > (after_key, after)
+         order by c.key, last_sequence limit most)) m
     group by m.key order by m.key;
 end $$;
 

@@ -64,6 +64,15 @@ begin
     update sendoff.actions set changed = changed + count where id = action_id;
 end $$;
 
+-- A message's entry in each batch that has it.
+create function sendoff.locate(place bigint) returns table (queue integer, lane integer, sequence bigint, key bigint)
+language sql stable as $$
+    select b.queue, b.lane, b.first_sequence + nth - 1, nullif(b.keys[nth], 0)
+    from sendoff.batches b, array_position(b.positions, place) nth
+    where b.span @> place and nth is not null
+    offset 0
+$$;
+
 -- Where a message stands in each queue that has been given it.
 create function sendoff.deliveries_of(place bigint)
 returns table (queue integer, batch_lane integer, sequence bigint, key bigint, state sendoff.state, parked sendoff.parked)
@@ -77,11 +86,7 @@ language sql stable as $$
             else 'delivered'
         end::sendoff.state,
         p.parked
-    from (
-        select b.queue, b.lane, b.first_sequence + nth - 1 as sequence, nullif(b.keys[nth], 0) as key
-        from sendoff.batches b, array_position(b.positions, place) nth
-        where b.span @> place and nth is not null
-        offset 0) e
+    from sendoff.locate(place) e
     cross join lateral (select sendoff.lane_of(e.lane, coalesce(e.key, place)) as id offset 0) lane
     cross join lateral sendoff.standing(lane.id) s
     left join lateral (
@@ -106,11 +111,17 @@ declare
     unsorted int8multirange := sendoff.open_positions();
     places bigint[];
     slots bigint[];
+    notice sendoff.notices;
+    page bigint[];
+    entries bigint := 0;
 begin
-    with taken as (
-        delete from sendoff.notices where id = any(array(
-            select id from sendoff.notices where not unsorted @> position order by id limit 2000))
-        returning position)
+    -- Sorting waits for this, so a page is bounded by its entries, which fan-out multiplies.
+    for notice in select * from sendoff.notices where not unsorted @> position order by id loop
+        page := page || notice.id;
+        entries := entries + 1 + (select count(*) from sendoff.batches where span @> notice.position);
+        exit when entries >= 2000;
+    end loop;
+    with taken as (delete from sendoff.notices where id = any(page) returning position)
     select array_agg(distinct position), array_agg(distinct sendoff.slot(position)) into places, slots from taken;
     if places is null then
         return;
@@ -124,7 +135,7 @@ begin
             from sendoff.log
             where sendoff.slot(position) = any(slots) and sendoff.slot(position) = sendoff.slot(place) and position = place
             offset 0) m,
-        sendoff.deliveries_of(place) d) amended
+        sendoff.locate(place) d) amended
     group by queue, verb;
 end $$;
 

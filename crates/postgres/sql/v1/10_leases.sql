@@ -101,19 +101,16 @@ begin
     end if;
 end $$;
 
--- Moves a queue on to its next generation of lanes, in two steps. Once the old lanes have read all
--- that they will ever be given, they stop claiming. Once they claim nothing, they are replaced.
-create function sendoff.replace_lanes(queue_id integer) returns void
+-- Once a queue's old lanes have read all that they will ever be given, they stop claiming. Once they
+-- claim nothing, they are fenced. No round can reach them after newer lanes exist.
+create function sendoff.close_lanes(queue_id integer) returns void
 language plpgsql as $$
 declare
     old integer[] := array(
-        select id from sendoff.lanes where queue = queue_id and stage in ('active', 'closing') order by id);
-    next bigint := (select min(generation) from sendoff.lanes where queue = queue_id and stage = 'waiting');
-    new integer[] := array(select id from sendoff.lanes where queue = queue_id and generation = next order by share);
-    sealed boolean := (select routing from sendoff.rounds order by number desc limit 1) >= next;
-    waiting sendoff.commands;
+        select id from sendoff.lanes
+        where queue = queue_id and stage in ('active', 'closing') and not fenced order by id);
 begin
-    if sealed is not true or exists (
+    if old = '{}' or exists (
         select from unnest(old) lane_id, sendoff.standing(lane_id) s
         where lower(s.unread) <= (select max(last_sequence) from sendoff.batches where lane = lane_id))
     then
@@ -125,30 +122,50 @@ begin
     end if;
 
     perform from sendoff.lanes where id = any(old) order by id for no key update;
-    if exists (select from unnest(old) lane_id, sendoff.standing(lane_id) s where not isempty(s.claimed)) then
-        return;
+    if not exists (select from unnest(old) lane_id, sendoff.standing(lane_id) s where not isempty(s.claimed)) then
+        update sendoff.lanes set fenced = true, owner = null, token = null where id = any(old);
+        perform sendoff.roster_changed();
     end if;
-    update sendoff.lanes set stage = 'retired', owner = null, token = null where id = any(old);
-    update sendoff.lanes set stage = 'active' where id = any(new);
+end $$;
+
+-- Gives what fenced lanes have parked to the queue's next lanes. That can take long, so it locks
+-- nothing that another queue needs until it is done.
+create function sendoff.replace_lanes(queue_id integer) returns void
+language plpgsql as $$
+declare
+    old integer[] := array(select id from sendoff.lanes where queue = queue_id and stage = 'closing' and fenced);
+    next bigint := (select min(generation) from sendoff.lanes where queue = queue_id and stage = 'waiting');
+    new integer[] := array(select id from sendoff.lanes where queue = queue_id and generation = next order by share);
+    waiting sendoff.commands;
+begin
     update sendoff.parked set lane = new[coalesce(key, position) % cardinality(new) + 1] where queue = queue_id;
     update sendoff.chunks set lane = new[key % cardinality(new) + 1] where lane = any(old);
+
+    perform sendoff.roster_changed();
+    perform from sendoff.subscriptions where id = queue_id for update;
+    update sendoff.lanes set stage = case when id = any(old) then 'retired' else 'active' end where id = any(old || new);
     for waiting in select * from sendoff.commands where lane = any(old) order by id loop
         perform sendoff.command(queue_id, waiting.verb, waiting.sequences, waiting.dues, waiting.action);
     end loop;
     delete from sendoff.commands where lane = any(old);
-    perform sendoff.roster_changed();
 end $$;
 
-create function sendoff.advance_generations() returns void
+-- Takes one step towards each queue's next generation of lanes, and says whether a queue is standing
+-- still until the next step.
+create function sendoff.advance_generations() returns boolean
 language plpgsql as $$
+declare
+    -- The lock on a queue's first old lane keeps other relays from doing the same.
+    ready integer := (
+        select queue from sendoff.lanes where stage = 'closing' and fenced and share = 0
+        limit 1 for no key update skip locked);
 begin
-    perform from sendoff.versions where single for no key update skip locked;
-    if found then
-        perform sendoff.replace_lanes(id) from (
-            select id from sendoff.subscriptions
-            where id in (select queue from sendoff.lanes where stage = 'waiting')
-            for update skip locked) queues;
+    if ready is not null then
+        perform sendoff.replace_lanes(ready);
+    elsif exists (select from sendoff.versions where single for no key update skip locked) then
+        perform sendoff.close_lanes(queue) from (select distinct queue from sendoff.lanes where stage = 'waiting') queues;
     end if;
+    return exists (select from sendoff.lanes where stage = 'closing');
 end $$;
 
 -- Returns nothing if the lease is gone. A lease that has run out is renewed if nobody has taken it.
@@ -183,10 +200,12 @@ return json_build_object(
     'limits', (select coalesce(json_object_agg(name, settings), '{}') from sendoff.limits),
     'queues', (
         select coalesce(json_object_agg(q.name, json_build_object(
-            'policy', q.policy || q.overrides, 'paused', q.paused or served.closing, 'lanes', served.lanes)), '{}')
+            'policy', q.policy || q.overrides, 'paused', q.paused or served.closing,
+            'outgoing', exists (select from sendoff.lanes where queue = q.id and stage = 'waiting'),
+            'lanes', coalesce(served.lanes, '[]'))), '{}')
         from sendoff.subscriptions q, lateral (
             select bool_or(stage = 'closing') as closing,
-                json_agg(json_build_object('lane', id, 'owner', owner) order by share) as lanes
+                json_agg(json_build_object('lane', id, 'owner', owner) order by share) filter (where not fenced) as lanes
             from sendoff.lanes where queue = q.id and stage in ('active', 'closing')) served));
 
 -- Returns the lanes that the relay now has under this token, or null if its lease is gone.
@@ -206,7 +225,7 @@ begin
 
     update sendoff.lanes set owner = relay, token = new_token where id = any(array(
         select id from sendoff.lanes l
-        where id = any(wanted) and owner is null and stage in ('active', 'closing')
+        where id = any(wanted) and owner is null and stage in ('active', 'closing') and not fenced
             and not exists (
                 select from sendoff.subscriptions q where q.id = l.queue and q.policy ->> 'limit' = any(limits_elsewhere))
         for no key update skip locked));

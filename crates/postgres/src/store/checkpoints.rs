@@ -42,6 +42,7 @@ fn standing(Checkpoint { lease, previous, standing, changes }: &Checkpoint) -> V
         "full_at": standing.full_at.0,
         "shared_full_at": standing.shared_full_at.0,
         "quiet_until": standing.quiet_until.0,
+        "outage": standing.outage,
         "counts": literal(standing.counts.0),
         "unread": standing.unread.to_string(),
         "claimed": standing.claimed.to_string(),

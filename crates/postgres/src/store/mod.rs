@@ -59,9 +59,14 @@ impl PostgresStore {
         if tasks.is_empty() {
             let pool = self.reads.clone();
             tasks.spawn(async move {
-                let step =
-                    pool.query_within(PATIENCE * 30, "select sendoff.advance_generations()", &[]);
-                _ = step.await.inspect_err(|error| tracing::warn!("cannot replace lanes: {error}"));
+                let sql = "select where sendoff.advance_generations()";
+                loop {
+                    match pool.query_within(PATIENCE * 30, sql, &[]).await {
+                        Ok(closing) if closing.is_empty() => return,
+                        Ok(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                        Err(error) => return tracing::warn!("cannot replace lanes: {error}"),
+                    }
+                }
             });
         }
     }

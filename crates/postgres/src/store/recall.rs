@@ -10,7 +10,7 @@ use super::{
 };
 use crate::pool::Pool;
 
-/// About how many held keys are read at once.
+/// How many parked rows or chunks are read at once when a lane is taken over.
 const HELD_PAGE: i32 = 50_000;
 
 pub(super) async fn resume(pool: &Pool, Lease { lane, token }: Lease) -> Result<LaneStart> {
@@ -25,22 +25,40 @@ pub(super) async fn resume(pool: &Pool, Lease { lane, token }: Lease) -> Result<
         full_at: Time(row.get("full_at")),
         shared_full_at: Time(row.get("shared_full_at")),
         quiet_until: Time(row.get("quiet_until")),
+        outage: row.get("outage"),
     };
     let orphans = whereabouts(pool, lane, &standing.claimed.iter().collect::<Vec<_>>()).await?;
+    Ok(LaneStart { standing, orphans, held: held_keys(pool, lane).await? })
+}
 
-    let mut held = Vec::<HeldKey>::new();
-    loop {
-        let after = held.last().map_or(0, |last| last.key.0.get());
-        let params = params![lane => INT4, after => INT8, HELD_PAGE => INT4];
-        let page = rows(pool, "select * from sendoff.held_keys($1, $2, $3)", params).await?;
-        if page.is_empty() {
-            return Ok(LaneStart { standing, orphans, held });
+async fn held_keys(pool: &Pool, lane: LaneId) -> Result<Vec<HeldKey>> {
+    let mut held = Vec::new();
+    for in_chunks in [false, true] {
+        let mut after = Some((0_i64, 0_i64));
+        while let Some((after_key, sequence)) = after {
+            let params = params![
+                lane => INT4, in_chunks => BOOL, after_key => INT8, sequence => INT8, HELD_PAGE => INT4,
+            ];
+            let page =
+                rows(pool, "select * from sendoff.held_keys($1, $2, $3, $4, $5)", params).await?;
+            after = page.last().map(|row| (row.get("key"), row.get("last")));
+            held.extend(page.iter().filter_map(|row| {
+                let count = row.get::<_, i32>(1).cast_unsigned();
+                Some(HeldKey {
+                    key: key(row.get(0))?,
+                    count,
+                    first: row.get(2),
+                    stalled: row.get(3),
+                })
+            }));
         }
-        held.extend(page.iter().filter_map(|row| {
-            let count = row.get::<_, i32>(1).cast_unsigned();
-            Some(HeldKey { key: key(row.get(0))?, count, first: row.get(2), stalled: row.get(3) })
-        }));
     }
+    held.sort_unstable_by_key(|part| (part.key, part.first));
+    held.dedup_by(|later, first| {
+        first.count += if later.key == first.key { later.count } else { 0 };
+        later.key == first.key
+    });
+    Ok(held)
 }
 
 pub(super) async fn recall(pool: &Pool, lane: LaneId, recall: &Recall) -> Result<Recalled> {

@@ -1,4 +1,4 @@
-//! Replacing a queue's lanes.
+//! Taking over and replacing a queue's lanes, and what they enqueue.
 
 use std::num::NonZeroU32;
 
@@ -6,9 +6,11 @@ use sendoff_core::{RangeSet, State, store::*};
 
 use crate::rig::{Rig, enqueue, queue, row};
 
-/// Takes the step that a heartbeat starts, and says whether the lanes are closing and how many there are.
+/// Takes the steps that a heartbeat starts, and says whether the lanes are closing and how many there are.
 async fn advance(rig: &Rig) -> (bool, usize) {
-    rig.db.text("select sendoff.advance_generations()").await;
+    for _ in 0..2 {
+        rig.db.text("select sendoff.advance_generations()").await;
+    }
     let listing = &rig.hand.roster().await.unwrap().queues["q"];
     (listing.paused, listing.lanes.len())
 }
@@ -72,4 +74,31 @@ async fn what_is_parked_or_commanded_follows_its_key_to_the_new_lane() {
         keys += fresh.len();
     }
     assert_eq!(keys, 10);
+}
+
+#[tokio::test]
+async fn a_line_that_is_longer_than_one_read_is_counted_whole() {
+    let rig = Rig::new().await;
+    let Lease { lane, .. } = rig.lane.lease;
+    let chunks = format!(
+        "insert into sendoff.chunks select 1 + n / 60000, n, {lane}, '{{[1,2)}}', array[n], array[n], '{{1}}'
+         from generate_series(1, 60009) n"
+    );
+    rig.db.text(&chunks).await;
+    let held = rig.hand.resume_lane(rig.lane.lease).await.unwrap().held;
+    let held: Vec<_> = held.iter().map(|line| (line.count, line.first)).collect();
+    assert_eq!(held, [(59_999, 1), (10, 60_000)]);
+}
+
+#[tokio::test]
+async fn an_outcome_is_followed_up_once() {
+    let mut rig = Rig::new().await;
+    let position = rig.produce(&enqueue(1, "n")).await[0].position;
+    for outcome in [State::Dead, State::Dead, State::Delivered, State::Delivered] {
+        let follow_ups =
+            vec![FollowUp { position, topic: outcome.to_string(), outcome, doubt: false }];
+        rig.settle(&[], Changes { follow_ups, ..Changes::default() }).await;
+    }
+    let topics = rig.db.text("select topic from sendoff.log order by position").await;
+    assert_eq!(topics, "q\ndead\ndelivered");
 }

@@ -87,3 +87,24 @@ async fn a_change_of_queues_does_not_deadlock_with_a_round_of_history() {
     let (committed, declared, _) = tokio::join!(rig.hand.commit_round(&round), declare, open);
     assert_eq!((committed.err(), declared.err().map(|error| error.to_string())), (None, None));
 }
+
+#[tokio::test]
+async fn a_wide_fan_out_makes_rounds_smaller() {
+    let mut rig = Rig::on(Db::new().await, Bounds { entries: 20, ..Bounds::default() }).await;
+    let copies = ["a", "b", "c", "d"].map(|name| Queue { name: name.into(), ..queue("q") });
+    rig.db.database.declare(&copies, &[]).await.unwrap();
+    rig.db.text(&enqueue(30, "n")).await;
+    let rounds = rig.sorting.drain(&rig.hand).await;
+    assert_eq!(entries(&rounds).len(), 150);
+    assert!(rounds.chunks(1).all(|round| entries(round).len() <= 20));
+}
+
+#[tokio::test]
+async fn a_message_that_was_cancelled_while_unrouted_does_not_wait_for_its_time() {
+    let mut rig = Rig::new().await;
+    rig.produce("select sendoff.enqueue('new', '1', id => 'a', available_at => now() + '1 day')")
+        .await;
+    rig.produce("select sendoff.cancel('a')").await;
+    rig.db.database.declare(&[queue("new")], &[]).await.unwrap();
+    assert_eq!(rig.sort().await[0].due, None);
+}

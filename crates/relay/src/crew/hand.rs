@@ -1,7 +1,10 @@
 //! One lane in a crew, with what the relay keeps beside its state machine.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -24,12 +27,11 @@ pub(super) struct Hand {
     pub(super) lane: Lane,
     /// Missing in a relay that only applies commands.
     pub(super) endpoint: Option<Endpoint>,
-    /// When it last claimed. Under a shared limit, the longest wait goes first.
-    pub(super) claimed_at: Time,
     context: Arc<Context>,
     suspect_turn: Option<OwnedSemaphorePermit>,
-    /// Its part of the relay's claimed bytes.
+    /// Its part of the relay's claimed bytes, and of its messages in memory.
     bytes: usize,
+    messages: usize,
     counts: Counts,
     warned_at: Time,
     in_outage: bool,
@@ -50,16 +52,15 @@ impl Hand {
         endpoint: Option<Endpoint>,
         context: Arc<Context>,
     ) -> Self {
-        let (claimed_at, warned_at) = Default::default();
         Self {
             lane,
             endpoint,
-            claimed_at,
             context,
             suspect_turn: None,
             bytes: 0,
+            messages: 0,
             counts,
-            warned_at,
+            warned_at: Time(0),
             in_outage: false,
         }
     }
@@ -78,15 +79,12 @@ impl Hand {
         let bytes = self.context.bounds.relay_bytes.saturating_sub(others);
         let allowance =
             Allowance { claims, bytes, suspect: self.suspect_turn.is_some(), shared_full_at };
-        let heads = self.lane.claimed_heads();
+        self.share_memory();
         let request = self.lane.poll_request(allowance, now);
-        if self.lane.claimed_heads() > heads {
-            self.claimed_at = now;
-        }
         if !self.lane.runs_suspect() {
             self.suspect_turn = None;
         }
-        self.count_bytes(self.lane.claimed_bytes());
+        recount(&self.context.bytes, &mut self.bytes, self.lane.claimed_bytes());
 
         let request = request?;
         let change = match &request {
@@ -115,6 +113,7 @@ impl Hand {
     }
 
     pub(super) fn handle(&mut self, reply: Reply, now: Time) {
+        self.share_memory();
         match reply {
             Reply::Committed(change) => {
                 let mut tally = lock(&self.context.tally);
@@ -152,14 +151,23 @@ impl Hand {
         change
     }
 
-    fn count_bytes(&mut self, bytes: usize) {
-        let before = std::mem::replace(&mut self.bytes, bytes);
-        self.context.bytes.fetch_add(bytes.wrapping_sub(before), Relaxed);
+    /// Tells the other lanes how many messages this one has in memory, and the reverse.
+    pub(super) fn share_memory(&mut self) {
+        let total =
+            recount(&self.context.messages, &mut self.messages, self.lane.messages_in_memory());
+        self.lane.handle_crowding(total.saturating_sub(self.messages));
     }
 }
 
 impl Drop for Hand {
     fn drop(&mut self) {
-        self.count_bytes(0);
+        recount(&self.context.bytes, &mut self.bytes, 0);
+        recount(&self.context.messages, &mut self.messages, 0);
     }
+}
+
+/// Changes one lane's part of a total, and returns the new total.
+fn recount(total: &AtomicUsize, part: &mut usize, new: usize) -> usize {
+    let change = new.wrapping_sub(std::mem::replace(part, new));
+    total.fetch_add(change, Relaxed).wrapping_add(change)
 }

@@ -44,8 +44,8 @@ pub(crate) struct Crew {
     shared: Option<Limiter>,
     attempts: FuturesUnordered<Attempt>,
     calls: JoinSet<(usize, Result<Reply, Lost>)>,
-    /// The lane that is next to start something.
-    turn: usize,
+    /// The indexes of `hands`, from the one that has gone longest without a start.
+    turns: Vec<usize>,
     stopping: bool,
     abandon_at: Option<Instant>,
 }
@@ -80,11 +80,11 @@ impl Crew {
         let (attempts, calls) = Default::default();
         let crew = Self {
             context,
+            turns: (0..hands.len()).collect(),
             hands,
             shared,
             attempts,
             calls,
-            turn: 0,
             stopping: false,
             abandon_at: None,
         };
@@ -131,28 +131,40 @@ impl Crew {
         }
     }
 
-    /// Starts what the limits allow, from each lane in turn. Returns whether more could start.
+    /// Starts what the limits allow. Returns whether more could start.
     fn start(&mut self) -> bool {
-        let (mut started, mut passed, mut index) = (0, 0, self.turn);
-        while started < STRETCH && passed < self.hands.len() {
-            let Some(now) = self.context.clock.now_if_leased() else { return false };
-            let allowed = self.shared.as_ref().map_or(usize::MAX, |shared| shared.available(now));
-            let attempt = self.hands[index].as_mut().and_then(|Hand { lane, endpoint, .. }| {
-                let endpoint = endpoint.as_ref()?;
-                let start = lane.poll_start(allowed.min(endpoint.destination.max_batch()), now)?;
-                Some(Attempt::new(index, start, endpoint, lane.setup().policy.timeout))
-            });
-            index = (index + 1) % self.hands.len();
-            passed += 1;
-            let Some(mut attempt) = attempt else { continue };
-            (started, passed, self.turn) = (started + attempt.len(), 0, index);
-            self.shared.iter_mut().for_each(|shared| shared.start(attempt.len(), now));
+        let mut started = 0;
+        while started < STRETCH {
+            let Some(mut attempt) = self.next_attempt() else { return false };
+            started += attempt.len();
             match (&mut attempt).now_or_never() {
                 Some(ended) => self.end(ended),
                 None => self.attempts.push(attempt),
             }
         }
-        started >= STRETCH
+        true
+    }
+
+    /// A slot is kept for each lane that has waited longer. Otherwise a lane that claims ahead
+    /// would take every one from a lane that claims only what starts now.
+    fn next_attempt(&mut self) -> Option<Attempt> {
+        let now = self.context.clock.now_if_leased()?;
+        let mut allowed = self.shared.as_ref().map_or(usize::MAX, |shared| shared.available(now));
+        for (place, &index) in self.turns.iter().enumerate() {
+            let Some(Hand { lane, endpoint: Some(endpoint), .. }) = &mut self.hands[index] else {
+                continue;
+            };
+            let Some(start) = lane.poll_start(allowed.min(endpoint.destination.max_batch()), now)
+            else {
+                allowed = allowed.saturating_sub(lane.wants_slot(now).into());
+                continue;
+            };
+            let attempt = Attempt::new(index, start, endpoint, lane.setup().policy.timeout);
+            self.shared.iter_mut().for_each(|shared| shared.start(attempt.len(), now));
+            self.turns[place..].rotate_left(1);
+            return Some(attempt);
+        }
+        None
     }
 
     fn end(&mut self, ended: Ended) {
@@ -181,16 +193,12 @@ impl Crew {
     /// Makes the store calls that the lanes want. The lane that has waited longest claims first.
     fn call(&mut self, now: Time) {
         let full_at = self.shared.as_ref().map_or(Time(0), Limiter::full_at);
-        let mut claimed: usize = self.lanes().map(Lane::claimed_heads).sum();
-        let hands = self.hands.iter_mut().enumerate();
-        let mut hands: Vec<_> =
-            hands.filter_map(|(index, hand)| Some((index, hand.as_mut()?))).collect();
-        hands.sort_by_key(|(_, hand)| hand.claimed_at);
-        for (index, hand) in hands {
+        let mut claimed = 0;
+        for &index in &self.turns {
+            let Some(hand) = &mut self.hands[index] else { continue };
             let room =
                 self.shared.as_ref().map_or(usize::MAX, |shared| hand.lane.room(shared, now));
-            let claims = room.saturating_sub(claimed);
-            claimed -= hand.lane.claimed_heads();
+            let claims = room.saturating_sub(claimed + hand.lane.claimed_heads());
             while let Some(call) = hand.poll_call(claims, full_at, now) {
                 self.calls.spawn(async move { (index, call.await) });
             }
@@ -224,15 +232,21 @@ impl Crew {
 
     fn take_note(&mut self, note: Note) {
         let now = self.context.clock.now();
-        let mut lanes = self.hands.iter_mut().flatten().map(|hand| &mut hand.lane);
-        let mut lane = |id| lanes.find(|lane| lane.setup().lease.lane == id);
+        let mut hands = self.hands.iter_mut().flatten();
+        let mut hand = |id| hands.find(|hand| hand.lane.setup().lease.lane == id);
         match note {
-            Note::Batch(id, batch) => _ = lane(id).map(|lane| lane.handle_batch(batch, now)),
-            Note::Commanded(id) => _ = lane(id).map(Lane::handle_commanded),
+            Note::Batch(id, batch) => {
+                if let Some(hand) = hand(id) {
+                    hand.share_memory();
+                    hand.lane.handle_batch(batch, now);
+                }
+            }
+            Note::Commanded(id) => _ = hand(id).map(|hand| hand.lane.handle_commanded()),
             Note::Configure(listings, limit) => {
-                for (hand, Listing { policy, paused, .. }) in self.hands.iter_mut().zip(listings) {
+                for (hand, mut listing) in self.hands.iter_mut().zip(listings) {
                     let Some(hand) = hand else { continue };
-                    hand.lane.configure(policy, paused || hand.endpoint.is_none(), now);
+                    listing.paused |= hand.endpoint.is_none();
+                    hand.lane.configure(listing, now);
                 }
                 if let Some((shared, limit)) = self.shared.as_mut().zip(limit) {
                     shared.configure(quota(&limit), now);
@@ -240,7 +254,7 @@ impl Crew {
             }
             Note::Stop(abandon_at) => {
                 (self.stopping, self.abandon_at) = (true, abandon_at.or(self.abandon_at));
-                lanes.for_each(Lane::stop);
+                hands.for_each(|hand| hand.lane.stop());
             }
             Note::AskIdle(answer) => _ = answer.send(self.is_idle(now)),
         }

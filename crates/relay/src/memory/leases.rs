@@ -62,7 +62,15 @@ impl Database {
         let queues = self.queues.iter().map(|(name, queue)| {
             let seats = queue.lanes().iter().map(|&lane| Seat { lane, owner: self.owner(lane) });
             let paused = queue.paused || queue.closing;
-            (name.clone(), Listing { policy: queue.policy.clone(), paused, lanes: seats.collect() })
+            (
+                name.clone(),
+                Listing {
+                    policy: queue.policy.clone(),
+                    paused,
+                    outgoing: queue.is_outgoing(),
+                    lanes: seats.collect(),
+                },
+            )
         });
         Roster {
             version: self.roster,

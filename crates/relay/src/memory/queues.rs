@@ -1,6 +1,6 @@
 //! Queues, their generations of lanes, and commands on their way to a lane.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use sendoff_core::{
     Ordering, Policy, Queue, Start, State, Time,
@@ -18,6 +18,8 @@ pub(super) struct Subscription {
     pub(super) catch_up: Option<CatchUp>,
     /// Every message that it has been given, with the lane of its batch.
     pub(super) given: BTreeMap<Position, (LaneId, Entry)>,
+    /// The outcomes that have been followed up.
+    pub(super) followed: BTreeSet<(Position, State)>,
     topics: Vec<String>,
     /// Those that are not retired, oldest first.
     generations: VecDeque<Generation>,
@@ -35,6 +37,10 @@ impl Subscription {
     /// The lanes that relays work on.
     pub(super) fn lanes(&self) -> &[LaneId] {
         &self.generations[0].lanes
+    }
+
+    pub(super) fn is_outgoing(&self) -> bool {
+        self.generations.len() > 1
     }
 
     pub(super) fn route(&self, name: &str) -> Route {

@@ -218,7 +218,7 @@ fn check_states(world: &World, Queue { name, policy, .. }: &Queue, bystanders_li
     }
 }
 
-/// A delivered message is followed up once, or once more for each replay.
+/// A delivered message is followed up once, however often it is replayed.
 fn check_follow_ups(world: &World, Queue { name, policy, .. }: &Queue) {
     let truth = world.truth();
     if policy.delivered_topic.is_none() || world.settings.rewinds {
@@ -233,9 +233,6 @@ fn check_follow_ups(world: &World, Queue { name, policy, .. }: &Queue) {
         let erased = commands.get(&*id).is_some_and(|all| all.contains(&Action::Erase));
         let least = usize::from(state == State::Delivered && !erased);
         let exact = !commands.contains_key(&*id);
-        assert!(
-            count == least || count > least && !exact,
-            "{id} is {state}, with {count} follow-ups"
-        );
+        assert!(count == least || count == 1 && !exact, "{id} is {state}, with {count} follow-ups");
     }
 }

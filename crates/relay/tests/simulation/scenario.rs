@@ -112,7 +112,9 @@ fn tiny_bounds() -> Bounds {
     let small = |most| fastrand::usize(1..=most);
     Bounds {
         round: small(12),
+        entries: small(24),
         gaps: small(6),
+        relay_window: small(60),
         window: small(24),
         parked: small(12),
         claims: small(12),

@@ -3,7 +3,7 @@
 use sendoff_core::{Bounds, OnDead, Policy, State};
 use tokio::time::sleep;
 
-use super::{attempts, fair, secs, simulate, world};
+use super::{attempts, fair, n, secs, simulate, world};
 use crate::{
     ms,
     receiver::Reply,
@@ -43,6 +43,42 @@ fn a_slow_key_with_nobody_behind_it_stays_on_the_fast_path() {
         let _relay = world.relay();
         world.reach("q", State::Delivered, 300, secs(65)).await;
         assert_eq!(world.truth().parked_writes, 0);
+    });
+}
+
+#[test]
+fn a_slow_key_does_not_keep_new_lanes_waiting() {
+    simulate(|| async {
+        let world = world(Policy::default(), |_, _| Reply::delivered(1000));
+        world.fill("q", Some("slow"), "", 500);
+        let _relay = world.relay();
+        sleep(secs(2)).await;
+        world.queue("q", Policy { lanes: n(2), ..Policy::default() });
+        let other = world.fill("q", Some("other"), "", 1).remove(0);
+        sleep(secs(10)).await;
+        assert_eq!(world.store.status("q", &other).unwrap().state, State::Delivered);
+        world.check_history();
+    });
+}
+
+#[test]
+fn queues_that_fill_the_relays_memory_leave_another_its_concurrency() {
+    simulate(|| async {
+        let bounds =
+            Bounds { lane_bytes: 3200, relay_bytes: 6400, relay_window: 8, ..Bounds::default() };
+        let world = World::new(Settings { bounds, ..fair() }, |_, one, _| {
+            Reply::delivered(if &*one.queue == "q" { 1000 } else { 20_000 })
+        });
+        for queue in ["hung", "stuck", "q"] {
+            world.queue(queue, Policy::default());
+        }
+        for queue in ["hung", "stuck"] {
+            world.fill(queue, None, &"x".repeat(100), 40);
+        }
+        let _relay = world.relay();
+        sleep(secs(1)).await;
+        world.fill("q", None, "x", 50);
+        world.reach("q", State::Delivered, 50, secs(2)).await;
     });
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use sendoff_core::{Limit, Outcome, Policy, State, Time};
+use sendoff_core::{Limit, OnUnknown, Outcome, Policy, State, Time};
 use tokio::time::sleep;
 
 use super::{n, secs, simulate, world};
@@ -92,7 +92,7 @@ fn a_shared_rate_holds_between_relays_that_serve_different_queues() {
     });
 }
 
-async fn shares_fairly(rate: Option<f64>, concurrency: u32) {
+async fn shares_fairly(rate: Option<f64>, concurrency: u32, on_unknown: OnUnknown) {
     let policy = Policy { limit: Some("airline".into()), ..Policy::default() };
     let world = world(policy.clone(), |_, _| Reply::delivered(100));
     world.limit(Limit {
@@ -101,7 +101,7 @@ async fn shares_fairly(rate: Option<f64>, concurrency: u32) {
         burst: n(1),
         concurrency: Some(n(concurrency)),
     });
-    world.queue("r", policy);
+    world.queue("r", Policy { on_unknown, ..policy });
     world.fill("q", None, "", 3000);
     let _relays = [world.relay(), world.relay()];
     sleep(secs(5)).await;
@@ -116,12 +116,14 @@ async fn shares_fairly(rate: Option<f64>, concurrency: u32) {
 
 #[test]
 fn queues_share_a_rate_fairly() {
-    simulate(|| shares_fairly(Some(20.0), 5));
+    simulate(|| shares_fairly(Some(20.0), 5, OnUnknown::Retry));
+    simulate(|| shares_fairly(Some(20.0), 5, OnUnknown::Hold));
 }
 
 #[test]
 fn queues_share_a_concurrency_fairly() {
-    simulate(|| shares_fairly(None, 2));
+    simulate(|| shares_fairly(None, 2, OnUnknown::Retry));
+    simulate(|| shares_fairly(None, 2, OnUnknown::Hold));
 }
 
 #[test]
