@@ -161,6 +161,28 @@ async fn a_reused_connection_lost_after_sending_is_unknown_and_not_resent() {
 }
 
 #[tokio::test]
+async fn a_connection_that_the_receiver_closed_while_idle_is_not_used() {
+    let (closed, mut has_closed) = mpsc::unbounded_channel();
+    let url = listen(move |mut stream| {
+        let closed = closed.clone();
+        async move {
+            read_request(&mut stream).await;
+            stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            drop(stream);
+            // Lets the runtime poll its sockets once more.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            closed.send(()).unwrap();
+        }
+    });
+    let http = http(&url.await, &Options::default());
+    for _ in 0..3 {
+        assert_eq!(send(&http, &held("a")).await, Outcome::Delivered);
+        soon(has_closed.recv()).await;
+    }
+}
+
+#[tokio::test]
 async fn dropping_the_attempt_closes_its_connection() {
     let (signal, mut signals) = mpsc::unbounded_channel();
     let url = listen(move |mut stream| {
