@@ -7,7 +7,7 @@ use nix::unistd::{User, getuid};
 use sendoff::{
     State,
     config::{InvalidValue, parse_duration, parse_time},
-    postgres::operations::{Actor, Filter, Moment},
+    postgres::operations::{Actor, Filter, Moment, Routing},
 };
 
 /// Who is asking, for the audit log.
@@ -35,9 +35,9 @@ impl Who {
 #[derive(clap::Args)]
 #[group(id = "selectors", multiple = true)]
 pub(crate) struct Selectors {
-    /// Only messages in these states.
-    #[arg(long, value_delimiter = ',')]
-    state: Vec<State>,
+    /// Only messages in these states. A listing also takes unsorted and unrouted.
+    #[arg(long, value_delimiter = ',', value_parser = state)]
+    state: Vec<AnyState>,
     /// Only messages with this ordering key.
     #[arg(long)]
     key: Option<String>,
@@ -57,7 +57,28 @@ pub(crate) struct Selectors {
 
 impl From<Selectors> for Filter {
     fn from(Selectors { state, key, topic, error, since, until }: Selectors) -> Self {
-        Self { states: state, key, topic, error, since, until }
+        let mut filter = Self { key, topic, error, since, until, ..Self::default() };
+        for state in state {
+            match state {
+                AnyState::Queued(state) => filter.states.push(state),
+                AnyState::Unqueued(routing) => filter.unqueued.push(routing),
+            }
+        }
+        filter
+    }
+}
+
+#[derive(Clone, Copy)]
+enum AnyState {
+    Queued(State),
+    Unqueued(Routing),
+}
+
+fn state(name: &str) -> Result<AnyState, String> {
+    match name {
+        "unsorted" => Ok(AnyState::Unqueued(Routing::Unsorted)),
+        "unrouted" => Ok(AnyState::Unqueued(Routing::Unrouted)),
+        _ => name.parse().map(AnyState::Queued).map_err(|error| error + ", unsorted, unrouted"),
     }
 }
 

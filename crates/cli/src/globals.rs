@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use miette::{IntoDiagnostic, Result, miette};
+use miette::{IntoDiagnostic, Result, ensure, miette};
 use sendoff::{Database, Schema, Target, config::Config};
 
 use crate::output::Format;
@@ -32,13 +32,31 @@ impl Globals {
 
     /// The file, for a command that can do without one.
     pub(crate) fn config_if_any(&self) -> Result<Option<Config>> {
-        (self.config.is_some() || self.config_path().exists()).then(|| self.config()).transpose()
+        self.has_config().then(|| self.config()).transpose()
+    }
+
+    /// The file, for a relay.
+    pub(crate) fn relay_config(&self) -> Result<Config> {
+        let config = self.config()?;
+        ensure!(
+            !config.queues.is_empty(),
+            "{} has no queues, so a relay would deliver nothing; \
+             add a [queues.NAME] table with topics and a destination",
+            self.config_path().display()
+        );
+        Ok(config)
     }
 
     pub(crate) fn schema(&self) -> Result<Schema> {
         match &self.schema {
             Some(schema) => Ok(schema.clone()),
-            None => Ok(self.config_if_any()?.and_then(|config| config.schema).unwrap_or_default()),
+            None if self.has_config() => {
+                let help =
+                    "only the schema's name is needed from the file: mend it, or pass --schema";
+                let schema = Config::load_schema(self.config_path());
+                Ok(schema.map_err(|error| miette!(help = help, "{error}"))?.unwrap_or_default())
+            }
+            None => Ok(Schema::default()),
         }
     }
 
@@ -55,6 +73,10 @@ impl Globals {
     /// Connects, and checks the schema's version.
     pub(crate) async fn database(&self) -> Result<Database> {
         Database::open(self.target()?, self.schema()?).await.into_diagnostic()
+    }
+
+    fn has_config(&self) -> bool {
+        self.config.is_some() || self.config_path().exists()
     }
 
     fn config_path(&self) -> &Path {

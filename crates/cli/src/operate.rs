@@ -46,11 +46,28 @@ pub(crate) struct Operate {
     /// Count the messages, and change none.
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    who: Who,
+}
+
+/// The option of every command that may have to wait for a relay.
+#[derive(clap::Args)]
+pub(crate) struct Patience {
     /// How long to wait for a relay that makes no progress.
     #[arg(long, default_value = "60s", value_name = "DURATION", value_parser = parse_duration)]
     wait: Duration,
-    #[command(flatten)]
-    who: Who,
+}
+
+/// What a command has done if it fails before it begins.
+pub(crate) const NOTHING: &str = "changed nothing";
+
+impl Patience {
+    /// Gives `queue` what was enqueued before now. A failure says that the command has `done` this.
+    pub(crate) async fn sort(&self, database: &Database, queue: &str, done: &str) -> Result<()> {
+        settle(database, queue, self.wait, done, pin!(shutdown::requested()?)).await
+    }
 }
 
 type Interrupt<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send)>;
@@ -64,7 +81,7 @@ impl Operate {
         verb: Verb,
         selector: Selector,
     ) -> Result<()> {
-        let actor = self.who.actor();
+        let (actor, wait) = (self.who.actor(), self.patience.wait);
         if !self.dry_run {
             verb.check_reason(&actor).into_diagnostic()?;
         }
@@ -72,28 +89,27 @@ impl Operate {
         let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
         bar.set_style(ProgressStyle::with_template("{pos} selected").into_diagnostic()?);
         if let Some(queue) = queue {
-            settle(database, queue, self.wait, interrupt.as_mut()).await?;
+            settle(database, queue, wait, NOTHING, interrupt.as_mut()).await?;
         }
         let selection = tokio::select! {
             selection = database.select(queue, verb, selector, |n| bar.set_position(n as u64)) => {
                 selection.into_diagnostic()?
             }
-            () = &mut interrupt => bail!("interrupted before anything was changed"),
+            () = &mut interrupt => bail!("interrupted, and {NOTHING}"),
         };
         if self.dry_run {
             bar.finish_and_clear();
             let selected = selection.count();
             ensure!(selected > 0 || verb == Verb::Purge, Error::NothingSelected.to_string());
             return format.print(&json!({ "selected": selected, "dry_run": true }), |_| {
-                format!("Would {} {}.", verb.name().replace('_', " "), output::messages(selected))
+                format!("Would {} {}.", verb.command(), output::messages(selected))
             });
         }
 
         let mut operation = database.begin(selection, &actor).await.into_diagnostic()?;
         bar.set_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}").into_diagnostic()?);
         let mut guest = Guest::default();
-        let followed =
-            follow(database, &mut operation, &mut guest, &bar, self.wait, interrupt).await;
+        let followed = follow(database, &mut operation, &mut guest, &bar, wait, interrupt).await;
         guest.leave().await;
         bar.finish_and_clear();
         let interrupted = followed.into_diagnostic()?;
@@ -109,6 +125,7 @@ async fn settle(
     database: &Database,
     queue: &str,
     wait: Duration,
+    done: &str,
     mut interrupt: Interrupt<'_>,
 ) -> Result<()> {
     let drawn = database.drawn().await.into_diagnostic()?;
@@ -135,13 +152,13 @@ async fn settle(
         } else {
             attendant(database, [queue]).run_until_idle(enough).await;
         }
-        ensure!(!interrupted, "interrupted before anything was changed");
+        ensure!(!interrupted, "interrupted, and {done}");
         if database.is_sorted(drawn).await.into_diagnostic()? {
             return Ok(());
         }
         ensure!(
             start.elapsed() < wait,
-            "gave up waiting for new messages to be sorted, and changed nothing; \
+            "gave up waiting for new messages to be sorted, and {done}; \
              try again with a longer --wait"
         );
         if start.elapsed() >= STALL && !std::mem::replace(&mut told, true) {
@@ -246,7 +263,7 @@ fn summary(progress: &Progress) -> String {
 }
 
 fn conclude(progress: &Progress, interrupted: bool) -> Result<()> {
-    let skips = "a message is skipped if it is in flight, or has moved to another state";
+    let skips = "a message is skipped if it is in flight, or has moved on since it was selected";
     match progress {
         _ if !progress.is_done() && interrupted => bail!(
             "interrupted: the next relay applies what is still queued; \

@@ -7,7 +7,7 @@ use std::{
 
 use comfy_table::{Table, presets::NOTHING};
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::Moment;
+use sendoff::postgres::operations::{Backoff, Moment};
 use serde::Serialize;
 
 /// Writes to standard output. A reader that has seen enough and gone is no error.
@@ -102,6 +102,15 @@ pub(crate) fn cell(value: Option<impl Display>) -> String {
 /// A time, to the second.
 pub(crate) fn time(moment: Moment) -> String {
     format!("{moment:.0}")
+}
+
+/// How a queue is holding back for its receiver, if it is.
+pub(crate) fn backoff(Backoff { outage, quiet_until }: Backoff) -> Option<String> {
+    match (outage, quiet_until.map(time)) {
+        (true, Some(until)) => Some(format!("in an outage, next probe at {until}")),
+        (true, None) => Some("in an outage, probing".into()),
+        (false, until) => Some(format!("waiting out a Retry-After until {}", until?)),
+    }
 }
 
 /// `1 message`, `2 messages`.

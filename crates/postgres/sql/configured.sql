@@ -1,5 +1,5 @@
 select json_build_object(
-    'routing', (select routing from sendoff.versions),
+    'version', (select routing + policies from sendoff.versions),
     'limits', (select coalesce(json_object_agg(name, settings), '{}') from sendoff.limits),
     'concurrencies', (
         select coalesce(json_object_agg(name, overrides -> 'concurrency'), '{}')

@@ -1,18 +1,21 @@
 //! Writing queues and limits to the database.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, process};
 
-use sendoff_core::{InvalidQueue, Limit, Queue, Start, Subject, validate};
+use sendoff_core::{InvalidQueue, Limit, OnUnknown, Queue, Start, Subject, validate};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_postgres::types::Json;
 
-use crate::{Database, Error};
+use crate::{
+    Database, Error,
+    operations::{Actor, Change},
+};
 
 /// The queues and limits that the database has.
 #[derive(Debug, Deserialize)]
 pub(crate) struct Configured {
-    routing: i64,
+    version: i64,
     pub(crate) queues: BTreeMap<String, Queue>,
     pub(crate) limits: BTreeMap<String, Limit>,
     /// The concurrency of each queue for which an operator has set one.
@@ -20,6 +23,28 @@ pub(crate) struct Configured {
 }
 
 impl Configured {
+    /// These queues, each with the topics that it has now as well.
+    pub(crate) fn keeping_topics(&self, queues: &[Queue]) -> Vec<Queue> {
+        let widen = |queue: &Queue| {
+            let kept = self.queues.get(&queue.name).into_iter().flat_map(|old| &old.topics);
+            Queue { topics: kept.chain(&queue.topics).cloned().collect(), ..queue.clone() }
+        };
+        queues.iter().map(widen).collect()
+    }
+
+    /// Puts `hold` back in the queues that would lose it, and names them.
+    fn keep_holds(&self, queues: &mut [Queue]) -> Vec<String> {
+        let holds = |queue: &Queue| queue.policy.on_unknown == OnUnknown::Hold;
+        let mut names = Vec::new();
+        for queue in queues {
+            if !holds(queue) && self.queues.get(&queue.name).is_some_and(holds) {
+                queue.policy.on_unknown = OnUnknown::Hold;
+                names.push(queue.name.clone());
+            }
+        }
+        names
+    }
+
     /// Each lane needs a slot, so more lanes than an operator's concurrency would exceed it.
     fn check_lanes(&self, Queue { name, policy, .. }: &Queue) -> Result<(), InvalidQueue> {
         let Some(set) = self.concurrencies.get(name).filter(|&&set| set < policy.lanes.get())
@@ -36,17 +61,34 @@ impl Configured {
 
 impl Database {
     /// Creates these queues and limits, adds their topics and updates their policies. It removes
-    /// nothing, so an old replica cannot unsubscribe a new one.
+    /// nothing and keeps a stored `hold`, so an old replica cannot unsubscribe a new one or have its
+    /// unknown outcomes retried. What it changes in an existing queue or limit is logged and audited.
     pub async fn declare(&self, queues: &[Queue], limits: &[Limit]) -> Result<(), Error> {
+        let actor =
+            Actor { name: format!("a starting relay, pid {}", process::id()), reason: None };
         loop {
             let stored = self.configured().await?;
-            let with_stored_topics = |queue: &Queue| {
-                let kept = stored.queues.get(&queue.name).into_iter().flat_map(|old| &old.topics);
-                Queue { topics: kept.chain(&queue.topics).cloned().collect(), ..queue.clone() }
-            };
-            if self.put(&stored, queues.iter().map(with_stored_topics).collect(), limits).await? {
-                return Ok(());
+            let mut queues = stored.keeping_topics(queues);
+            let held = stored.keep_holds(&mut queues);
+            let mut changes = stored.changes(&queues, limits);
+            changes.retain(Change::is_update);
+            let entries: Vec<_> = changes
+                .chunk_by(|a, b| a.queue() == b.queue())
+                .map(|changes| audit_entry(&actor, "declare", changes[0].queue(), changes))
+                .collect();
+            if !self.put(&stored, queues, limits, &entries).await? {
+                continue;
             }
+            for queue in held {
+                tracing::warn!(
+                    queue,
+                    "on_unknown stays \"hold\", as the database has it: only `sendoff apply` drops a hold"
+                );
+            }
+            for change in changes {
+                tracing::info!(change = change.to_string(), "changed for every relay");
+            }
+            return Ok(());
         }
     }
 
@@ -56,12 +98,13 @@ impl Database {
     }
 
     /// Writes those of the queues and limits that differ from `stored`, once they are known to work
-    /// with the rest. Returns false if `stored` is out of date.
+    /// with the rest, and the audit log's `entries`. Returns false if `stored` is out of date.
     pub(crate) async fn put(
         &self,
         stored: &Configured,
         mut queues: Vec<Queue>,
         limits: &[Limit],
+        entries: &[Value],
     ) -> Result<bool, Error> {
         for queue in &mut queues {
             queue.topics.sort_unstable();
@@ -79,13 +122,25 @@ impl Database {
         });
         let limits: Vec<_> =
             limits.iter().filter(|new| stored.limits.get(&new.name) != Some(new)).collect();
-        if queues.is_empty() && limits.is_empty() {
+        if queues.is_empty() && limits.is_empty() && entries.is_empty() {
             return Ok(true);
         }
         let queues: Vec<_> = queues.iter().map(record).collect();
-        let params = params![stored.routing => INT8, Json(queues) => JSONB, Json(limits) => JSONB];
-        Ok(self.pool.query_one("select sendoff.put_queues($1, $2, $3)", params).await?.get(0))
+        let params = params![
+            stored.version => INT8, Json(queues) => JSONB, Json(limits) => JSONB, Json(entries) => JSONB,
+        ];
+        Ok(self.pool.query_one("select sendoff.put_queues($1, $2, $3, $4)", params).await?.get(0))
     }
+}
+
+/// An entry in the audit log, as `sendoff.put_queues` takes it.
+pub(crate) fn audit_entry(
+    who: &Actor,
+    action: &str,
+    queue: Option<&str>,
+    changes: &[Change],
+) -> Value {
+    json!({ "who": who, "action": action, "queue": queue, "details": { "changes": changes } })
 }
 
 /// The stored items, with the new ones in place of those of the same name.

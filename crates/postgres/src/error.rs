@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
-use sendoff_core::InvalidQueue;
+use sendoff_core::{InvalidQueue, State};
+use tokio_postgres::error::SqlState;
 
 use crate::{ConnectError, Schema, VERSION, operations::Moment};
+
+const PRIVILEGES: &str = "Connect as the role that owns Sendoff's schema, or grant that role to this one. \
+    `sendoff enqueue` needs only `select sendoff.grant_producer('ROLE')`, \
+    and the first `sendoff migrate` needs CREATE on the database.";
 
 /// Why a call on a [`Database`](crate::Database) failed.
 #[derive(Debug, thiserror::Error)]
@@ -70,15 +75,35 @@ pub enum Error {
     )]
     NotInQueue(String),
     /// An operation does not apply to a message's state.
-    #[error("{found}, and {verb} takes only messages that are {needed}")]
+    #[error(
+        "{subject} in state {state}, and {verb} takes only messages that are {needed}{}",
+        if *.state == State::Unknown { "; settle an unknown outcome with `sendoff messages resolve`" } else { "" }
+    )]
     WrongState {
-        /// What is in which state.
-        found: String,
+        /// The start of the sentence, which names the message or the selector.
+        subject: String,
+        /// The state that it does not take.
+        state: State,
         /// The operation.
         verb: &'static str,
         /// The states that it takes.
         needed: String,
     },
+    /// A message cannot be erased while its outcome is unknown.
+    #[error(
+        "message {id:?} is in state unknown in queue {queue:?}: settle it with `sendoff messages resolve`, and then erase it"
+    )]
+    Unresolved {
+        /// The message.
+        id: String,
+        /// The queue.
+        queue: String,
+    },
+    /// Unsorted or unrouted messages were asked of a queue, or of an operation.
+    #[error(
+        "unsorted and unrouted messages are in no queue: only `messages list` selects them, and with no --queue"
+    )]
+    Unqueued,
     /// A filter's time span ends before it begins.
     #[error("since ({since}) is later than until ({until}): swap them")]
     Backwards {
@@ -138,7 +163,9 @@ fn suggest(nearest: &Option<String>) -> String {
 fn describe(error: &tokio_postgres::Error) -> String {
     match (error.as_db_error(), std::error::Error::source(error)) {
         (Some(error), _) => {
-            let hint = error.hint().map(|hint| format!(". {hint}")).unwrap_or_default();
+            let denied = *error.code() == SqlState::INSUFFICIENT_PRIVILEGE;
+            let hint = if denied { Some(PRIVILEGES) } else { error.hint() };
+            let hint = hint.map(|hint| format!(". {hint}")).unwrap_or_default();
             format!("{} (SQLSTATE {}){hint}", error.message(), error.code().code())
         }
         (None, Some(cause)) => format!("{error}: {cause}"),

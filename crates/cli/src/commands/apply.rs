@@ -1,14 +1,9 @@
 //! `sendoff apply`
 
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::Change;
 use serde_json::json;
 
-use crate::{
-    arguments::Who,
-    globals::Globals,
-    output::{inert, messages},
-};
+use crate::{arguments::Who, globals::Globals, operate::Patience, output::inert};
 
 #[derive(clap::Args)]
 pub(crate) struct Apply {
@@ -18,6 +13,8 @@ pub(crate) struct Apply {
     /// Delete queues even if they have undelivered messages.
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    patience: Patience,
     #[command(flatten)]
     who: Who,
 }
@@ -29,7 +26,13 @@ impl Apply {
         let changes = if self.dry_run {
             database.plan(&queues, &limits).await
         } else {
-            database.apply(&queues, &limits, self.force, &self.who.actor()).await
+            let actor = self.who.actor();
+            let applying =
+                database.apply(&queues, &limits, self.force, &actor).await.into_diagnostic()?;
+            if let Some(queue) = applying.loser() {
+                self.patience.sort(&database, queue, "removed nothing").await?;
+            }
+            applying.finish().await
         };
         let changes = changes.into_diagnostic()?;
         globals.format.print(&json!({ "changes": changes, "dry_run": self.dry_run }), |_| {
@@ -38,23 +41,7 @@ impl Apply {
                 (false, true) => "This was a dry run: nothing was changed.",
                 (false, false) => "Applied.",
             };
-            changes.iter().map(|change| inert(describe(change)) + "\n").collect::<String>() + end
+            changes.iter().map(|change| inert(change) + "\n").collect::<String>() + end
         })
-    }
-}
-
-fn describe(change: &Change) -> String {
-    match change {
-        Change::CreateQueue { queue } => format!("+ queue {queue}"),
-        Change::AddTopic { queue, topic } => format!("+ topic {topic} in queue {queue}"),
-        Change::RemoveTopic { queue, topic } => format!("- topic {topic} in queue {queue}"),
-        Change::UpdatePolicy { queue, fields } => format!("~ queue {queue}: {}", fields.join(", ")),
-        Change::DeleteQueue { queue, undelivered: 0 } => format!("- queue {queue}"),
-        Change::DeleteQueue { queue, undelivered } => {
-            format!("- queue {queue}, with {} undelivered", messages(undelivered))
-        }
-        Change::CreateLimit { limit } => format!("+ limit {limit}"),
-        Change::UpdateLimit { limit } => format!("~ limit {limit}"),
-        Change::DeleteLimit { limit } => format!("- limit {limit}"),
     }
 }

@@ -3,6 +3,7 @@
 use miette::Result;
 use sendoff::{
     Database,
+    config::Config,
     postgres::operations::{Finding, Readiness},
 };
 use serde_json::json;
@@ -10,14 +11,24 @@ use serde_json::json;
 use crate::{globals::Globals, output::table};
 
 pub(super) async fn run(globals: &Globals) -> Result<()> {
-    let mut findings = check_file(globals);
+    let config = globals.relay_config();
+    let mut findings = check_file(&config);
     match globals.target() {
         Err(error) => {
             let help = error.help().map(|help| format!(": {help}")).unwrap_or_default();
             findings.push(Finding::new("server", Err(format!("{error}{help}"))));
         }
         Ok(target) => match globals.schema() {
-            Ok(schema) => findings.extend(Database::new(target, schema).check().await),
+            Ok(schema) => {
+                let database = Database::new(target, schema);
+                findings.extend(database.check().await);
+                let usable = |f: &Finding| (f.check, f.result) == ("schema", Readiness::Ready);
+                if let (Ok(config), true) = (&config, findings.iter().any(usable)) {
+                    findings.extend(
+                        database.check_queues(&config.declarations(), &config.limits).await,
+                    );
+                }
+            }
             // The file names the schema.
             Err(_) => findings.push(Finding::unknown("server", "depends on the file check".into())),
         },
@@ -38,8 +49,8 @@ pub(super) async fn run(globals: &Globals) -> Result<()> {
     }
 }
 
-fn check_file(globals: &Globals) -> Vec<Finding> {
-    let config = match globals.config() {
+fn check_file(config: &Result<Config>) -> Vec<Finding> {
+    let config = match config {
         Ok(config) => config,
         Err(error) => {
             let secrets = Finding::unknown("secrets", "depends on the file check".into());

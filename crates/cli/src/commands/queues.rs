@@ -14,8 +14,8 @@ use serde_json::json;
 use crate::{
     arguments::Who,
     globals::Globals,
-    operate::Operate,
-    output::{Format, cell, messages, table},
+    operate::{NOTHING, Operate, Patience},
+    output::{Format, backoff, cell, messages, table},
 };
 
 #[derive(clap::Subcommand)]
@@ -47,6 +47,8 @@ pub(crate) enum Queues {
         /// Even if it has undelivered messages.
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        patience: Patience,
     },
 }
 
@@ -65,14 +67,20 @@ pub(crate) struct Settings {
     #[arg(long, value_parser = parse_rate)]
     rate: Option<f64>,
     /// Attempts that may start together.
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = positive)]
     burst: Option<NonZeroU32>,
     /// Attempts in flight.
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = positive)]
     concurrency: Option<NonZeroU32>,
     /// Go back to the file's value for these or, with none named, for all.
     #[arg(long, value_name = "SETTING", num_args = 0..=1, value_delimiter = ',', value_parser = setting())]
     clear: Option<Vec<Setting>>,
+}
+
+fn positive(text: &str) -> Result<NonZeroU32, &'static str> {
+    text.parse().map_err(
+        |_| "write a whole number from 1 to 4294967295; `sendoff queues pause` stops a queue",
+    )
 }
 
 fn setting() -> impl TypedValueParser<Value = Setting> {
@@ -105,7 +113,8 @@ impl Queues {
                 let everything = Selector::Filter(Filter::default());
                 operate.run(&database, format, Some(&name), Verb::Purge, everything).await
             }
-            Self::Delete { queue: Named { name, who }, force } => {
+            Self::Delete { queue: Named { name, who }, force, patience } => {
+                patience.sort(&database, &name, NOTHING).await?;
                 let deleted = database.delete_queue(&name, force, &who.actor()).await;
                 let undelivered = deleted.into_diagnostic()?;
                 format.print(&json!({ "deleted": name, "undelivered": undelivered }), |_| {
@@ -140,7 +149,11 @@ fn listing(queues: &[QueueSettings]) -> String {
     let rows = queues.iter().map(|queue| {
         [
             queue.name.clone(),
-            if queue.paused { "paused" } else { "active" }.into(),
+            if queue.paused {
+                "paused".into()
+            } else {
+                backoff(queue.backoff).unwrap_or("active".into())
+            },
             queue.topics.join(", "),
             mark(queue.rate.map_or("none".into(), rate), queue.overrides.rate.is_some()),
             mark(queue.burst.to_string(), queue.overrides.burst.is_some()),

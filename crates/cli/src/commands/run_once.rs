@@ -25,11 +25,10 @@ pub(crate) struct RunOnce {
 impl RunOnce {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
         let (end, budget) = (Instant::now() + self.budget, self.budget);
-        let config = globals.config()?;
+        let config = globals.relay_config()?;
         let queues = config.declarations();
         let slowest = queues.iter().max_by_key(|queue| queue.policy.timeout);
-        let slowest =
-            slowest.ok_or_else(|| miette!("the file has no queues, so nothing can run"))?;
+        let slowest = slowest.expect("a relay's file has a queue");
         // A relay keeps a fifth of its grace, or two seconds, for recording the last outcomes.
         let timeout = slowest.policy.timeout;
         let grace =

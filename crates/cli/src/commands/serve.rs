@@ -6,7 +6,7 @@ use sendoff::{Database, Relay, State, config::Config};
 use crate::{globals::Globals, shutdown};
 
 pub(super) async fn run(globals: &Globals) -> Result<()> {
-    let config = globals.config()?;
+    let config = globals.relay_config()?;
     let relay = prepare(&config, &globals.database().await?).await?;
     let shutdown = shutdown::requested()?;
     tracing::info!(queues = config.queues.len(), "relaying");

@@ -5,7 +5,7 @@ use sendoff::{State, postgres::operations::Status};
 
 use crate::{
     globals::Globals,
-    output::{self, cell, messages, table, time},
+    output::{self, backoff, cell, messages, table, time},
 };
 
 pub(super) async fn run(globals: &Globals) -> Result<()> {
@@ -21,6 +21,9 @@ pub(super) async fn run(globals: &Globals) -> Result<()> {
     } else {
         let unserved = queues.iter().filter(|queue| queue.served_by.is_empty());
         notes.extend(unserved.map(|queue| format!("No running relay serves {}.", queue.name)));
+    }
+    for queue in &status.queues {
+        notes.extend(backoff(queue.backoff).map(|state| format!("{} is {state}.", queue.name)));
     }
     if status.unsorted > 0 {
         notes.push(format!("Unsorted: {}, waiting for a relay.", messages(status.unsorted)));

@@ -59,7 +59,7 @@ fn a_wrong_selection_is_named_and_changes_nothing() {
     app.await_states("q", "dead 1, delivered 1");
     for (rest, words) in [
         (format!("{dead} ghost"), &["no message", "\"ghost\""][..]),
-        (format!("{dead} {delivered}"), &[&delivered, "is delivered"]),
+        (format!("{dead} {delivered}"), &[&delivered, "is in state delivered"]),
         (format!("{dead} {unrouted}"), &[&unrouted, "not in this queue"]),
         (format!("{dead} --key k"), &["cannot be used with"]),
         ("--state delivered".into(), &["discard takes only"]),

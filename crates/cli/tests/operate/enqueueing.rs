@@ -66,6 +66,8 @@ fn a_bad_line_is_named_and_nothing_is_enqueued() {
         (r#"{"topic": "t", "payload": {"#, "one whole message on each line"),
         (r#"["t", 1]"#, "not a JSON object"),
         (r#"{"topic": "t", "payload": 1, "key": "k"}"#, "unknown field `key`"),
+        (r#"{"topic": "t", "payload": 1, "ordering_key": 7}"#, "ordering_key: invalid type"),
+        (r#"{"topic": "t", "payload": 1} 2"#, "trailing characters"),
         (r#"{"topic": "t"}"#, "exactly one of payload"),
         (r#"{"topic": "t", "payload": "aGk=", "content_type": "text/plain"}"#, "payload_text"),
         (r#"{"topic": "t", "payload": {}, "attempts": 0}"#, "canonical"),

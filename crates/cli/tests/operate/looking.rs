@@ -24,6 +24,7 @@ fn every_state_is_counted_listed_shown_and_in_the_view() {
 
     let status = json!({ "unsorted": 0, "unrouted": 1, "queues": [{
         "name": "q", "paused": true, "oldest_pending_at": "2020-01-02T03:04:05.000000Z",
+        "outage": false, "quiet_until": null,
         "pending": 1, "in_flight": 1, "scheduled": 1, "retrying": 1, "blocked": 1, "unknown": 1,
         "dead": 1, "delivered": 1, "discarded": 0, "cancelled": 0, "erased": 0,
     }]});
@@ -85,6 +86,24 @@ fn status_says_what_is_not_running() {
     eventually("only b is unserved", || {
         app.cli("status").stdout.ends_with("\n\nNo running relay serves b.\n")
     });
+}
+
+#[test]
+fn an_outage_and_a_retry_after_are_shown() {
+    let down = Receiver::new(|_| Reply::status(503));
+    let busy = Receiver::new(|_| Reply::status(429).header("retry-after", "3600"));
+    let app =
+        App::with(&(down.queue("down", "") + &busy.queue("busy", "") + &busy.queue("idle", "")));
+    let _relay = app.serve();
+    app.enqueue_numbers("down", "null", 0..200);
+    app.enqueue("busy", "", "");
+    let backlog = "select queue, outage, quiet_until > now() from sendoff.backlog order by 1";
+    eventually_eq(|| app.sql(backlog), "busy|f|t\ndown|t|t\nidle|f|");
+    let status = app.cli("status").ok().stdout;
+    assert!(status.contains("busy is waiting out a Retry-After until 2"), "{status}");
+    assert!(status.contains("down is in an outage") && !status.contains("idle is"), "{status}");
+    let list = app.cli("queues list").ok().stdout;
+    assert!(list.contains("Retry-After until 2") && list.contains("in an outage"), "{list}");
 }
 
 #[test]

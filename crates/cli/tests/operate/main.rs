@@ -2,12 +2,16 @@
 
 mod changing;
 mod checking;
+mod declaring;
 mod docs;
 mod enqueueing;
 mod looking;
+mod mistakes;
 mod queues;
+mod stale;
 #[path = "../support/mod.rs"]
 mod support;
+mod unqueued;
 mod waiting;
 
 use serde_json::Value;

@@ -95,7 +95,7 @@ fn apply_makes_the_file_the_whole_truth() {
     app.cli("queues set q --burst 7").ok();
 
     app.config(&(picky.queue("q", "concurrency = 3") + &picky.queue("new", "")));
-    let plan = "- topic dropped in queue q\n~ queue q: concurrency\n+ queue new\n\
+    let plan = "- topic dropped in queue q\n~ queue q: concurrency 64 -> 3\n+ queue new\n\
         - queue gone, with 1 message undelivered\n- limit old\n";
     assert!(app.cli("apply --dry-run").ok().stdout.starts_with(plan));
     app.cli("apply").refused(&["\"gone\" has undelivered", "--force"]);

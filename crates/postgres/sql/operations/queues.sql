@@ -1,2 +1,4 @@
-select to_jsonb(q) || jsonb_build_object('timeout_seconds', extract(epoch from timeout))
-from sendoff.queues q where $1 is null or name = $1 order by name
+select to_jsonb(q) || jsonb_build_object(
+    'timeout_seconds', extract(epoch from timeout), 'outage', b.outage, 'quiet_until', sendoff.micros(b.quiet_until))
+from sendoff.queues q, lateral (select outage, quiet_until from sendoff.backlog where queue = q.name offset 0) b
+where $1 is null or name = $1 order by name

@@ -4,7 +4,8 @@
 create table sendoff.versions (
     single boolean primary key default true check (single),
     routing bigint not null default 1, -- topics and lanes
-    roster bigint not null default 1 -- those, and settings, relays and owners
+    policies bigint not null default 0, -- each call of put_queues
+    roster bigint not null default 1 -- all of those, and settings, relays and owners
 );
 
 create table sendoff.subscriptions (
@@ -58,9 +59,9 @@ begin
     return version;
 end $$;
 
--- Creates or replaces queues and limits. Returns false, and changes nothing, if the routing is no
--- longer the one that the caller worked from.
-create function sendoff.put_queues(seen_routing bigint, queues jsonb, limits jsonb) returns boolean
+-- Creates or replaces queues and limits, and adds the entries to the audit log. Returns false, and
+-- changes nothing, if the routing or a policy is no longer the one that the caller worked from.
+create function sendoff.put_queues(seen bigint, queues jsonb, limits jsonb, entries jsonb) returns boolean
 language plpgsql as $$
 declare
     new record;
@@ -68,8 +69,9 @@ declare
     queue_id integer;
     version bigint;
     relaned boolean;
+    undelivered bigint;
 begin
-    perform from sendoff.versions where single and routing = seen_routing for no key update;
+    update sendoff.versions set policies = policies + 1 where single and routing + policies = seen;
     if not found then
         return false;
     end if;
@@ -80,6 +82,18 @@ begin
 
     for new in select * from jsonb_to_recordset(queues) q (name text, topics text[], policy jsonb, since bigint) loop
         select * into old from sendoff.subscriptions where name = new.name;
+        -- A message keeps the key that it was sorted under, so later ones would not wait for it.
+        if new.policy ->> 'ordering' not in (old.policy ->> 'ordering', 'none') then
+            undelivered := sendoff.count_undelivered(new.name);
+            if undelivered > 0 then
+                raise object_not_in_prerequisite_state using
+                    message = format('queue "%s" has undelivered messages (%s), which later ones would overtake '
+                        'if its ordering changed from "%s" to "%s"',
+                        new.name, undelivered, old.policy ->> 'ordering', new.policy ->> 'ordering'),
+                    hint = 'Keep the old ordering until the queue has drained or been purged, dead and unknown '
+                        'messages included, or give the topics to a new queue.';
+            end if;
+        end if;
         relaned := (old.policy -> 'lanes', old.policy -> 'ordering')
             is distinct from (new.policy -> 'lanes', new.policy -> 'ordering');
         if version is null and (relaned or old.topics <> new.topics) then
@@ -108,6 +122,8 @@ begin
             from made, cast(case when old.id is null then 0 else 9223372036854775807 end as bigint) full_at;
         end if;
     end loop;
+    perform sendoff.record_action(who, action, queue, details)
+    from jsonb_to_recordset(entries) e (who jsonb, action text, queue text, details jsonb);
     perform sendoff.roster_changed();
     return true;
 end $$;

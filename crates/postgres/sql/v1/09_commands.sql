@@ -10,6 +10,7 @@ create table sendoff.actions (
     queue text,
     reason text,
     details jsonb not null default '{}',
+    selected_at bigint, -- when it began to select its messages
     selected bigint not null default 0, -- messages handed to lanes
     changed bigint not null default 0 -- those that the lanes found still applicable
 );
@@ -49,10 +50,40 @@ begin
     return handed;
 end $$;
 
+-- Those of some messages that have had no outcome since an action selected them.
+create function sendoff.unchanged(action_id bigint, queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql stable as $$
+declare
+    since bigint := (select selected_at from sendoff.actions where id = action_id);
+begin
+    return array(
+        select wanted from unnest(sequences) wanted
+        where not exists (
+            select from sendoff.outcomes where queue = queue_id and sequence = wanted and ended_at > since offset 0)
+        order by 1);
+end $$;
+
+-- A command can wait long, so this leaves out the targets that are no longer what the operator saw.
 create function sendoff.next_command(of_lane integer) returns setof sendoff.commands
 language plpgsql as $$
+declare
+    waiting sendoff.commands;
+    queue_id integer;
 begin
-    return query select * from sendoff.commands where lane = of_lane order by id limit 1;
+    select * into waiting from sendoff.commands where lane = of_lane order by id limit 1;
+    if not found then
+        return;
+    end if;
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    if waiting.verb = 'replay' or waiting.verb like 'resolve%' then
+        waiting.sequences := sendoff.unchanged(waiting.action, queue_id, waiting.sequences);
+    elsif waiting.verb = 'erase' then
+        waiting.sequences := array(
+            select wanted from unnest(waiting.sequences) wanted
+            where (select state from sendoff.parked where queue = queue_id and sequence = wanted) is distinct from 'unknown'
+            order by 1);
+    end if;
+    return next waiting;
 end $$;
 
 create function sendoff.finish_command(of_lane integer, command_id bigint, count bigint) returns void
@@ -201,6 +232,13 @@ begin
     end if;
     return sendoff.amend(id, at, 'rescheduled');
 end $$;
+
+-- Some drivers send an id as a uuid. A parameter with no type still takes the functions above.
+create function sendoff.cancel(id uuid) returns text
+language sql return sendoff.cancel(id::text);
+
+create function sendoff.reschedule(id uuid, at timestamptz) returns text
+language sql return sendoff.reschedule(id::text, at);
 
 -- A second look at claimed messages whose rows have been locked. One that is locked now is missing.
 create function sendoff.look_again(places bigint[])

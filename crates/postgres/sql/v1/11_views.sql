@@ -9,6 +9,9 @@ from sendoff.log;
 -- Each queue's lanes, with their newest checkpoints.
 create view sendoff.standings as
 select l.queue, q.name as queue_name, l.id as lane, s.counts, s.unread, s.claimed,
+    l.stage <> 'retired' and s.outage as outage,
+    case when l.stage <> 'retired' and s.quiet_until > extract(epoch from now()) * 1000000
+        then sendoff.moment(s.quiet_until) end as quiet_until,
     coalesce((select given from sendoff.batches where lane = l.id order by last_sequence desc limit 1), 0) as given
 from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id
 cross join lateral (select * from sendoff.checkpoints where lane = l.id order by number desc limit 1) s;
@@ -68,8 +71,16 @@ cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
     on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text)
 left join (
-    select queue, array_agg(name order by name) as names from sendoff.leases, unnest(queues) queue
-    where accepting and expires_at > now() group by queue) r on r.queue = q.name;
+    select served.name as queue, array_agg(relay.name order by relay.name) as names
+    from sendoff.leases relay, unnest(relay.queues) listed (name) join sendoff.subscriptions served using (name)
+    where relay.accepting and relay.expires_at > now()
+        -- The relay that holds a limit keeps every other from the queues that share it.
+        and not exists (
+            select from sendoff.subscriptions sharer
+            join sendoff.lanes l on l.queue = sharer.id join sendoff.leases holder on holder.id = l.owner
+            where sharer.policy ->> 'limit' = served.policy ->> 'limit'
+                and holder.expires_at > now() and served.name <> all(holder.queues))
+    group by served.name) r on r.queue = q.name;
 
 -- How many of each queue's messages are in each state.
 create view sendoff.backlog as
@@ -78,7 +89,8 @@ select q.name as queue, q.paused,
     sum(s.counts[3])::bigint as scheduled, sum(s.counts[4])::bigint as retrying, sum(s.counts[5])::bigint as blocked,
     sum(s.counts[6])::bigint as unknown, sum(s.counts[7])::bigint as dead, sum(s.counts[8])::bigint as delivered,
     sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
-    case when sum(s.counts[1] + s.given) > 0 then sendoff.oldest_pending_at(q.id) end as oldest_pending_at
+    case when sum(s.counts[1] + s.given) > 0 then sendoff.oldest_pending_at(q.id) end as oldest_pending_at,
+    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until
 from sendoff.subscriptions q
 join sendoff.standings s on s.queue = q.id
 group by q.id;

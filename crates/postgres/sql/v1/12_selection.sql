@@ -134,13 +134,18 @@ begin
     from placed;
 end $$;
 
+-- A topic pattern, for LIKE.
+create function sendoff.like_pattern(pattern text) returns text
+language sql immutable
+return replace(regexp_replace(pattern, $r$[%_\\]$r$, $r$\\\&$r$, 'g'), '*', '%');
+
 -- Those of some messages that a selector takes. Each of its parts may be missing.
 create function sendoff.matching(queue_id integer, sequences bigint[], states sendoff.state[], selector jsonb)
 returns setof sendoff.delivery
 language plpgsql stable as $$
 declare
     of_key text := selector ->> 'key';
-    pattern text := replace(regexp_replace(selector ->> 'topic', $r$[%_\\]$r$, $r$\\\&$r$, 'g'), '*', '%');
+    pattern text := sendoff.like_pattern(selector ->> 'topic');
     error text := lower(selector ->> 'error');
     since timestamptz := selector ->> 'since';
     until timestamptz := selector ->> 'until';
@@ -217,7 +222,10 @@ begin
             'routing', case
                 when deliveries is not null then 'routed'
                 when sendoff.open_positions() @> place then 'unsorted'
-                else 'unrouted' end,
+                when exists (
+                    select from sendoff.unrouted_batches b
+                    where b.topic = sendoff.indexable(log.topic) and place = any(b.positions)) then 'unrouted'
+                else 'queue_deleted' end,
             'cause', case when metadata ? 'cause-id' then jsonb_build_object(
                 'id', metadata -> 'cause-id', 'topic', metadata -> 'cause-topic', 'queue', metadata -> 'cause-queue',
                 'outcome', metadata -> 'cause-outcome', 'unknown', metadata @> '{"cause-unknown": "true"}') end,

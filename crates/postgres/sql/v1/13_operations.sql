@@ -1,10 +1,11 @@
 -- What an operator changes. Each change goes to the audit log in its own transaction.
 
 -- Starts an entry in the audit log. Who has an actor and may have a reason.
-create function sendoff.record_action(who jsonb, action text, queue text, details jsonb) returns bigint
+create function sendoff.record_action(who jsonb, action text, queue text, details jsonb, selected_at bigint default null)
+returns bigint
 language sql as $$
-    insert into sendoff.actions (actor, reason, action, queue, details)
-    values (who ->> 'actor', who ->> 'reason', action, queue, jsonb_strip_nulls(details))
+    insert into sendoff.actions (actor, reason, action, queue, details, selected_at)
+    values (who ->> 'actor', who ->> 'reason', action, queue, jsonb_strip_nulls(details), selected_at)
     returning id
 $$;
 
@@ -29,6 +30,15 @@ return coalesce((
     select pending + in_flight + scheduled + retrying + blocked + unknown + dead
     from sendoff.backlog where queue = queue_name), 0);
 
+-- How many unsorted messages a queue would be given.
+create function sendoff.count_coming(queue_name text) returns bigint
+language sql stable
+return (
+    select count(*) from sendoff.unsorted_positions() gap, lateral (
+        select topic from sendoff.log where position >= lower(gap) and position < upper(gap) offset 0) m
+    where m.topic like any(array(
+        select sendoff.like_pattern(unnest(topics)) from sendoff.subscriptions where name = queue_name)));
+
 -- Returns how many undelivered messages the queue had. If it had any, it is deleted only by force.
 -- Its rows are left to sendoff.sweep_deleted, since the sorter waits for this transaction.
 create function sendoff.delete_queue(queue_name text, force boolean, who jsonb) returns bigint
@@ -41,7 +51,7 @@ begin
     perform sendoff.routing_changed();
     select id into queue_id from sendoff.subscriptions where name = queue_name for update;
     perform from sendoff.lanes where queue = queue_id order by id for no key update;
-    undelivered := sendoff.count_undelivered(queue_name);
+    undelivered := sendoff.count_undelivered(queue_name) + case when force then 0 else sendoff.count_coming(queue_name) end;
     if queue_id is not null and (undelivered = 0 or force) then
         update sendoff.lanes set stage = 'retired', owner = null, token = null where queue = queue_id;
         delete from sendoff.commands where lane in (select id from sendoff.lanes where queue = queue_id);
@@ -66,6 +76,7 @@ begin
     end if;
     for part in select * from (values
         ('sendoff.parked'::regclass, 'queue', gone.queue), ('sendoff.outcomes', 'queue', gone.queue),
+        ('sendoff.followed', 'queue', gone.queue),
         ('sendoff.chunks', 'lane', gone.id), ('sendoff.batches', 'lane', gone.id),
         ('sendoff.checkpoints', 'lane', gone.id)) parts (relation, field, value)
     loop
@@ -125,10 +136,19 @@ language plpgsql as $$
 declare
     dead bigint[];
     delivered bigint;
+    wanted bigint[];
 begin
+    -- An original stays dead until its lane has discarded it. So copiers take turns, and each leaves
+    -- out what another has handed over, or what a replay is about to send.
+    perform pg_advisory_xact_lock(hashtextextended('sendoff.replay_as_new', queue_id));
+    wanted := array(
+        select unnest(replay_as_new.sequences)
+        except
+        select unnest(c.sequences) from sendoff.lanes l join sendoff.commands c on c.lane = l.id
+        where l.queue = queue_id and c.verb in ('replay', 'discard') and c.action <> action_id);
     with originals as materialized (
         select d.sequence, d.state, m.*
-        from sendoff.matching(queue_id, sequences, '{dead, delivered}', '{}') d, lateral (
+        from sendoff.matching(queue_id, sendoff.unchanged(action_id, queue_id, wanted), '{dead, delivered}', '{}') d, lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(d.position) and position = d.position and payload is not null
             offset 0) m
@@ -158,7 +178,10 @@ declare
     queued bigint[] := '{}';
     commanded bigint := 0;
     unqueued bigint;
+    -- These have become unknown since they were selected, and are skipped.
+    held bigint[] := array(select distinct position from sendoff.parked where state = 'unknown' and position = any(places));
 begin
+    places := array(select unnest(places) except select unnest(held));
     update sendoff.log set payload = null, metadata = null
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(places))))
         and position = any(places) and payload is not null;
@@ -171,6 +194,6 @@ begin
         queued := queued || given.places;
     end loop;
     unqueued := (select count(*) from (select unnest(places) except select unnest(queued)) rest);
-    update sendoff.actions set selected = selected + commanded + unqueued, changed = changed + unqueued
+    update sendoff.actions set selected = selected + commanded + unqueued + cardinality(held), changed = changed + unqueued
     where id = action_id;
 end $$;

@@ -2,7 +2,7 @@
 
 drop procedure sendoff.pack;
 
--- Lets a role enqueue, cancel and reschedule. It can read nothing.
+-- Lets a role enqueue, cancel and reschedule. It can read only the schema's version.
 create function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -10,6 +10,9 @@ declare
     signature regprocedure;
 begin
     execute format('grant usage on schema %s to %I', home, role);
+    -- `sendoff enqueue` needs these two.
+    execute format('grant select on sendoff.migrations to %I', role);
+    execute format('grant execute on function sendoff.moment to %I', role);
     for signature in
         select oid from pg_proc
         where pronamespace = home and proname in ('enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule')
@@ -31,7 +34,7 @@ begin
             'look_again', 'next_command', 'recall_batches', 'recall_due', 'recall_lines', 'resume_lane',
             'resume_sorter', 'scan', 'unrouted_page', 'whereabouts', 'advance_generations',
             'behind', 'candidates', 'count_unsorted', 'describe', 'erase', 'forget_reasons', 'inspect', 'matching',
-            'oldest_pending_at', 'replay_as_new', 'sweep_deleted')
+            'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off
             set max_parallel_workers_per_gather = 0', signature);

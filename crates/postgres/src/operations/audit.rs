@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio_postgres::types::Json;
 
 use super::Moment;
 use crate::{Database, Error};
@@ -52,18 +51,5 @@ impl Database {
     ) -> Result<Vec<AuditEntry>, Error> {
         let params = params![queue => TEXT, before => INT8, i64::from(limit) => INT8];
         self.read(include_str!("../../sql/operations/audit.sql"), params).await
-    }
-
-    /// Starts an entry, and returns its id.
-    pub(super) async fn record(
-        &self,
-        actor: &Actor,
-        action: &str,
-        queue: Option<&str>,
-        details: &Value,
-    ) -> Result<i64, Error> {
-        let params = params![Json(actor) => JSONB, action => TEXT, queue => TEXT, details => JSONB];
-        let sql = "select sendoff.record_action($1, $2, $3, $4)";
-        Ok(self.pool.query_one(sql, params).await?.get(0))
     }
 }

@@ -1,7 +1,9 @@
 //! Whether a server, a schema and a role are ready for a relay.
 
+use sendoff_core::{Limit, Queue};
 use serde::Serialize;
 
+use super::Change;
 use crate::{Database, Error, VERSION};
 
 /// The answer to a check. The worst of several is the greatest.
@@ -84,6 +86,40 @@ impl Database {
             });
         }
         findings
+    }
+
+    /// Checks a file's queues and limits against those in the database, and changes nothing.
+    pub async fn check_queues(&self, queues: &[Queue], limits: &[Limit]) -> Vec<Finding> {
+        let stored = match self.configured().await {
+            Ok(stored) => stored,
+            Err(error) => {
+                return ["policies", "limits"]
+                    .map(|c| Finding::unknown(c, error.to_string()))
+                    .into();
+            }
+        };
+        let changes = stored.changes(queues, limits).into_iter().filter(Change::is_update);
+        let policies = match changes.map(|change| change.to_string()).collect::<Vec<_>>() {
+            changes if changes.is_empty() => {
+                "no stored queue or limit differs from the file".into()
+            }
+            changes => format!("the database differs from the file: {}", changes.join("; ")),
+        };
+        let missing = stored.queues.values().find_map(|other| {
+            let limit = limits.iter().find(|limit| other.policy.limit.as_ref() == Some(&limit.name))?;
+            queues.iter().all(|queue| queue.name != other.name).then(|| {
+                format!(
+                    "queue {:?} shares limit {:?} and is not in the file, so it starves while this \
+                     relay holds the limit: add it to the file, give it another limit, or delete it",
+                    other.name, limit.name
+                )
+            })
+        });
+        let complete = "the file has every queue that shares its limits".into();
+        vec![
+            Finding::new("policies", Ok(policies)),
+            Finding::new("limits", missing.map_or(Ok(complete), Err)),
+        ]
     }
 
     async fn check_server(&self) -> Answer {

@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use sendoff_core::store::Action;
 use serde::Serialize;
-use serde_json::json;
+use tokio_postgres::types::Json;
 
 use super::{Actor, PAGE, Selection, Verb};
 use crate::{Database, Error};
 
-/// How many messages may wait for their lanes. It bounds what goes on after an interruption.
-const AHEAD: i64 = 4 * PAGE as i64;
+/// How many pages may wait for their lanes. It bounds what goes on after an interruption.
+const AHEAD: usize = 4;
+/// A resolved message can be copied to a follow-up, payload and all, in its page's checkpoint.
+const RESOLVE_PAGE: usize = 100;
 
 /// A change to a [`Selection`], made a page at a time. Each page is a transaction, so dropping
 /// this is safe: the pages that were handed over are applied, and the rest are left alone.
@@ -29,7 +31,7 @@ pub struct Progress {
     pub selected: i64,
     /// It has been done to these.
     pub changed: i64,
-    /// These were in flight, or had moved to another state.
+    /// These were in flight, or had moved on since they were selected.
     pub skipped: i64,
     /// These are with their lanes, and will be applied whatever becomes of the operation.
     pub queued: i64,
@@ -53,13 +55,17 @@ impl Progress {
 impl Database {
     /// Records an operation in the audit log. [`Operation::step`] carries it out.
     pub async fn begin(&self, selection: Selection, actor: &Actor) -> Result<Operation, Error> {
-        let Selection { queue, selector, verb, .. } = &selection;
+        let Selection { queue, selector, verb, at, .. } = &selection;
         if selection.count() == 0 && *verb != Verb::Purge {
             return Err(Error::NothingSelected);
         }
         verb.check_reason(actor)?;
         let queue = queue.as_ref().map(|(_, name)| name.as_str());
-        let action = self.record(actor, verb.name(), queue, &json!(selector)).await?;
+        let params = params![
+            Json(actor) => JSONB, verb.name() => TEXT, queue => TEXT, Json(selector) => JSONB, at.0 => INT8,
+        ];
+        let sql = "select sendoff.record_action($1, $2, $3, $4, $5)";
+        let action = self.pool.query_one(sql, params).await?.get(0);
         Ok(Operation { database: self.clone(), rest: 0..selection.count(), selection, action })
     }
 }
@@ -68,7 +74,7 @@ impl Operation {
     /// Hands over the next page if the lanes are keeping up. Call it until the progress is done.
     pub async fn step(&mut self) -> Result<Progress, Error> {
         let progress = self.progress().await?;
-        if progress.queued >= AHEAD || self.rest.is_empty() {
+        if progress.queued >= (AHEAD * self.page_size()) as i64 || self.rest.is_empty() {
             return Ok(progress);
         }
         self.hand_over_page().await?;
@@ -100,9 +106,14 @@ impl Operation {
         })
     }
 
+    fn page_size(&self) -> usize {
+        if matches!(self.selection.verb, Verb::Resolve(_)) { RESOLVE_PAGE } else { PAGE }
+    }
+
     async fn hand_over_page(&mut self) -> Result<(), Error> {
         let Selection { queue, verb, sequences, positions, .. } = &self.selection;
-        let (Range { start, end }, size) = (self.rest.clone(), self.rest.len().min(PAGE));
+        let (Range { start, end }, size) =
+            (self.rest.clone(), self.rest.len().min(self.page_size()));
         // Dropping the front of a key's line first would let the rest of it be sent.
         let (page, rest) = match verb.action() {
             Action::Discard | Action::Cancel => (end - size..end, start..end - size),

@@ -47,10 +47,35 @@ pub struct Listed {
     pub cause_id: Option<String>,
     /// Where it stands.
     #[serde(flatten)]
-    pub standing: Standing,
+    pub place: Place,
 }
 
-/// Some messages, queue by queue and in each queue's order.
+/// Where a listed message stands.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Place {
+    /// In a queue.
+    Queued(Standing),
+    /// In none.
+    Unqueued {
+        /// Unsorted or unrouted.
+        state: Routing,
+        /// Its place in the log.
+        position: i64,
+    },
+}
+
+impl Listed {
+    /// What a cursor counts by.
+    fn rank(&self) -> i64 {
+        match self.place {
+            Place::Queued(Standing { sequence, .. }) => sequence,
+            Place::Unqueued { position, .. } => position,
+        }
+    }
+}
+
+/// Some messages: those that no queue has, and then queue by queue in each queue's order.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Page {
     /// There may be fewer than were asked for, or none, before the last page.
@@ -62,6 +87,7 @@ pub struct Page {
 /// A place in a listing. It is passed around as text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
+    /// 0 among the messages that no queue has.
     queue: i32,
     after: i64,
 }
@@ -137,8 +163,10 @@ pub struct Message {
 pub enum Routing {
     /// No relay has looked at it yet.
     Unsorted,
-    /// No queue took it, or those that did have been deleted.
+    /// No queue took it, and it waits for one that will.
     Unrouted,
+    /// Every queue that took it has been deleted.
+    QueueDeleted,
     /// At least one has it.
     Routed,
 }
@@ -194,15 +222,31 @@ impl Database {
         limit: u16,
     ) -> Result<Page, Error> {
         filter.check()?;
-        let states = names(if filter.states.is_empty() { UNDELIVERED } else { &filter.states });
+        let chosen = !(filter.states.is_empty() && filter.unqueued.is_empty());
+        let states = names(if chosen { &filter.states } else { UNDELIVERED });
         let (from, limit) = (from.unwrap_or_default(), usize::from(limit));
         let ids = match queue {
+            Some(_) if !filter.unqueued.is_empty() => return Err(Error::Unqueued),
+            None if states.is_empty() => Vec::new(),
             Some(name) => vec![self.queue_id(name).await?],
             None => {
                 self.read("select to_json(id) from sendoff.subscriptions order by id", &[]).await?
             }
         };
         let (mut messages, mut steps) = (Vec::<Listed>::new(), 0);
+        if from.queue == 0 && !filter.unqueued.is_empty() {
+            let params = params![
+                Json(&filter.unqueued) => JSONB, from.after => INT8, Json(filter) => JSONB,
+                limit as i64 + 1 => INT8,
+            ];
+            let sql = include_str!("../../sql/operations/list_unqueued.sql");
+            messages = self.read(sql, params).await?;
+            if messages.len() > limit {
+                messages.truncate(limit);
+                let after = messages.last().map_or(from.after, Listed::rank);
+                return Ok(Page { messages, next: Some(Cursor { queue: 0, after }) });
+            }
+        }
         for queue in ids.into_iter().filter(|&id| id >= from.queue) {
             let mut after = Some(if queue == from.queue { from.after } else { 0 });
             while let Some(sequence) = after {
@@ -221,7 +265,7 @@ impl Database {
                 let mut found: Vec<Json<Listed>> = row.try_get(1)?;
                 let full = found.len() == wanted;
                 found.truncate(wanted - 1);
-                let last = found.last().map_or(sequence, |last| last.0.standing.sequence);
+                let last = found.last().map_or(sequence, |last| last.0.rank());
                 messages.extend(found.into_iter().map(|json| json.0));
                 if full {
                     return Ok(Page { messages, next: Some(Cursor { queue, after: last }) });

@@ -2,6 +2,7 @@
 
 mod apply;
 mod audit;
+mod change;
 mod check;
 mod command;
 mod enqueue;
@@ -19,16 +20,19 @@ use serde::{
 use tokio_postgres::types::Json;
 
 pub use self::{
-    apply::Change,
+    apply::Applying,
     audit::{Actor, AuditEntry},
+    change::{Change, FieldChange},
     check::{Finding, Readiness},
     command::{Operation, Progress},
     enqueue::{Enqueued, Enqueuer, IfDuplicate, NewMessage},
-    messages::{Attempt, Cause, Cursor, Listed, Message, Page, QueueHistory, Routing, Standing},
+    messages::{
+        Attempt, Cause, Cursor, Listed, Message, Page, Place, QueueHistory, Routing, Standing,
+    },
     moment::Moment,
     queues::{Overrides, QueueSettings, Setting},
     select::{Filter, Selection, Selector, Verb},
-    status::{QueueStatus, Status},
+    status::{Backoff, QueueStatus, Status},
 };
 use crate::{Database, Error, pool::Params};
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_postgres::types::Json;
 
-use super::Actor;
+use super::{Actor, Backoff};
 use crate::{Database, Error};
 
 /// The most rows of a deleted queue that one statement removes.
@@ -22,6 +22,9 @@ pub struct QueueSettings {
     pub topics: Vec<String>,
     /// An operator has stopped it from sending.
     pub paused: bool,
+    /// Whether its receiver has made it slow down.
+    #[serde(flatten)]
+    pub backoff: Backoff,
     /// Which messages go one at a time.
     pub ordering: Ordering,
     /// Attempts started a second.
@@ -128,7 +131,7 @@ impl Database {
     }
 
     /// Deletes a queue and its history, and returns how many undelivered messages it had. If it
-    /// has any, it is deleted only by `force`. The messages stay in the log.
+    /// has any, sorted or not, it is deleted only by `force`. The messages stay in the log.
     pub async fn delete_queue(&self, name: &str, force: bool, actor: &Actor) -> Result<i64, Error> {
         self.queue_id(name).await?;
         let params = params![name => TEXT, force => BOOL, Json(actor) => JSONB];

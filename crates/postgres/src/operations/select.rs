@@ -4,7 +4,7 @@ use sendoff_core::{Resolution, State, store::Action, topic_matches};
 use serde::Serialize;
 use tokio_postgres::types::Json;
 
-use super::{Actor, Moment, PAGE, names};
+use super::{Actor, Moment, PAGE, Routing, names};
 use crate::{Database, Error};
 
 /// Takes the messages that pass all of its parts.
@@ -13,6 +13,9 @@ pub struct Filter {
     /// Any of these states. With none, the operation chooses.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub states: Vec<State>,
+    /// Or [`Routing::Unsorted`] or [`Routing::Unrouted`], which only a listing of all queues takes.
+    #[serde(skip)]
+    pub unqueued: Vec<Routing>,
     /// This ordering key.
     pub key: Option<String>,
     /// A topic, in which `*` matches any run of characters.
@@ -38,7 +41,7 @@ impl Filter {
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Selector {
-    /// Exactly these. If one is unknown or in the wrong state, none is selected.
+    /// Exactly these. If one is missing or in the wrong state, none is selected.
     Ids(Vec<String>),
     /// Those that pass.
     Filter(Filter),
@@ -62,7 +65,7 @@ pub enum Verb {
     Cancel,
     /// Makes scheduled and retrying messages due now.
     Run,
-    /// Removes the content of messages, for every queue.
+    /// Removes the content of messages, for every queue. None may have an unknown outcome.
     Erase,
     /// Settles unknown outcomes.
     Resolve(Resolution),
@@ -82,6 +85,15 @@ impl Verb {
             Self::Resolve(Resolution::Delivered) => "resolve_delivered",
             Self::Resolve(Resolution::Retry) => "resolve_retry",
             Self::Resolve(Resolution::Dead) => "resolve_dead",
+        }
+    }
+
+    /// As an operator types it.
+    pub fn command(self) -> &'static str {
+        match self {
+            Self::ReplayAsNew { .. } => "replay",
+            Self::Resolve(_) => "resolve",
+            _ => self.name(),
         }
     }
 
@@ -120,6 +132,8 @@ pub struct Selection {
     pub(super) queue: Option<(i32, String)>,
     pub(super) selector: Selector,
     pub(super) verb: Verb,
+    /// When selecting began. A replay or resolve skips a message that has had an outcome since.
+    pub(super) at: Moment,
     /// In order.
     pub(super) sequences: Vec<i64>,
     pub(super) positions: Vec<i64>,
@@ -147,17 +161,24 @@ impl Database {
             None => None,
         };
         let id = queue.as_ref().map(|(id, _)| *id);
+        let now = self.pool.query_one("select sendoff.micros(clock_timestamp())", &[]).await?;
+        let at = Moment(now.get(0));
         let (sequences, positions) = match (&selector, id) {
             (Selector::Ids(ids), _) if id.is_some() || verb == Verb::Erase => {
                 self.select_ids(id, verb, ids).await?
+            }
+            (Selector::Filter(filter), _) if !filter.unqueued.is_empty() => {
+                return Err(Error::Unqueued);
             }
             (Selector::Filter(filter), Some(id)) => self.filter(id, verb, filter, found).await?,
             _ => return Err(Error::QueueNeeded),
         };
         if let (Verb::ReplayAsNew { all_queues }, Some((_, name))) = (verb, &queue) {
             self.check_copies(name, &positions, all_queues).await?;
+        } else if verb == Verb::Erase {
+            self.check_resolved(&positions).await?;
         }
-        Ok(Selection { queue, selector, verb, sequences, positions })
+        Ok(Selection { queue, selector, verb, at, sequences, positions })
     }
 
     async fn select_ids(
@@ -176,7 +197,7 @@ impl Database {
                 match state {
                     None if queue.is_some() => return Err(Error::NotInQueue(id)),
                     Some(state) if !verb.states().contains(&state) => {
-                        return Err(wrong_state(format!("message {id:?} is {state}"), verb));
+                        return Err(wrong_state(&format!("message {id:?} is"), state, verb));
                     }
                     _ => found.push((row.get::<_, Option<i64>>(2), position)),
                 }
@@ -197,7 +218,7 @@ impl Database {
     ) -> Result<(Vec<i64>, Vec<i64>), Error> {
         filter.check()?;
         if let Some(state) = filter.states.iter().find(|state| !verb.states().contains(state)) {
-            return Err(wrong_state(format!("the selector takes {state} messages"), verb));
+            return Err(wrong_state("the selector takes messages", *state, verb));
         }
         let states = match (&filter.states[..], verb.action()) {
             ([], Action::Replay) => names(&[State::Dead]),
@@ -224,6 +245,17 @@ impl Database {
         Ok((sequences, positions))
     }
 
+    /// Erasing would hide that an outcome is unknown, and remove what could settle it.
+    async fn check_resolved(&self, positions: &[i64]) -> Result<(), Error> {
+        for page in positions.chunks(PAGE) {
+            let sql = include_str!("../../sql/operations/unknown_at.sql");
+            if let Some(row) = self.pool.query(sql, params![page => INT8_ARRAY]).await?.pop() {
+                return Err(Error::Unresolved { id: row.get(0), queue: row.get(1) });
+            }
+        }
+        Ok(())
+    }
+
     /// Refuses copies that would miss `queue`, or reach a receiver that nobody asked for.
     async fn check_copies(&self, queue: &str, positions: &[i64], all: bool) -> Result<(), Error> {
         let queues = self.configured().await?.queues;
@@ -246,6 +278,9 @@ impl Database {
     }
 }
 
-fn wrong_state(found: String, verb: Verb) -> Error {
-    Error::WrongState { found, verb: verb.name(), needed: names(&verb.states()).join(", ") }
+fn wrong_state(subject: &str, state: State, verb: Verb) -> Error {
+    let mut needed = verb.states();
+    needed.retain(|&state| state != State::InFlight);
+    let needed = names(&needed).join(", ");
+    Error::WrongState { subject: subject.into(), state, verb: verb.command(), needed }
 }

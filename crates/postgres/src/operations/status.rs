@@ -26,11 +26,23 @@ pub struct QueueStatus {
     pub name: String,
     /// An operator has stopped it from sending.
     pub paused: bool,
+    /// Whether its receiver has made it slow down.
+    #[serde(flatten)]
+    pub backoff: Backoff,
     /// When the first of its pending messages was enqueued.
     pub oldest_pending_at: Option<Moment>,
     /// Its messages in each state.
     #[serde(flatten, deserialize_with = "counts")]
     pub counts: Counts,
+}
+
+/// How a queue is holding back for its receiver, as its lanes last recorded it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Backoff {
+    /// Every attempt fails, so it sends only probes.
+    pub outage: bool,
+    /// It starts nothing before this time: the next probe, or the end of a `Retry-After`.
+    pub quiet_until: Option<Moment>,
 }
 
 fn counts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Counts, D::Error> {

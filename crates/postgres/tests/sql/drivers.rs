@@ -96,6 +96,19 @@ async fn enqueue_many_takes_each_drivers_arrays() {
 }
 
 #[tokio::test]
+async fn an_id_may_be_text_a_uuid_or_untyped() {
+    let db = Db::new().await;
+    for kind in [Type::UUID, Type::UNKNOWN, Type::TEXT, Type::VARCHAR] {
+        let id = db.text("select sendoff.enqueue('t', '1')").await;
+        let (id, at) = (Text(Some(&id)), Text(Some("2040-06-01")));
+        let sql = "select sendoff.reschedule($1, $2) || ' ' || sendoff.cancel($3)";
+        let params = [(&id as _, kind.clone()), (&at as _, Type::UNKNOWN), (&id as _, kind)];
+        let row = db.client.query_typed_one(sql, &params).await.unwrap();
+        assert_eq!(row.get::<_, &str>(0), "rescheduled cancelled");
+    }
+}
+
+#[tokio::test]
 async fn a_payload_is_stored_byte_for_byte() {
     let db = Db::new().await;
     let json = "\t{\"b\" :1.0, \"b\":\"é\\u0000\\\\🦀\" }\r\n".as_bytes();

@@ -12,7 +12,7 @@ use toml::{
 use super::{
     ConfigError, Result,
     error::{File, Place, suggest},
-    parse_duration, parse_rate,
+    parse_duration, parse_rate, unknown_key,
 };
 
 pub(super) fn parse(file: &File) -> Result<DeTable<'_>> {
@@ -33,10 +33,7 @@ impl<'a> Table<'a> {
 
     fn new(entries: Vec<Node<'a>>, keys: &[&str]) -> Result<Self> {
         if let Some(unknown) = entries.iter().find(|node| !keys.contains(&node.key())) {
-            let key = unknown.key();
-            return Err(unknown
-                .place()
-                .error(format!("unknown key {key:?}; {}", suggest(key, keys))));
+            return Err(unknown.place().error(unknown_key(unknown.key(), keys)));
         }
         Ok(Self { entries })
     }
@@ -65,7 +62,7 @@ impl<'a> Table<'a> {
 }
 
 /// In the order of the file, so that the first mistake is the one reported.
-fn entries<'a>(file: &'a Arc<File>, table: &'a DeTable<'a>) -> Vec<Node<'a>> {
+pub(super) fn entries<'a>(file: &'a Arc<File>, table: &'a DeTable<'a>) -> Vec<Node<'a>> {
     let mut nodes: Vec<_> = table.iter().map(|(key, value)| Node { file, key, value }).collect();
     nodes.sort_by_key(|node| node.key.span().start);
     nodes

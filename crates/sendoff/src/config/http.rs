@@ -15,7 +15,7 @@ use super::{
     setting::Setting,
 };
 
-const KEYS: &[&str] = &[
+pub(super) const KEYS: &[&str] = &[
     "url",
     "format",
     "secret",

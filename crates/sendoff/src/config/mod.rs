@@ -23,7 +23,7 @@ pub use self::{
 };
 use self::{
     document::{Node, Table},
-    error::File,
+    error::{File, suggest},
 };
 
 type Result<T, E = ConfigError> = std::result::Result<T, E>;
@@ -57,10 +57,21 @@ pub struct QueueConfig {
 impl Config {
     /// Reads and checks the file at `path`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let text =
-            fs::read_to_string(path).map_err(|error| ConfigError::unreadable(path, &error))?;
-        Self::parse(path, &text)
+        Self::parse(&path, &read_file(path.as_ref())?)
+    }
+
+    /// Reads only the `schema` of the file at `path`, whatever is wrong with its other keys.
+    pub fn load_schema(path: impl AsRef<Path>) -> Result<Option<Schema>> {
+        let file = File::new(path.as_ref(), &read_file(path.as_ref())?);
+        let document = document::parse(&file)?;
+        // To pass over a misspelled key would be to act on another schema.
+        let slips = |node: &Node| strsim::damerau_levenshtein(&node.key().to_lowercase(), "schema");
+        let nearest = document::entries(&file, &document).into_iter().min_by_key(slips);
+        match nearest.filter(|node| slips(node) <= 2) {
+            Some(node) if node.key() == "schema" => read_schema(node).map(Some),
+            Some(node) => Err(node.place().error(unknown_key(node.key(), KEYS))),
+            None => Ok(None),
+        }
     }
 
     /// Checks `text`. Errors call it `name`, and relative paths in it start from the folder of `name`.
@@ -100,6 +111,27 @@ impl Config {
         let relay = Relay::new(Arc::new(database.store()));
         let relay = relay.lease(self.lease).shutdown_grace(self.shutdown_grace);
         Ok(self.endpoints()?.into_iter().fold(relay, |relay, (queue, to)| relay.deliver(queue, to)))
+    }
+}
+
+fn read_file(path: &Path) -> Result<String> {
+    fs::read_to_string(path).map_err(|error| ConfigError::unreadable(path, &error))
+}
+
+/// What is wrong with a key in a table that takes only those that are `known`.
+fn unknown_key(key: &str, known: &[&str]) -> String {
+    let homes = [
+        ("at the top of the file, above every table", KEYS),
+        ("in [queues.NAME]", queue::KEYS),
+        ("in [queues.NAME.retry]", queue::RETRY_KEYS),
+        ("in [queues.NAME.http]", http::KEYS),
+    ];
+    match homes.into_iter().find(|(_, keys)| keys.contains(&key)) {
+        Some((home, _)) => format!("unknown key {key:?} here; it belongs {home}"),
+        None if key == "retention" => {
+            "retention is not built yet, so every message is kept; remove [retention]".into()
+        }
+        None => format!("unknown key {key:?}; {}", suggest(key, known)),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 
+use jiff::Timestamp;
 use sendoff_core::{Limit, OnDead, OnUnknown, Ordering, Policy, Queue, Retry, Start};
 
 use super::{
@@ -11,7 +12,7 @@ use super::{
     parse_time,
 };
 
-const KEYS: &[&str] = &[
+pub(super) const KEYS: &[&str] = &[
     "topics",
     "start",
     "ordering",
@@ -27,7 +28,7 @@ const KEYS: &[&str] = &[
     "dead_letter_topic",
     "delivered_topic",
 ];
-const RETRY_KEYS: &[&str] =
+pub(super) const RETRY_KEYS: &[&str] =
     &["max_attempts", "max_duration", "min_backoff", "max_backoff", "max_snoozes"];
 const LIMIT_KEYS: &[&str] = &["rate", "burst", "concurrency"];
 
@@ -106,7 +107,14 @@ fn read_start(node: Node) -> Result<Start> {
         None => node.text_like("\"now\", \"earliest\" or a time")?.into(),
     };
     if text.contains(|c: char| c.is_ascii_digit()) {
-        parse_time(&text).map(Start::At).map_err(|error| node.bad_value(error))
+        let time = parse_time(&text).map_err(|error| node.bad_value(error))?;
+        if time > Timestamp::now() {
+            return Err(node.bad_value(
+                "is in the future, and can only reach back into history; \
+                 use \"now\", and pause the queue if it should wait",
+            ));
+        }
+        Ok(Start::At(time))
     } else {
         node.choice(&[("now", Start::Now), ("earliest", Start::Earliest)])
     }

@@ -19,7 +19,7 @@ fn a_slip_gets_a_suggestion() {
     refused(&queue("ordering = \"Keys\""), 3, r#"did you mean "key"?"#);
     refused(&queue("start = \"earlist\""), 3, r#"did you mean "earliest"?"#);
     refused(&queue("[queues.q.htpp]"), 3, r#"did you mean "http"?"#);
-    refused(&(queue("") + "rate = \"1/s\""), 5, "none is expected here");
+    refused(&(queue("") + "zzz = 1"), 5, "none is expected here");
     refused(&http("url = \"http://a\"\nformat = \"cloudevent\""), 6, r#""cloudevents"?"#);
     let limit = queue("limit = \"airlin\"") + "[limits.airline]\nconcurrency = 1";
     refused(&limit, 3, r#"there is no [limits.airlin]; did you mean "airline"?"#);

@@ -1,6 +1,6 @@
 //! One line of a JSON Lines file.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt::Display};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sendoff::postgres::operations::NewMessage;
@@ -41,14 +41,10 @@ pub(super) fn parse(bytes: &[u8]) -> Result<NewMessage, String> {
     if !text.trim_start().starts_with('{') {
         return Err("it is not a JSON object; write one whole message on each line".into());
     }
-    let line: Line = serde_json::from_str(text).map_err(|error| {
-        let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        if error.is_data() {
-            cause
-        } else {
-            cause + "; write one whole message on each line, as JSON"
-        }
-    })?;
+    let mut reader = serde_json::Deserializer::from_str(text);
+    let line: Line = serde_path_to_error::deserialize(&mut reader)
+        .map_err(|error| explain(&error, error.inner()))?;
+    reader.end().map_err(|error| explain(&error, &error))?;
     let moment = |field, text: &Option<String>| {
         text.as_deref().map(time).transpose().map_err(|error| format!("{field} {error}"))
     };
@@ -66,6 +62,16 @@ pub(super) fn parse(bytes: &[u8]) -> Result<NewMessage, String> {
         idempotency_key: line.idempotency_key,
         idempotency_scope: line.idempotency_scope,
     })
+}
+
+/// `located` is the `cause`, after the field that it is about.
+fn explain(located: &impl Display, cause: &serde_json::Error) -> String {
+    let text = if cause.is_data() {
+        located.to_string()
+    } else {
+        format!("{cause}; write one whole message on each line, as JSON")
+    };
+    text.replace(" at line 1 column ", " at column ")
 }
 
 /// The bytes, and their content type if the line gives none and it is not JSON.

@@ -1,7 +1,7 @@
 //! `sendoff messages list`
 
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::{Cursor, Listed, Page};
+use sendoff::postgres::operations::{Cursor, Listed, Page, Place, Routing, Status};
 
 use crate::{
     arguments::Selectors,
@@ -42,6 +42,15 @@ impl List {
         if let Some(next) = page.next.filter(|_| !globals.format.json) {
             note(format!("For more, add --after {next}"));
         }
+        if page.messages.is_empty() && !globals.format.json {
+            let Status { unsorted, unrouted, .. } = database.status().await.into_diagnostic()?;
+            if unsorted + unrouted > 0 {
+                note(format!(
+                    "In no queue: {unsorted} unsorted, {unrouted} unrouted. \
+                     `sendoff messages list --state unsorted,unrouted` lists them."
+                ));
+            }
+        }
         Ok(())
     }
 }
@@ -63,19 +72,24 @@ fn listing(messages: &[Listed]) -> String {
         "cause",
         "last_error",
     ];
-    let rows = messages.iter().map(|message @ Listed { standing, .. }| {
+    let rows = messages.iter().map(|message| {
+        let (standing, state) = match &message.place {
+            Place::Queued(standing) => (Some(standing), standing.state.name()),
+            Place::Unqueued { state: Routing::Unsorted, .. } => (None, "unsorted"),
+            Place::Unqueued { .. } => (None, "unrouted"),
+        };
         [
             message.id.clone(),
-            standing.queue.clone(),
+            cell(standing.map(|s| &s.queue)),
             message.topic.clone(),
             cell(message.ordering_key.as_ref()),
-            standing.state.to_string(),
-            standing.attempts.to_string(),
+            state.into(),
+            cell(standing.map(|s| s.attempts)),
             time(message.created_at),
-            cell(standing.due_at.map(time)),
-            cell(standing.behind.as_ref()),
+            cell(standing.and_then(|s| s.due_at).map(time)),
+            cell(standing.and_then(|s| s.behind.as_ref())),
             cell(message.cause_id.as_ref()),
-            cell(standing.last_error.as_deref().map(shorten)),
+            cell(standing.and_then(|s| s.last_error.as_deref()).map(shorten)),
         ]
     });
     table(&header, rows)

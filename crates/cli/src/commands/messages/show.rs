@@ -46,6 +46,9 @@ fn describe(message: &Message) -> String {
     let routing = match message.routing {
         Routing::Unsorted => "unsorted: no relay has looked at it yet",
         Routing::Unrouted => "unrouted: no queue has it",
+        Routing::QueueDeleted => {
+            "every queue that had it has been deleted: only a new one with an earlier start takes it"
+        }
         Routing::Routed => "",
     };
     let available = Some(message.available_at).filter(|&at| at != message.created_at);
