@@ -2,6 +2,7 @@
 
 use crate::db::Db;
 
+const README: &str = include_str!("../../../../README.md");
 const PAGE: &str = include_str!("../../../../docs/sql.md");
 
 #[tokio::test]
@@ -25,6 +26,13 @@ async fn the_examples_run_and_answer_as_they_say() {
         assert_eq!(statement, "");
     }
     assert!(answers > 0);
+}
+
+#[tokio::test]
+async fn the_readmes_example_enqueues_a_message() {
+    let db = Db::new().await;
+    db.text(README.split_once("```sql\n").unwrap().1.split_once("```").unwrap().0).await;
+    assert_eq!(db.text("select topic from sendoff.log").await, "refunds.due");
 }
 
 #[test]
