@@ -141,3 +141,13 @@ impl Destination for Handler {
         vec![self.filler.1.clone()]
     }
 }
+
+/// Makes every message dead at once.
+pub(crate) struct Rejects;
+
+#[async_trait]
+impl Destination for Rejects {
+    async fn send(&self, _: &[Delivery]) -> Vec<Outcome> {
+        vec![Outcome::Rejected("410 Gone".into())]
+    }
+}

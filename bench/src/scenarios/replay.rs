@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sendoff::{
-    Delivery, Destination, Outcome, State,
+    State,
     postgres::operations::{Actor, Filter, Selector, Verb},
 };
 
 use super::{Figure, Plan, Scenario};
 use crate::{
-    contestants::sendoff::{QUEUE, database, relay_until},
+    contestants::sendoff::{QUEUE, Rejects, database, relay_until},
     run::{Run, Target, Workload},
 };
 
@@ -48,14 +48,5 @@ impl Scenario for Replay {
         }
         let last = run.finish(consumer).await?.into_iter().max().context("no messages")?;
         Ok(vec![last.duration_since(start)?.as_secs_f64()])
-    }
-}
-
-struct Rejects;
-
-#[async_trait]
-impl Destination for Rejects {
-    async fn send(&self, _: &[Delivery]) -> Vec<Outcome> {
-        vec![Outcome::Rejected("410 Gone".into())]
     }
 }

@@ -8,7 +8,7 @@ use sendoff::State;
 
 use super::{Figure, Plan, Scenario};
 use crate::{
-    contestants::sendoff::{Filler, Handler, relay_until},
+    contestants::sendoff::{Filler, Rejects, relay_until},
     run::{Run, Target, Workload},
 };
 
@@ -21,7 +21,7 @@ impl Scenario for Tomorrow {
     fn plan(&self) -> Plan {
         Plan {
             name: "tomorrow",
-            title: "drain beside 1M that are scheduled for tomorrow, and the time to set those aside",
+            title: "drain beside 1M that are scheduled for tomorrow, and get one message past them",
             figures: &[Figure::RATE, Figure::SECONDS],
             messages: 1_000_000,
             workload: Workload::default(),
@@ -35,8 +35,10 @@ impl Scenario for Tomorrow {
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         let due = Some(SystemTime::now() + Duration::from_hours(24));
         Filler { count: SCHEDULED, key: None, due }.enqueue(run).await?;
-        let parking = relay_until(run, Handler::new(run), State::Scheduled, SCHEDULED).await?;
+        Filler { count: 1, key: None, due: None }.enqueue(run).await?;
+        let first = relay_until(run, Rejects, State::Dead, 1).await?;
+        relay_until(run, Rejects, State::Scheduled, SCHEDULED).await?;
         run.enqueue(run.batches(None)).await?;
-        Ok(vec![run.drain(Target::Handler).await?, parking.as_secs_f64()])
+        Ok(vec![run.drain(Target::Handler).await?, first.as_secs_f64()])
     }
 }

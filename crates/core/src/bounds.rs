@@ -8,7 +8,7 @@ pub struct Bounds {
     pub round: usize,
     /// Entries in one round's batches. One message is allowed however many queues take it.
     pub entries: usize,
-    /// Gaps that one scan looks into.
+    /// Gaps that one scan looks into, and that a lane leaves behind it for distant timers.
     pub gaps: usize,
     /// Messages from batches that a lane holds in memory, besides its concurrency.
     pub window: usize,

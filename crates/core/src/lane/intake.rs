@@ -90,12 +90,12 @@ impl Lane {
         self.capacity = self.setup.bounds.relay_window.saturating_sub(others);
     }
 
-    /// How many messages the lane has in memory.
+    /// How many messages the lane has in memory. A distant timer counts for little, as it is small.
     pub fn messages_in_memory(&self) -> usize {
-        self.window.items.len()
+        self.window.items.len() + self.distant.len() / 16
     }
 
-    fn window_size(&self) -> usize {
+    pub(super) fn window_size(&self) -> usize {
         let most = self.setup.bounds.window;
         if self.setup.paused { 0 } else { self.capacity }.clamp(most.div_ceil(128), most)
     }
@@ -182,7 +182,6 @@ impl Lane {
 
     fn admit_entry(&mut self, entry: Entry, parked: &RangeSet, now: Time) {
         self.ledger.read = entry.sequence + 1;
-        let message = Tracked::pending(entry);
         if !self.ledger.standing.unread.contains(entry.sequence) {
             // An earlier owner dealt with it.
         } else if parked.contains(entry.sequence) {
@@ -190,10 +189,9 @@ impl Lane {
         } else if let Some(key) = entry.key.filter(|key| self.ledger.held.contains_key(key)) {
             self.ledger.block(key, entry);
         } else if entry.due.is_some_and(|due| due > now) {
-            entry.key.into_iter().for_each(|key| self.park_line(key, now));
-            self.ledger.park(&message, State::Scheduled, true, None);
+            self.schedule(entry, now);
         } else {
-            self.window.admit(message, now);
+            self.window.admit(Tracked::pending(entry), now);
         }
     }
 

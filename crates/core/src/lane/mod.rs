@@ -6,6 +6,7 @@
 
 mod claims;
 mod commands;
+mod distant;
 mod intake;
 mod ledger;
 mod outage;
@@ -25,7 +26,7 @@ use window::Window;
 
 use crate::{
     Bounds, Limiter, OnUnknown, Policy, Quota, Time,
-    store::{Checkpoint, Content, LaneStart, Lease, Listing, Recall, Recalled, Sequence},
+    store::{Checkpoint, Content, Entry, LaneStart, Lease, Listing, Recall, Recalled, Sequence},
 };
 
 /// The longest that an outcome waits for a claim to share its commit with.
@@ -81,6 +82,8 @@ pub struct Lane {
     /// How many messages the rest of the relay leaves for the window.
     capacity: usize,
     intake: Intake,
+    /// Scheduled messages that have yet to be given their rows.
+    distant: VecDeque<Entry>,
     limiter: Limiter,
     outage: Outage,
     sweep: Sweep,
@@ -115,6 +118,7 @@ impl Lane {
             setup,
             window: Window::default(),
             intake: Intake::default(),
+            distant: VecDeque::new(),
             limiter,
             outage,
             sweep: Sweep::default(),
@@ -155,7 +159,8 @@ impl Lane {
     pub fn is_idle(&self, now: Time) -> bool {
         let quiet = self.after_commit.is_none() && !self.recalling && self.requests.is_empty();
         let recorded = quiet && !self.ledger.is_dirty() && self.limiter.in_flight() == 0;
-        let drained = self.window.items.is_empty() || self.setup.paused;
+        let drained =
+            (self.window.items.is_empty() || self.setup.paused) && self.distant.is_empty();
         recorded && (self.stopping || drained && !self.wants_recall(now))
     }
 
@@ -206,10 +211,14 @@ impl Lane {
     fn step(&mut self, allowance: Allowance, now: Time) {
         self.sweep(now);
         let recalls = !self.stopping && self.wants_recall(now);
+        let parks = !self.stopping && self.park_distant();
         if self.ledger.is_dirty() {
             // Under "hold", an outcome lost in a crash costs an operator's time.
-            let wait =
-                if self.stopping || self.holds() || recalls { Duration::ZERO } else { FLUSH };
+            let wait = if self.stopping || self.holds() || recalls || parks {
+                Duration::ZERO
+            } else {
+                FLUSH
+            };
             self.flush_at = Some(self.flush_at.map_or(now + wait, |at| at.min(now + wait)));
         }
         let flushes = self.flush_at.is_some_and(|at| at <= now);

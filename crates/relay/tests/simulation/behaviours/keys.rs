@@ -1,6 +1,6 @@
 //! One key, or one message, holds back only itself.
 
-use sendoff_core::{Bounds, OnDead, Policy, State};
+use sendoff_core::{Bounds, OnDead, Policy, State, store::Action};
 use tokio::time::sleep;
 
 use super::{attempts, fair, n, secs, simulate, world};
@@ -110,6 +110,36 @@ fn a_message_that_kills_its_relay_ends_dead_and_its_neighbours_lose_nothing() {
         assert_eq!(world.store.status("q", &poison).unwrap().state, State::Dead);
         assert_eq!(world.truth().visits("q", &poison).count(), 5);
         assert_eq!(["q", "r"].map(|queue| world.count(queue, State::Delivered)), [25, 1]);
+        world.check_history();
+    });
+}
+
+#[test]
+fn distant_timers_are_parked_after_what_is_due_and_none_is_lost() {
+    simulate(|| async {
+        let bounds = Bounds { chunk: 1, ..Bounds::default() };
+        let world = World::new(Settings { bounds, ..fair() }, |_, _, _| Reply::delivered(1));
+        world.queue("q", Policy::default());
+        let timer = |_| {
+            let mut timer = world.message("q", None, "");
+            timer.available_at += secs(600);
+            (timer, ms(0))
+        };
+        let timers: Vec<_> = (0..500).map(timer).collect();
+        let last = timers[499].0.id.clone();
+        world.produce(timers, true).await;
+        world.fill("q", None, "", 1);
+
+        let relay = world.relay();
+        world.reach("q", State::Delivered, 1, secs(1)).await;
+        assert!(world.count("q", State::Scheduled) < 250);
+        relay.stop().await;
+        let _relay = world.relay();
+        sleep(ms(50)).await;
+        world.command("q", Action::Cancel, &[last]);
+        world.reach("q", State::Scheduled, 499, secs(60)).await;
+        world.reach("q", State::Delivered, 500, secs(700)).await;
+        assert_eq!([State::Cancelled, State::Pending].map(|state| world.count("q", state)), [1, 0]);
         world.check_history();
     });
 }
