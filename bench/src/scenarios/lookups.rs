@@ -12,7 +12,7 @@ use crate::{
     run::{Run, Workload},
 };
 
-const STEPS: usize = 10;
+const STEPS: usize = 11;
 
 pub(super) struct Lookups;
 
@@ -21,10 +21,12 @@ impl Scenario for Lookups {
     fn plan(&self) -> Plan {
         Plan {
             name: "lookups",
-            title: "the slowest of ten, each on a new connection (lower is better)",
+            title: "the median and the slowest of eleven, each on a new connection (lower is better)",
             figures: &[
                 Figure { unit: "status ms", decimals: 1 },
+                Figure { unit: "its slowest", decimals: 1 },
                 Figure { unit: "show ms", decimals: 1 },
+                Figure { unit: "its slowest", decimals: 1 },
             ],
             messages: 10_000_000,
             workload: Workload::default(),
@@ -42,17 +44,19 @@ impl Scenario for Lookups {
         }
         relay_until(run, Handler::new(run), State::Delivered, count * STEPS).await?;
 
-        let (mut status, mut show) = (0f64, 0f64);
+        let (mut status, mut show) = (Vec::new(), Vec::new());
         for id in ids {
             let start = Instant::now();
             ensure!(database(run)?.status().await?.queues.len() == 1, "status lost the queue");
-            status = status.max(start.elapsed().as_secs_f64() * 1e3);
+            status.push(start.elapsed().as_secs_f64() * 1e3);
 
             let start = Instant::now();
             let message = database(run)?.message(&id, false).await?;
             ensure!(message.queues[0].history.len() == 1, "show lost the attempt");
-            show = show.max(start.elapsed().as_secs_f64() * 1e3);
+            show.push(start.elapsed().as_secs_f64() * 1e3);
         }
-        Ok(vec![status, show])
+        status.sort_by(f64::total_cmp);
+        show.sort_by(f64::total_cmp);
+        Ok(vec![status[STEPS / 2], status[STEPS - 1], show[STEPS / 2], show[STEPS - 1]])
     }
 }
