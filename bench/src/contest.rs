@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 
 use crate::{
     Options,
-    contestants::{Contestant, SENDOFF},
+    contestants::{BARE_INSERT, Contestant, SENDOFF},
     database::Database,
     report::{Entry, Outcome},
     run::Run,
-    scenarios::Scenario,
+    scenarios::{Field, Scenario},
 };
 
 /// Bounds a run from installing to checking, and with it every loop in the run.
@@ -25,22 +25,24 @@ pub(crate) async fn hold(
     options: &Options,
 ) -> Vec<Entry> {
     let plan = scenario.plan();
-    let mut field: Vec<_> = contestants
-        .iter()
-        .filter(|contestant| !scenario.sendoff_only() || contestant.name() == SENDOFF)
-        .map(|contestant| {
-            let usual = plan.messages.min(contestant.most_messages(plan.workload));
-            let entry = Entry {
-                contestant: contestant.name(),
-                messages: options.messages.unwrap_or(usual),
-                outcome: match contestant.declines(plan.workload) {
-                    Some(reason) => Outcome::Declined(reason),
-                    None => Outcome::Runs(Vec::new()),
-                },
+    let mut field = Vec::new();
+    for contestant in contestants {
+        let name = contestant.name();
+        let usual = plan.messages.min(contestant.most_messages(plan.workload));
+        let messages = options.messages.unwrap_or(usual);
+        let sizes = match (scenario.field(), name) {
+            (Field::TwoSizes | Field::TwoSizesAndBare, SENDOFF) => vec![messages, messages.div_ceil(10)],
+            (Field::Everyone, _) | (_, SENDOFF) | (Field::TwoSizesAndBare, BARE_INSERT) => vec![messages],
+            _ => Vec::new(),
+        };
+        for messages in sizes {
+            let outcome = match contestant.declines(plan.workload) {
+                Some(reason) => Outcome::Declined(reason),
+                None => Outcome::Runs(Vec::new()),
             };
-            (&**contestant, entry)
-        })
-        .collect();
+            field.push((&**contestant, Entry { contestant: name, messages, outcome }));
+        }
+    }
 
     let rounds = options.runs.unwrap_or(if scenario.is_long() { 1 } else { 3 });
     for round in 1..=rounds {

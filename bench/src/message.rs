@@ -3,7 +3,10 @@
 use std::{ops::Range, time::SystemTime};
 
 use anyhow::Result;
+use fastrand::Rng;
 use tokio_postgres::{Client, Statement, types::Type};
+
+use crate::run::Workload;
 
 /// About 250 bytes of JSON, spelled as `jsonb` prints it, so that no contestant carries more.
 pub(crate) fn payload(number: usize) -> String {
@@ -11,6 +14,13 @@ pub(crate) fn payload(number: usize) -> String {
     format!(
         r#"{{"n": {number}, "note": "Please leave the parcel with the front desk", "items": [{{"qty": 2, "sku": "A-1042"}}, {{"qty": 1, "sku": "B-2210"}}], "total": {total}, "address": "12 Harbour Street, Wellington 6011", "currency": "NZD", "customer": "customer-{customer:05}"}}"#
     )
+}
+
+/// JSON of this many bytes, filled with letters and digits that nothing can compress much.
+fn padded(number: usize, size: usize) -> String {
+    let (mut text, mut random) = (format!(r#"{{"n": {number}, "pad": ""#), Rng::with_seed(number as u64));
+    text.extend((text.len() + 2..size).map(|_| random.alphanumeric()));
+    text + "\"}"
 }
 
 /// Reads a payload's number, without the cost of parsing the JSON.
@@ -29,8 +39,9 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    /// Deals the messages round `keys` ordering keys, if there are any.
-    pub(crate) fn new(numbers: Range<usize>, keys: Option<usize>, due: Option<SystemTime>) -> Self {
+    pub(crate) fn new(numbers: Range<usize>, workload: Workload, due: Option<SystemTime>) -> Self {
+        let Workload { keys, size, .. } = workload;
+        let payload = |number| size.map_or_else(|| payload(number), |size| padded(number, size));
         Self {
             payloads: numbers.clone().map(payload).collect(),
             keys: keys.map(|keys| numbers.clone().map(|n| format!("key-{}", n % keys)).collect()),
@@ -63,6 +74,15 @@ mod tests {
             assert_eq!(serde_json::from_str::<serde_json::Value>(&payload).unwrap()["n"], n);
             assert_eq!(number(payload.as_bytes()), Some(n));
             assert_eq!(number(payload.replace(": ", ":").as_bytes()), Some(n));
+        }
+    }
+
+    #[test]
+    fn a_padded_payload_has_the_size_that_is_asked_for() {
+        for size in [50, 16 << 10] {
+            let payload = padded(999_999, size);
+            assert_eq!((payload.len(), number(payload.as_bytes())), (size, Some(999_999)));
+            assert!(serde_json::from_str::<serde_json::Value>(&payload).is_ok());
         }
     }
 }

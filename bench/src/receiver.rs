@@ -1,6 +1,6 @@
 //! The HTTP receiver that every contestant posts to.
 
-use std::{net::Ipv4Addr, sync::Arc};
+use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use hyper::{
     Request, Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::tally::Tally;
@@ -21,15 +21,20 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
-    /// Serves on a thread of its own, so that a contestant in this process is no nearer to it than
-    /// one outside.
     pub(crate) fn start(tally: Arc<Tally>) -> Result<Self> {
-        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        listener.set_nonblocking(true)?;
+        Self::taking(Duration::ZERO, tally)
+    }
+
+    /// Takes this long over each request. It serves on a thread of its own, so that a contestant
+    /// in this process is no nearer to it than one outside.
+    pub(crate) fn taking(time: Duration, tally: Arc<Tally>) -> Result<Self> {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        let listener = socket.listen(8192)?.into_std()?;
         let url = format!("http://{}/", listener.local_addr()?);
         let stop = CancellationToken::new();
-        let serving = stop.clone().run_until_cancelled_owned(serve(listener, tally));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let serving = stop.clone().run_until_cancelled_owned(serve(listener, time, tally));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::spawn(move || {
             if let Some(Err(error)) = runtime.block_on(serving) {
                 eprintln!("the HTTP receiver stopped: {error}");
@@ -39,18 +44,21 @@ impl Receiver {
     }
 }
 
-async fn serve(listener: std::net::TcpListener, tally: Arc<Tally>) -> Result<()> {
+async fn serve(listener: std::net::TcpListener, time: Duration, tally: Arc<Tally>) -> Result<()> {
     let listener = TcpListener::from_std(listener)?;
     loop {
         let (stream, _) = listener.accept().await?;
         stream.set_nodelay(true)?;
         let tally = Arc::clone(&tally);
-        let service = service_fn(move |request| answer(request, Arc::clone(&tally)));
+        let service = service_fn(move |request| answer(request, time, Arc::clone(&tally)));
         tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
     }
 }
 
-async fn answer(request: Request<Incoming>, tally: Arc<Tally>) -> Result<Response<Empty<Bytes>>> {
+async fn answer(request: Request<Incoming>, time: Duration, tally: Arc<Tally>) -> Result<Response<Empty<Bytes>>> {
+    if !time.is_zero() {
+        tokio::time::sleep(time).await;
+    }
     tally.handle(&request.collect().await?.to_bytes());
     Ok(Response::builder().status(StatusCode::NO_CONTENT).body(Empty::new())?)
 }

@@ -1,6 +1,6 @@
 //! One run of one contestant: the steps from which scenarios are made.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::{Duration, Instant, SystemTime}};
 
 use anyhow::{Context, Result, ensure};
 use tokio_postgres::{Client, Statement, types::Type};
@@ -9,14 +9,18 @@ use crate::{
     consumer::Consumer, contestants::Contestant, database::Database, message::Batch, tally::Tally,
 };
 
-/// Messages in one bulk enqueue.
-const BATCH: usize = 1000;
+/// The most messages in one bulk enqueue, and the most bytes.
+const BATCH: (usize, usize) = (1000, 4 << 20);
 
 /// What a scenario asks of a contestant, beyond delivering to a handler in any order.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Workload {
     /// Messages are dealt round this many ordering keys.
     pub(crate) keys: Option<usize>,
+    /// Payloads have this many bytes, in place of about 250.
+    pub(crate) size: Option<usize>,
+    /// Producers are at work beside the consumer.
+    pub(crate) live: bool,
     /// Messages have a due time.
     pub(crate) scheduled: bool,
     /// Messages are posted to a receiver.
@@ -64,25 +68,39 @@ impl<'a> Run<'a> {
 
     /// All of the run's messages.
     pub(crate) fn batches(&self, due: Option<SystemTime>) -> impl Iterator<Item = Batch> + use<> {
-        let (messages, keys) = (self.messages, self.workload.keys);
-        let firsts = (0..messages).step_by(BATCH);
-        firsts.map(move |first| Batch::new(first..messages.min(first + BATCH), keys, due))
+        let Self { messages, workload, .. } = *self;
+        let each = BATCH.0.min(BATCH.1 / workload.size.unwrap_or(1));
+        let firsts = (0..messages).step_by(each);
+        firsts.map(move |first| Batch::new(first..messages.min(first + each), workload, due))
     }
 
-    /// Enqueues each batch in a transaction of its own.
-    pub(crate) async fn enqueue(&self, batches: impl Iterator<Item = Batch>) -> Result<()> {
-        let statement = Batch::prepare(&self.client, self.contestant.enqueue_many()).await?;
+    /// Enqueues each batch in a transaction of its own, and returns the messages a second.
+    pub(crate) async fn enqueue(&self, batches: impl Iterator<Item = Batch>) -> Result<f64> {
+        self.enqueue_with(self.contestant.enqueue_many(), batches).await
+    }
+
+    /// The same, with other SQL than the contestant's.
+    pub(crate) async fn enqueue_with(
+        &self,
+        sql: &str,
+        batches: impl Iterator<Item = Batch>,
+    ) -> Result<f64> {
+        let statement = Batch::prepare(&self.client, sql).await?;
+        let (mut count, mut took) = (0, Duration::ZERO);
         for batch in batches {
+            let start = Instant::now();
             batch.send(&self.client, &statement).await?;
             self.contestant.after_enqueue(self, batch.numbers.end).await?;
+            (count, took) = (count + batch.numbers.len(), took + start.elapsed());
         }
-        Ok(())
+        Ok(count as f64 / took.as_secs_f64())
     }
 
     /// A new connection, and a statement on it that enqueues the payload `$1`.
     pub(crate) async fn producer(&self) -> Result<(Client, Statement)> {
         let client = self.database.connect().await?;
-        let statement = client.prepare_typed(self.contestant.enqueue_one(), &[Type::TEXT]).await?;
+        let sql = self.contestant.enqueue_one(self.workload);
+        let statement = client.prepare_typed(sql, &[Type::TEXT]).await?;
         Ok((client, statement))
     }
 
@@ -110,7 +128,11 @@ impl<'a> Run<'a> {
     /// Vacuums, delivers all that is enqueued, and returns the messages a second.
     pub(crate) async fn drain(&self, target: Target) -> Result<f64> {
         self.vacuum().await?;
-        let consumer = self.start(target).await?;
+        self.time(self.start(target).await?).await
+    }
+
+    /// As [`finish`](Self::finish), but returns the messages a second since the consumer's start.
+    pub(crate) async fn time(&self, consumer: Consumer) -> Result<f64> {
         let since = consumer.since;
         let last = self.finish(consumer).await?.into_iter().max();
         self.rate(since, last.context("no messages")?)

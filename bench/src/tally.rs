@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Result, bail, ensure};
@@ -63,10 +63,10 @@ impl Tally {
         self.fail(format!("message {number} {fault}"));
     }
 
-    /// Says that only the first `messages` were sent after all.
-    pub(crate) fn expect_only(&self, messages: usize) {
+    /// Says that it is the first `messages` that are sent after all.
+    pub(crate) fn expect(&self, messages: usize) {
         let mut state = self.state();
-        state.arrivals.truncate(messages);
+        state.arrivals.resize(messages, None);
         state.missing = state.arrivals.iter().filter(|arrival| arrival.is_none()).count();
         if state.missing == 0 {
             self.over.notify_one();
@@ -81,6 +81,18 @@ impl Tally {
             if over || self.state().missing == missing {
                 return;
             }
+        }
+    }
+
+    /// When a message arrives, which may be a moment from now.
+    pub(crate) async fn arrival(&self, number: usize) -> Result<SystemTime> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(at) = self.state().arrivals[number] {
+                return Ok(at);
+            }
+            ensure!(Instant::now() < deadline, "message {number} never arrived");
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 

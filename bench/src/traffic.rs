@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::task::JoinSet;
+use tokio::{sync::OnceCell, task::JoinSet};
 use tokio_postgres::{Client, Statement};
 
 use crate::{message, run::Run, up_to};
@@ -60,28 +60,22 @@ struct Timetable {
     pace: Pace,
     since: SystemTime,
     next: AtomicUsize,
-    end: usize,
+    numbers: Range<usize>,
 }
 
 impl Traffic {
-    /// Starts to commit the messages numbered below `end`, with rollbacks in between.
-    pub(crate) async fn start(run: &Run<'_>, pace: Pace, end: usize) -> Result<Self> {
-        let mut producers = Vec::new();
-        for _ in 0..CLIENTS {
-            let (client, one) = run.producer().await?;
-            let many = "select count(sendoff.enqueue('bench', p)) from unnest($1::text[]) p";
-            producers.push(Producer { many: client.prepare(many).await?, one, client });
-        }
+    /// Starts to commit the messages with these numbers, with rollbacks in between.
+    pub(crate) fn start(producers: &Producers, pace: Pace, numbers: Range<usize>) -> Self {
         let since = SystemTime::now();
-        let timetable = Arc::new(Timetable { pace, since, next: 0.into(), end });
-        let work = |(producer, seed): (Producer, _)| producer.follow(timetable.clone(), seed);
-        let clients = producers.into_iter().zip(0..).map(work).collect();
-        Ok(Self { since, timetable, clients })
+        let timetable = Arc::new(Timetable { pace, since, next: numbers.start.into(), numbers });
+        let work = |(producer, seed): (Arc<Producer>, _)| producer.follow(timetable.clone(), seed);
+        let clients = producers.0.iter().cloned().zip(0..).map(work).collect();
+        Self { since, timetable, clients }
     }
 
     /// Waits only for the transactions that the clients have already taken on.
     pub(crate) async fn stop(self) -> Result<Written> {
-        self.timetable.next.store(self.timetable.end, Relaxed);
+        self.timetable.next.store(self.timetable.numbers.end, Relaxed);
         self.finish().await
     }
 
@@ -98,22 +92,38 @@ impl Traffic {
     }
 }
 
+/// The clients, connected and ready.
+pub(crate) struct Producers(Vec<Arc<Producer>>);
+
+impl Producers {
+    pub(crate) async fn connect(run: &Run<'_>) -> Result<Self> {
+        let mut producers = Vec::new();
+        for _ in 0..CLIENTS {
+            let (client, one) = run.producer().await?;
+            producers.push(Arc::new(Producer { client, one, many: OnceCell::new() }));
+        }
+        Ok(Self(producers))
+    }
+}
+
 struct Producer {
     client: Client,
     one: Statement,
-    many: Statement,
+    /// Only Sendoff is asked for several in a transaction.
+    many: OnceCell<Statement>,
 }
 
 impl Producer {
-    async fn follow(self, timetable: Arc<Timetable>, seed: u64) -> Result<Written> {
-        let Timetable { pace: Pace { rate, per_transaction }, since, ref next, end } = *timetable;
+    async fn follow(self: Arc<Self>, timetable: Arc<Timetable>, seed: u64) -> Result<Written> {
+        let Timetable { pace: Pace { rate, per_transaction }, since, ref next, ref numbers } = *timetable;
+        let Range { start, end } = *numbers;
         let (mut written, mut random) = (Written::default(), fastrand::Rng::with_seed(seed));
         loop {
             let first = next.fetch_add(per_transaction, Relaxed);
             if first >= end {
                 return Ok(written);
             }
-            let due = since + Duration::from_secs_f64(first as f64 / rate as f64);
+            let due = since + Duration::from_secs_f64((first - start) as f64 / rate as f64);
             if let Ok(wait) = due.duration_since(SystemTime::now()) {
                 tokio::time::sleep(wait).await;
             }
@@ -132,7 +142,11 @@ impl Producer {
     async fn enqueue(&self, numbers: Range<usize>) -> Result<()> {
         match &numbers.map(message::payload).collect::<Vec<_>>()[..] {
             [payload] => self.client.execute(&self.one, &[payload]).await?,
-            payloads => self.client.execute(&self.many, &[&payloads]).await?,
+            payloads => {
+                let sql = "select count(sendoff.enqueue('bench', p)) from unnest($1::text[]) p";
+                let many = self.many.get_or_try_init(|| self.client.prepare(sql)).await?;
+                self.client.execute(many, &[&payloads]).await?
+            }
         };
         Ok(())
     }

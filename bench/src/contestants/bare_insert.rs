@@ -4,7 +4,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use tokio_postgres::{Client, Statement};
 
-use super::Contestant;
+use super::{BARE_INSERT, Contestant};
 use crate::{
     consumer::{Consumer, Reader},
     run::{Run, Target, Workload},
@@ -20,19 +20,19 @@ pub(super) struct BareInsert;
 #[async_trait(?Send)]
 impl Contestant for BareInsert {
     fn name(&self) -> &'static str {
-        "bare-insert"
+        BARE_INSERT
     }
 
     fn declines(&self, workload: Workload) -> Option<&'static str> {
-        let Workload { keys, scheduled, http, from_idle } = workload;
-        (keys.is_some() || scheduled || http || from_idle).then_some("it is only a table")
+        let Workload { keys, live, scheduled, http, from_idle, .. } = workload;
+        (keys.is_some() || live || scheduled || http || from_idle).then_some("it is only a table")
     }
 
     async fn install(&self, run: &Run) -> Result<()> {
         Ok(run.client.batch_execute(SCHEMA).await?)
     }
 
-    fn enqueue_one(&self) -> &'static str {
+    fn enqueue_one(&self, _: Workload) -> &'static str {
         "insert into messages (topic, payload) values ('bench', $1)"
     }
 

@@ -1,46 +1,20 @@
-//! graphile-worker, in a Node process that runs `peers/graphile-worker.js`.
+//! graphile-worker, in a Node process.
 
-use std::{
-    fs,
-    path::PathBuf,
-    process::Stdio,
-    time::{Duration, SystemTime},
-};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::json;
-use tokio::{
-    io::{AsyncBufReadExt, BufReader},
-    process::Command,
-    sync::OnceCell,
-};
 
-use super::Contestant;
+use super::{Contestant, node::Script};
 use crate::{
     consumer::{Consumer, POLL_INTERVAL},
     run::{Run, Target, Workload},
-    tools,
 };
 
-const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
-/// graphile-worker needs a newer Node than many systems have, so that comes from npm too.
-const NODE_PACKAGE: &str =
-    r#"{"dependencies": {"node": "24.24.0"}, "allowScripts": {"node": true}}"#;
+const SCRIPT: Script = Script("graphile-worker.js");
 
-#[derive(Default)]
-pub(super) struct GraphileWorker {
-    node: OnceCell<PathBuf>,
-}
-
-impl GraphileWorker {
-    async fn script(&self, run: &Run<'_>) -> Result<Command> {
-        let mut node = Command::new(self.node.get_or_try_init(fetch).await?);
-        node.arg("graphile-worker.js").current_dir(PEERS).kill_on_drop(true);
-        node.env("DATABASE_URL", &run.database.url).env("NODE_ENV", "production");
-        Ok(node)
-    }
-}
+pub(super) struct GraphileWorker;
 
 #[async_trait(?Send)]
 impl Contestant for GraphileWorker {
@@ -48,16 +22,19 @@ impl Contestant for GraphileWorker {
         "graphile-worker"
     }
 
-    fn most_messages(&self, _: Workload) -> usize {
-        200_000
+    fn most_messages(&self, workload: Workload) -> usize {
+        match workload {
+            Workload { keys: Some(1), .. } => 500,
+            Workload { keys: Some(1001..), .. } => 20_000,
+            _ => 200_000,
+        }
     }
 
     async fn install(&self, run: &Run) -> Result<()> {
-        tools::output(self.script(run).await?.arg("migrate")).await?;
-        Ok(())
+        SCRIPT.migrate(run, json!({})).await
     }
 
-    fn enqueue_one(&self) -> &'static str {
+    fn enqueue_one(&self, _: Workload) -> &'static str {
         "select id from graphile_worker.add_job('bench', $1::json)"
     }
 
@@ -75,46 +52,15 @@ impl Contestant for GraphileWorker {
             Target::Http(url) => Some(url),
         };
         // A notification wakes an idle worker, but only a poll finds a due job or a freed queue.
-        let poll = if run.workload.from_idle { Duration::from_secs(2) } else { POLL_INTERVAL };
-        let settings = json!({ "url": url, "pollInterval": poll.as_millis() }).to_string();
-        let mut script = self.script(run).await?;
-        script.args(["work", &settings]).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut node = script.spawn()?;
-        let input = node.stdin.take();
-        let mut lines = BufReader::new(node.stdout.take().context("no pipe from Node")?).lines();
-        let since = time(&lines.next_line().await?.context("graphile-worker did not start")?)?;
-
-        let tally = run.tally.clone();
-        Ok(Consumer::spawn(since, async move |stop| {
-            tokio::spawn(async move {
-                stop.cancelled().await;
-                drop(input);
-            });
-            while let Some(line) = lines.next_line().await? {
-                let (number, at) = line.split_once(' ').context("Node printed a stray line")?;
-                tally.record(number.parse()?, time(at)?);
-            }
-            let status = node.wait().await?;
-            ensure!(status.success(), "graphile-worker ended with {status}");
-            Ok(())
-        }))
+        let poll = match run.workload {
+            Workload { from_idle: true, .. } => Duration::from_secs(2),
+            Workload { keys: Some(1), .. } => Duration::from_millis(1),
+            _ => POLL_INTERVAL,
+        };
+        SCRIPT.work(run, json!({ "url": url, "pollInterval": poll.as_millis() })).await
     }
 
     async fn unsettled(&self, run: &Run) -> Result<i64> {
         run.count("select count(*) from graphile_worker.jobs").await
     }
-}
-
-fn time(micros: &str) -> Result<SystemTime> {
-    Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse()?))
-}
-
-/// Installs the locked packages and Node, and returns Node's path.
-async fn fetch() -> Result<PathBuf> {
-    const QUIETLY: [&str; 3] = ["--prefer-offline", "--no-audit", "--no-fund"];
-    let folder = tools::folder("node")?;
-    fs::write(folder.join("package.json"), NODE_PACKAGE)?;
-    tools::output(Command::new("npm").arg("install").args(QUIETLY).current_dir(&folder)).await?;
-    tools::output(Command::new("npm").arg("ci").args(QUIETLY).current_dir(PEERS)).await?;
-    Ok(folder.join("node_modules/node/bin/node"))
 }

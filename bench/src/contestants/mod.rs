@@ -3,9 +3,12 @@
 mod bare_insert;
 mod claim;
 mod graphile_worker;
+mod node;
 mod outbox;
+mod pg_boss;
 mod pgmq;
 mod pgq;
+mod river;
 pub(crate) mod sendoff;
 
 use anyhow::Result;
@@ -19,6 +22,9 @@ use crate::{
 /// The name of the contestant that the others are compared with.
 pub(crate) const SENDOFF: &str = "sendoff";
 
+/// The name of the baseline.
+pub(crate) const BARE_INSERT: &str = "bare-insert";
+
 /// Why a queue that the application must poll stays out of some scenarios.
 const NO_WORKER: &str = "it has no worker of its own";
 
@@ -26,7 +32,9 @@ pub(crate) fn all() -> Vec<Box<dyn Contestant>> {
     vec![
         Box::new(sendoff::Sendoff { inline: false }),
         Box::new(sendoff::Sendoff { inline: true }),
-        Box::new(graphile_worker::GraphileWorker::default()),
+        Box::new(graphile_worker::GraphileWorker),
+        Box::new(pg_boss::PgBoss),
+        Box::new(river::River),
         Box::new(pgmq::Pgmq::default()),
         Box::new(pgq::Pgq::default()),
         Box::new(outbox::Outbox),
@@ -53,7 +61,7 @@ pub(crate) trait Contestant {
     async fn install(&self, run: &Run) -> Result<()>;
 
     /// SQL that enqueues the payload `$1` (`text`).
-    fn enqueue_one(&self) -> &'static str;
+    fn enqueue_one(&self, workload: Workload) -> &'static str;
 
     /// SQL that enqueues the payloads `$1` (`text[]`) in order, with the ordering keys `$2`
     /// (`text[]` or null) and the due time `$3` (`timestamptz` or null).

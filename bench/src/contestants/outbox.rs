@@ -46,7 +46,7 @@ impl Contestant for Outbox {
         Ok(run.client.batch_execute(SCHEMA).await?)
     }
 
-    fn enqueue_one(&self) -> &'static str {
+    fn enqueue_one(&self, _: Workload) -> &'static str {
         "insert into outbox (topic, payload) values ('bench', $1)"
     }
 

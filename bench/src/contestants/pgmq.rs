@@ -24,6 +24,9 @@ dependencies.pgmq = { version = "=0.34.0-alpha.7", default-features = false }
 const READ: &str = "select msg_id, message::text from pgmq.read('bench', 600, 1000)";
 const READ_HEADS: &str =
     "select msg_id, message::text from pgmq.read_grouped_head('bench', 600, 1000)";
+/// A run of one key's messages at a time. They come back in any order.
+const READ_RUN: &str =
+    "select msg_id, message::text from pgmq.read_grouped('bench', 600, 1000) order by msg_id";
 const DELETE: &str = "select count(*) from pgmq.delete('bench', $1::bigint[])";
 
 #[derive(Default)]
@@ -55,7 +58,7 @@ impl Contestant for Pgmq {
         Ok(())
     }
 
-    fn enqueue_one(&self) -> &'static str {
+    fn enqueue_one(&self, _: Workload) -> &'static str {
         "select pgmq.send('bench', $1::jsonb, null::jsonb, now())"
     }
 
@@ -66,7 +69,12 @@ impl Contestant for Pgmq {
     }
 
     async fn start(&self, run: &Run, _: Target) -> Result<Consumer> {
-        claim::start(run, if run.workload.keys.is_some() { READ_HEADS } else { READ }, DELETE).await
+        let read = match run.workload.keys {
+            None => READ,
+            Some(1) => READ_RUN,
+            Some(_) => READ_HEADS,
+        };
+        claim::start(run, read, DELETE).await
     }
 
     async fn unsettled(&self, run: &Run) -> Result<i64> {

@@ -55,7 +55,7 @@ impl Contestant for Pgq {
         Ok(run.client.batch_execute(QUEUE).await?)
     }
 
-    fn enqueue_one(&self) -> &'static str {
+    fn enqueue_one(&self, _: Workload) -> &'static str {
         "select pgq.insert_event('bench', 'bench', $1, null, null, null, null)"
     }
 
@@ -74,7 +74,6 @@ impl Contestant for Pgq {
 
     async fn start(&self, run: &Run, _: Target) -> Result<Consumer> {
         let client = run.database.connect().await?;
-        // Closes the last batch. No scenario of PgQ's enqueues after this.
         client.batch_execute(TICK).await?;
         let reader = BatchReader {
             next: client.prepare("select pgq.next_batch('bench', 'reader')").await?,
@@ -118,7 +117,10 @@ struct BatchReader {
 impl Reader for BatchReader {
     async fn read(&mut self, tally: &Tally) -> Result<bool> {
         let batch: Option<i64> = self.client.query_one(&self.next, &[]).await?.get(0);
-        let Some(batch) = batch else { return Ok(false) };
+        let Some(batch) = batch else {
+            self.client.batch_execute(TICK).await?;
+            return Ok(false);
+        };
         for event in self.client.query(&self.events, &[&batch]).await? {
             tally.handle(event.get::<_, &str>(2).as_bytes());
         }

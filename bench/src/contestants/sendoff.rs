@@ -44,7 +44,7 @@ impl Contestant for Sendoff {
         Ok(database.declare(&[queue().build()?], &[]).await?)
     }
 
-    fn enqueue_one(&self) -> &'static str {
+    fn enqueue_one(&self, _: Workload) -> &'static str {
         "select sendoff.enqueue('bench', $1)"
     }
 
@@ -56,10 +56,7 @@ impl Contestant for Sendoff {
     async fn start(&self, run: &Run, target: Target) -> Result<Consumer> {
         match target {
             Target::Handler => relay(run, Handler { inline: self.inline, ..Handler::new(run) }),
-            Target::Http(url) => {
-                let http = Http::new(&url.parse()?, &Options::default(), &mut Trust::default())?;
-                start(Relay::builder(&database(run)?).deliver(queue(), http))
-            }
+            Target::Http(url) => post(run, queue(), &url),
         }
     }
 
@@ -73,13 +70,19 @@ pub(crate) fn database(run: &Run) -> Result<Database> {
     Ok(Database::new(run.database.url.parse()?, Schema::default()))
 }
 
-fn queue() -> QueueBuilder {
+pub(crate) fn queue() -> QueueBuilder {
     QueueBuilder::new(QUEUE).topics([QUEUE])
 }
 
 /// A relay with these handlers, registered as an application would.
 pub(crate) fn relay(run: &Run, handlers: impl Into<Handlers>) -> Result<Consumer> {
     start(Relay::builder(&database(run)?).handle(queue(), handlers.into()))
+}
+
+/// A relay that posts a queue's messages to `url`.
+pub(crate) fn post(run: &Run, queue: QueueBuilder, url: &str) -> Result<Consumer> {
+    let http = Http::new(&url.parse()?, &Options::default(), &mut Trust::default())?;
+    start(Relay::builder(&database(run)?).deliver(queue, http))
 }
 
 /// The clock starts before the relay has connected or taken its lease.

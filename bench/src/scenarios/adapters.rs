@@ -12,7 +12,7 @@ use sea_orm::TransactionTrait;
 use sendoff::{Enqueue, NewMessage, Producer};
 use sqlx::Connection;
 
-use super::{Figure, Plan, Scenario};
+use super::{Field, Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::QUEUE,
     message::payload,
@@ -56,8 +56,8 @@ impl Scenario for Adapters {
         Plan { name, title, figures: &WAYS, messages, workload: Workload::default() }
     }
 
-    fn sendoff_only(&self) -> bool {
-        true
+    fn field(&self) -> Field {
+        Field::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -1,7 +1,5 @@
 //! Enqueueing many messages at a time, from one client.
 
-use std::time::SystemTime;
-
 use anyhow::Result;
 use async_trait::async_trait;
 
@@ -23,11 +21,7 @@ impl Scenario for Bulk {
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
-        let batches: Vec<_> = run.batches(None).collect();
-        let start = SystemTime::now();
-        run.enqueue(batches.into_iter()).await?;
-        let rate = run.rate(start, SystemTime::now())?;
-
+        let rate = run.enqueue(run.batches(None)).await?;
         run.drain(Target::Handler).await?;
         Ok(vec![rate])
     }

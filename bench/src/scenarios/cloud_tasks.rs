@@ -2,34 +2,33 @@
 
 use std::{
     net::Ipv4Addr,
-    time::{Instant, SystemTime},
+    time::Instant,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use async_trait::async_trait;
 use base64::prelude::*;
 use futures_util::future::try_join_all;
 use sendoff::{
-    Outcome, Relay,
+    Relay,
     access::{Role, Tokens},
-    destinations::http::{Guard, Method, Options, Request, Sender, Trust},
+    destinations::http::{Guard, Method, Options, Trust},
     operate::Actor,
 };
 use sendoff_cloud_tasks::CloudTasks;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::{net::TcpListener, task::JoinSet};
 
-use super::{Figure, Plan, Scenario};
+use super::{Field, Figure, Plan, Scenario};
 use crate::{
-    consumer::Consumer,
     contestants::sendoff::{self as contestant, database},
     message::payload,
     receiver::Receiver,
     run::{Run, Workload},
+    site::{Caller, TOKEN},
 };
 
 const QUEUE: &str = "projects/bench/locations/here/queues/bench";
-const TOKEN: &str = "the-token-of-the-benchmark";
 const CLIENTS: usize = 8;
 
 pub(super) struct Tasks;
@@ -49,8 +48,8 @@ impl Scenario for Tasks {
         }
     }
 
-    fn sendoff_only(&self) -> bool {
-        true
+    fn field(&self) -> Field {
+        Field::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
@@ -61,10 +60,11 @@ impl Scenario for Tasks {
         let options = Options { guard: Some(Guard::new([host.parse()?])), ..Options::default() };
         let tasks = CloudTasks::new(&database, options, &mut Trust::default())?;
 
-        let api = Api::start(&tasks).await?;
+        let (api, _server) = serve(&tasks).await?;
+        let (queue, its_tasks) = (format!("/v2/{QUEUE}"), format!("/v2/{QUEUE}/tasks"));
         // No rate that it could reach, and the concurrency of the `http` scenario.
         let limits = json!({ "maxDispatchesPerSecond": 1e9, "maxConcurrentDispatches": 64 });
-        api.call(Method::PATCH, "", json!({ "rateLimits": limits })).await?;
+        api.call(Method::PATCH, &queue, json!({ "rateLimits": limits }).to_string()).await?;
         let (through_api, start) = (run.messages.div_ceil(10), Instant::now());
         let client = async |first| {
             for number in (first..through_api).step_by(CLIENTS) {
@@ -72,7 +72,7 @@ impl Scenario for Tasks {
                 let headers = json!({ "content-type": "application/json" });
                 let task =
                     json!({ "httpRequest": { "url": url, "headers": headers, "body": body } });
-                api.call(Method::POST, "/tasks", json!({ "task": task })).await?;
+                api.call(Method::POST, &its_tasks, json!({ "task": task }).to_string()).await?;
             }
             anyhow::Ok(())
         };
@@ -86,40 +86,16 @@ impl Scenario for Tasks {
             run.client.execute(sql, &[&QUEUE, &receiver.url, &bodies]).await?;
         }
         run.vacuum().await?;
-        let (relay, since) =
-            (tasks.dispatch_on(Relay::builder(&database)).build()?, SystemTime::now());
-        let consumer = Consumer::spawn(since, |stop| async move {
-            Ok(relay.run(stop.cancelled()).await.map(drop)?)
-        });
-        let last = run.finish(consumer).await?.into_iter().max().context("no messages")?;
-        Ok(vec![run.rate(since, last)?, created])
+        let relay = contestant::start(tasks.dispatch_on(Relay::builder(&database)))?;
+        Ok(vec![run.time(relay).await?, created])
     }
 }
 
-/// The API on loopback, and a REST client of it.
-struct Api {
-    queue_url: String,
-    client: Sender,
-    _server: JoinSet<std::io::Result<()>>,
-}
-
-impl Api {
-    async fn start(tasks: &CloudTasks) -> Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let queue_url = format!("http://{}/v2/{QUEUE}", listener.local_addr()?);
-        let mut server = JoinSet::new();
-        let tokens = Tokens::default().with("bench", Role::Operator, TOKEN.parse()?)?;
-        server.spawn(axum::serve(listener, tasks.router(tokens)).into_future());
-        let client = Sender::new(&Options::default(), &mut Trust::default())?;
-        Ok(Self { queue_url, client, _server: server })
-    }
-
-    async fn call(&self, method: Method, path: &str, body: Value) -> Result<()> {
-        let mut request = Request::new(method, format!("{}{path}", self.queue_url).parse()?);
-        request.headers.insert("authorization", format!("Bearer {TOKEN}").parse()?);
-        request.body = body.to_string().into();
-        let outcome = self.client.send(request).await.outcome;
-        ensure!(outcome == Outcome::Delivered, "the API answered {outcome:?}");
-        Ok(())
-    }
+/// Serves the API on loopback, for as long as the set lives.
+async fn serve(tasks: &CloudTasks) -> Result<(Caller, JoinSet<std::io::Result<()>>)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let (caller, mut server) = (Caller::new(&listener.local_addr()?.to_string())?, JoinSet::new());
+    let tokens = Tokens::default().with("bench", Role::Operator, TOKEN.parse()?)?;
+    server.spawn(axum::serve(listener, tasks.router(tokens)).into_future());
+    Ok((caller, server))
 }

@@ -1,34 +1,25 @@
 //! The console of a real `sendoff serve`, on a full database with a thousand queues.
 
 use std::{
-    fs,
+    convert::Infallible,
     ops::Range,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
-use hyper::Request;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use nix::sys::signal::Signal;
 use sendoff::{Answer, Handlers, QueueBuilder, Relay, postgres::operations::Actor};
-use sendoff_bench::Serve;
-use tempfile::TempDir;
-use tokio::{sync::oneshot, time::sleep};
+use tokio::time::sleep;
 
 use super::{Figure, Plan, Scenario};
 use crate::{
-    consumer::Consumer,
-    contestants::sendoff::{QUEUE, database, start},
+    contestants::sendoff::{database, start},
     message,
-    receiver::Receiver,
     run::{Run, Workload},
+    site::Site,
 };
 
 const QUEUES: usize = 1000;
-const TOKEN: &str = "the-token-of-the-benchmark";
 const ROUNDS: usize = 11;
 
 /// How long each page and a scrape take.
@@ -58,7 +49,7 @@ impl Scenario for Pages {
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         let dead = fill(run).await?;
         run.vacuum().await?;
-        let (_serve, site) = Site::start(run).await?;
+        let (_serve, site) = Site::start(run, names(run)).await?;
         let (message, by_id) = (format!("/message?id={dead}"), format!("/search?q={dead}"));
         // Each with something that only a page that worked has.
         let pages = [
@@ -127,27 +118,29 @@ impl Scenario for Watched {
         fill(run).await?;
         run.enqueue(run.batches(None)).await?;
         run.vacuum().await?;
-        let (mut serve, site) = Site::start(run).await?;
-        let (tell, open) = oneshot::channel();
-        let relay = Consumer::spawn(SystemTime::now(), |stop| async move {
-            let mut open = Vec::new();
-            stop.run_until_cancelled(site.watch(&mut open)).await.transpose()?;
-            _ = tell.send(open);
-            serve.signal(Signal::SIGTERM)?;
-            serve.ended().await.map(drop)
-        });
-        let mut arrivals = run.finish(relay).await?;
+        let (serve, site) = Site::start(run, names(run)).await?;
+        // The sorter runs ahead at first, and that is no part of either side.
+        let sorted = "select sum(sorted)::bigint from sendoff.rounds";
+        while run.count(sorted).await? < 2 * run.messages as i64 {
+            sleep(Duration::from_millis(500)).await;
+        }
+        let (first, mut open) = (SystemTime::now(), Vec::new());
+        let mut arrivals = tokio::select! {
+            arrivals = run.finish(Site::consumer(serve)) => arrivals?,
+            Err(error) = watch(&site, &mut open) => return Err(error),
+        };
+        arrivals.retain(|&arrival| arrival >= first);
         arrivals.sort_unstable();
-        let (first, last) = (arrivals[0], arrivals[arrivals.len() - 1]);
+        let last = arrivals.last().copied().unwrap_or(first);
         let (mut count, mut seconds) = (0.0, 0.0);
-        for Range { start, end } in open.await? {
+        for Range { start, end } in open {
             let [start, end] = [start, end].map(|time| time.clamp(first, last));
             let before = |time| arrivals.partition_point(|&arrival| arrival < time);
             count += (before(end) - before(start)) as f64;
             seconds += end.duration_since(start)?.as_secs_f64();
         }
         let rest = last.duration_since(first)?.as_secs_f64() - seconds;
-        let (open, closed) = (count / seconds, ((arrivals.len() - 1) as f64 - count) / rest);
+        let (open, closed) = (count / seconds, (arrivals.len() as f64 - count) / rest);
         Ok(vec![open, closed, 100.0 * (1.0 - open / closed)])
     }
 }
@@ -203,50 +196,16 @@ fn names(run: &Run) -> impl Iterator<Item = String> + use<> {
     (0..QUEUES.min(run.messages.div_ceil(100))).map(|n| format!("q{n}"))
 }
 
-/// The address of a relay that serves every queue.
-struct Site {
-    address: String,
-    _files: TempDir,
-    _receiver: Receiver,
-}
-
-impl Site {
-    async fn start(run: &Run<'_>) -> Result<(Serve, Self)> {
-        let (receiver, folder) = (Receiver::start(run.tally.clone())?, tempfile::tempdir()?);
-        let queue =
-            |name| format!("[queues.{name}]\ntopics = '{name}'\nhttp.url = '{}'\n", receiver.url);
-        let config: String = names(run).chain([QUEUE.into()]).map(queue).collect();
-        fs::write(folder.path().join("sendoff.toml"), config)?;
-        let (serve, address) = Serve::listening(folder.path(), &run.database.url, TOKEN).await?;
-        // Until it has every lane, it is still starting.
-        while run.count("select count(*) from sendoff.lanes where owner is null").await? > 0 {
-            sleep(Duration::from_millis(100)).await;
-        }
-        Ok((serve, Self { address, _files: folder, _receiver: receiver }))
-    }
-
-    /// How long a page takes to its last byte, on a new connection.
-    async fn get(&self, path: &str, expected: &str) -> Result<Duration> {
-        let request = Request::get(format!("http://{}{path}", self.address));
-        let request = request.header("authorization", format!("Bearer {TOKEN}"));
-        let (client, began) = (Client::builder(TokioExecutor::new()).build_http(), Instant::now());
-        let answer = client.request(request.body(Empty::<Bytes>::new())?).await;
-        let (head, body) = answer.with_context(|| format!("{path} failed"))?.into_parts();
-        let (body, took) = (body.collect().await?.to_bytes(), began.elapsed());
-        ensure!(head.status == 200, "{path} answered {}", head.status);
-        ensure!(String::from_utf8_lossy(&body).contains(expected), "{path} lacks {expected:?}");
-        Ok(took)
-    }
-
-    /// Polls the overview as its script does, and notes each poll with the wait after it. A random
-    /// pause follows each, as long on average, so that nothing periodic falls on one side.
-    async fn watch(&self, open: &mut Vec<Range<SystemTime>>) -> Result<()> {
-        loop {
-            let began = SystemTime::now();
-            let took = self.get("/", "no such customer").await?;
-            let wait = (took * 40).clamp(Duration::from_secs(5), Duration::from_secs(30));
-            open.push(began..SystemTime::now() + wait);
-            sleep(wait.mul_f64(1.5 + fastrand::f64())).await;
-        }
+/// Polls the overview as its script does, and notes each poll with the wait after it. A random
+/// pause comes before each, as long on average, so that nothing periodic falls on one side.
+async fn watch(site: &Site, open: &mut Vec<Range<SystemTime>>) -> Result<Infallible> {
+    let mut wait = Duration::from_secs(5);
+    loop {
+        sleep(wait.mul_f64(0.5 + fastrand::f64())).await;
+        let began = SystemTime::now();
+        let took = site.get("/", "no such customer").await?;
+        wait = (took * 40).clamp(Duration::from_secs(5), Duration::from_secs(30));
+        open.push(began..SystemTime::now() + wait);
+        sleep(wait).await;
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     message,
     report::quantile,
     run::{Run, Target, Workload},
-    traffic::{Pace, Traffic, Written, millis},
+    traffic::{Producers, Pace, Traffic, Written, millis},
 };
 
 pub(super) struct Endurance {
@@ -70,7 +70,7 @@ impl Scenario for Endurance {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
 
-        let traffic = Traffic::start(run, self.pace, last).await?;
+        let traffic = Traffic::start(&Producers::connect(run).await?, self.pace, 0..last);
         let (since, written) = (traffic.since, traffic.finish().await?);
         if self.obstacle == Obstacle::Snapshot {
             enqueue_last().await?;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use sendoff::State;
 
-use super::{Figure, Plan, Scenario};
+use super::{Field, Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{Filler, Handler, database, relay_until},
     run::{Run, Workload},
@@ -33,8 +33,8 @@ impl Scenario for Lookups {
         }
     }
 
-    fn sendoff_only(&self) -> bool {
-        true
+    fn field(&self) -> Field {
+        Field::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -44,7 +44,7 @@ impl Scenario for Memory {
         sendoff_bench::binary()?;
         match self {
             Self::Large => enqueue_large(run).await?,
-            Self::Deep => run.enqueue(run.batches(None)).await?,
+            Self::Deep => _ = run.enqueue(run.batches(None)).await?,
         }
         let (receiver, folder) = (Receiver::start(run.tally.clone())?, tempfile::tempdir()?);
         let url = &receiver.url;

@@ -1,9 +1,8 @@
 //! What is measured. A scenario is a file here and a line in [`all`].
 
-#[cfg(feature = "adapters")]
 mod adapters;
-#[cfg(feature = "brokers")]
 mod brokers;
+mod api;
 mod bulk;
 mod cloud_tasks;
 mod console;
@@ -11,21 +10,24 @@ mod drain;
 mod due;
 mod endurance;
 mod http;
+mod inbox;
 mod latency;
 mod lookups;
 mod memory;
 mod recycle;
 mod replay;
 mod stuck_key;
+mod sustained;
 mod tomorrow;
 mod transactions;
 mod wal;
+mod wide;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use serde::Serialize;
 
-use self::endurance::{Endurance, Obstacle};
+use self::{endurance::{Endurance, Obstacle}, wide::Wide};
 use crate::{
     run::{Run, Workload},
     traffic::Pace,
@@ -35,23 +37,35 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
     vec![
         Box::new(drain::UNORDERED),
         Box::new(drain::ORDERED),
+        Box::new(drain::MANY_KEYS),
+        Box::new(drain::ONE_KEY),
+        Box::new(drain::SNAPSHOT),
         Box::new(http::Http),
-        Box::new(cloud_tasks::Tasks),
         Box::new(due::Due),
-        Box::new(latency::Latency),
-        Box::new(transactions::Transactions),
+        Box::new(sustained::Sustained),
+        Box::new(transactions::FEW),
+        Box::new(transactions::MANY),
         Box::new(bulk::Bulk),
-        #[cfg(feature = "adapters")]
-        Box::new(adapters::ONE),
-        #[cfg(feature = "adapters")]
-        Box::new(adapters::BULK),
-        #[cfg(feature = "brokers")]
-        Box::new(brokers::NATS),
-        #[cfg(feature = "brokers")]
-        Box::new(brokers::RABBITMQ),
-        #[cfg(feature = "brokers")]
-        Box::new(brokers::REDIS),
+        Box::new(latency::Latency),
         Box::new(wal::Wal),
+        Box::new(Wide::Tiny),
+        Box::new(Wide::Big),
+        Box::new(Wide::Huge),
+        Box::new(Wide::Scheduled),
+        Box::new(Wide::Idempotent),
+        Box::new(Wide::Failures),
+        Box::new(Wide::FanOut),
+        Box::new(Wide::IdleQueues),
+        Box::new(Wide::SlowReceiver),
+        Box::new(Wide::FarDatabase),
+        Box::new(inbox::Inbox),
+        Box::new(api::Api),
+        Box::new(cloud_tasks::Tasks),
+        Box::new(adapters::ONE),
+        Box::new(adapters::BULK),
+        Box::new(brokers::NATS),
+        Box::new(brokers::RABBITMQ),
+        Box::new(brokers::REDIS),
         Box::new(stuck_key::FAILING),
         Box::new(stuck_key::SLOW),
         Box::new(tomorrow::Tomorrow),
@@ -71,9 +85,8 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
 pub(crate) trait Scenario {
     fn plan(&self) -> Plan;
 
-    /// Whether the peers stay out, because the scenario uses Sendoff's own interface.
-    fn sendoff_only(&self) -> bool {
-        self.is_long()
+    fn field(&self) -> Field {
+        if self.is_long() { Field::Sendoff } else { Field::Everyone }
     }
 
     /// Whether it takes so long that it runs only when it is named, and then once.
@@ -83,6 +96,17 @@ pub(crate) trait Scenario {
 
     /// Makes one run, checks it, and returns a value for each of the plan's figures.
     async fn measure(&self, run: &Run) -> Result<Vec<f64>>;
+}
+
+/// Who takes part.
+#[derive(Clone, Copy)]
+pub(crate) enum Field {
+    Everyone,
+    Sendoff,
+    /// Sendoff, and again with a tenth of the messages, which shows how its cost grows.
+    TwoSizes,
+    /// As `TwoSizes`, beside a bare table.
+    TwoSizesAndBare,
 }
 
 pub(crate) struct Plan {

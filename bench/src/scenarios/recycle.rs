@@ -17,7 +17,7 @@ use crate::{
     report::quantile,
     run::{Run, Workload},
     tally::Tally,
-    traffic::{Pace, Traffic, Written, millis},
+    traffic::{Producers, Pace, Traffic, Written, millis},
 };
 
 /// How long the producers run before anything expires.
@@ -60,7 +60,7 @@ impl Scenario for Recycle {
         run.database.set_for_new_sessions(&TELL_LOCK_WAITS).await?;
         prove_that_waits_are_told(run).await?;
         let tally = Tally::new(LONGEST * self.0.rate, None);
-        let traffic = Traffic::start(run, self.0, LONGEST * self.0.rate).await?;
+        let traffic = Traffic::start(&Producers::connect(run).await?, self.0, 0..LONGEST * self.0.rate);
         run.database.set_for_new_sessions(&[]).await?;
         let consumer = relay(run, Handler { tally: Arc::clone(&tally), ..Handler::new(run) })?;
 
@@ -81,7 +81,7 @@ impl Scenario for Recycle {
 
         let written = traffic.stop().await.context("an enqueue failed")?;
         let last = written.commits.last().filter(|last| last.answered + BEFORE > end);
-        tally.expect_only(last.context("recycling outlasted the producers")?.numbers.end);
+        tally.expect(last.context("recycling outlasted the producers")?.numbers.end);
         consumer.stop_after(tally.wait()).await?;
         tally.arrivals()?;
 

@@ -9,7 +9,7 @@ use sendoff::{
     postgres::operations::{Actor, Filter, Selector, Verb},
 };
 
-use super::{Figure, Plan, Scenario};
+use super::{Field, Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{QUEUE, Rejects, database, relay_until},
     run::{Run, Target, Workload},
@@ -29,8 +29,8 @@ impl Scenario for Replay {
         }
     }
 
-    fn sendoff_only(&self) -> bool {
-        true
+    fn field(&self) -> Field {
+        Field::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

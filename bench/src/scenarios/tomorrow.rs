@@ -6,7 +6,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use sendoff::State;
 
-use super::{Figure, Plan, Scenario};
+use super::{Field, Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{Filler, Rejects, relay_until},
     run::{Run, Target, Workload},
@@ -28,8 +28,8 @@ impl Scenario for Tomorrow {
         }
     }
 
-    fn sendoff_only(&self) -> bool {
-        true
+    fn field(&self) -> Field {
+        Field::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -14,32 +14,46 @@ use crate::{
     run::{Run, Target, Workload},
 };
 
-const CLIENTS: usize = 8;
 const ORDERS: &str = "create table orders (
     id bigint primary key, total int not null, placed_at timestamptz not null default now())";
 
-pub(super) struct Transactions;
+pub(super) const FEW: Transactions = Transactions {
+    name: "transactions",
+    title: "business transactions with one enqueue, 8 clients",
+    clients: 8,
+};
+pub(super) const MANY: Transactions = Transactions {
+    name: "transactions-64",
+    title: "business transactions with one enqueue, 64 clients",
+    clients: 64,
+};
+
+pub(super) struct Transactions {
+    name: &'static str,
+    title: &'static str,
+    clients: usize,
+}
 
 #[async_trait(?Send)]
 impl Scenario for Transactions {
     fn plan(&self) -> Plan {
         Plan {
-            name: "transactions",
-            title: "business transactions with one enqueue, 8 clients",
+            name: self.name,
+            title: self.title,
             figures: &[Figure { unit: "transactions/s", decimals: 0 }],
-            messages: 24_000,
+            messages: 32_000,
             workload: Workload::default(),
         }
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         run.client.batch_execute(ORDERS).await?;
-        let producers = try_join_all((0..CLIENTS).map(|_| run.producer())).await?;
+        let producers = try_join_all((0..self.clients).map(|_| run.producer())).await?;
 
         let start = SystemTime::now();
         let mut clients = JoinSet::new();
         for (first, (client, enqueue)) in producers.into_iter().enumerate() {
-            clients.spawn(place_orders(client, enqueue, (first..run.messages).step_by(CLIENTS)));
+            clients.spawn(place_orders(client, enqueue, (first..run.messages).step_by(self.clients)));
         }
         clients.join_all().await.into_iter().collect::<Result<()>>()?;
         let rate = run.rate(start, SystemTime::now())?;

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use sendoff::{State, config::Config};
 use sendoff_devdb::testing::brokers::{Broker, Kind, Mailbox};
 
-use super::{Figure, Plan, Scenario};
+use super::{Field, Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{QUEUE, database, start, work_until},
     run::{Run, Workload},
@@ -39,8 +39,8 @@ impl Scenario for Feed {
         }
     }
 
-    fn sendoff_only(&self) -> bool {
-        true
+    fn field(&self) -> Field {
+        Field::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -1,0 +1,60 @@
+//! pg-boss, in a Node process. Its producers write to its table, which spares them its client's JSON.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::json;
+
+use super::{Contestant, node::Script};
+use crate::{
+    consumer::{Consumer, POLL_INTERVAL},
+    run::{Run, Target, Workload},
+};
+
+const SCRIPT: Script = Script("pg-boss.js");
+
+pub(super) struct PgBoss;
+
+#[async_trait(?Send)]
+impl Contestant for PgBoss {
+    fn name(&self) -> &'static str {
+        "pg-boss"
+    }
+
+    fn declines(&self, workload: Workload) -> Option<&'static str> {
+        (workload.http || workload.from_idle).then_some("graphile-worker stands for Node's workers")
+    }
+
+    fn most_messages(&self, workload: Workload) -> usize {
+        // Each ordered fetch sorts the whole backlog, so a short one is in pg-boss's favour.
+        match workload.keys {
+            Some(1) => 500,
+            Some(_) => 20_000,
+            None => 100_000,
+        }
+    }
+
+    async fn install(&self, run: &Run) -> Result<()> {
+        SCRIPT.migrate(run, json!({ "keys": run.workload.keys })).await
+    }
+
+    fn enqueue_one(&self, _: Workload) -> &'static str {
+        "insert into pgboss.job_common (name, data, policy) values ('bench', $1::jsonb, 'standard')"
+    }
+
+    /// A key's jobs go by `created_on`, so each needs its own.
+    fn enqueue_many(&self) -> &'static str {
+        "insert into pgboss.job_common (name, data, singleton_key, policy, start_after, created_on)
+         select 'bench', payload::jsonb, key, case when key is null then 'standard' else 'key_strict_fifo' end,
+            coalesce($3, now()), clock_timestamp()
+         from unnest($1, $2) as message (payload, key)"
+    }
+
+    async fn start(&self, run: &Run, _: Target) -> Result<Consumer> {
+        let (keys, poll) = (run.workload.keys, POLL_INTERVAL.as_millis());
+        SCRIPT.work(run, json!({ "keys": keys, "pollInterval": poll })).await
+    }
+
+    async fn unsettled(&self, run: &Run) -> Result<i64> {
+        run.count("select count(*) from pgboss.job where name = 'bench'").await
+    }
+}

@@ -1,0 +1,44 @@
+//! A network that takes its time.
+
+use std::{
+    io::{self, Read, Write},
+    net::{Ipv4Addr, Shutdown, TcpListener, TcpStream},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+/// Returns a port of 127.0.0.1 that leads to `upstream` there, and adds this much to a round trip.
+/// It uses threads, since Tokio's timers count whole milliseconds.
+pub(crate) fn delay(upstream: u16, round_trip: Duration) -> io::Result<u16> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let port = listener.local_addr()?.port();
+    thread::spawn(move || {
+        for client in listener.incoming() {
+            let (client, server) = (client?, TcpStream::connect((Ipv4Addr::LOCALHOST, upstream))?);
+            carry(client.try_clone()?, server.try_clone()?, round_trip / 2)?;
+            carry(server, client, round_trip / 2)?;
+        }
+        io::Result::Ok(())
+    });
+    Ok(port)
+}
+
+fn carry(mut from: TcpStream, mut to: TcpStream, time: Duration) -> io::Result<()> {
+    to.set_nodelay(true)?;
+    let (send, on_the_way) = mpsc::channel();
+    thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 20];
+        while let Ok(length @ 1..) = from.read(&mut buffer) {
+            _ = send.send((Instant::now() + time, buffer[..length].to_vec()));
+        }
+    });
+    thread::spawn(move || {
+        for (arrival, bytes) in on_the_way {
+            thread::sleep(arrival.saturating_duration_since(Instant::now()));
+            to.write_all(&bytes)?;
+        }
+        to.shutdown(Shutdown::Both)
+    });
+    Ok(())
+}
