@@ -31,8 +31,12 @@ pub(crate) async fn hold(
         let usual = plan.messages.min(contestant.most_messages(plan.workload));
         let messages = options.messages.unwrap_or(usual);
         let sizes = match (scenario.field(), name) {
-            (Field::TwoSizes | Field::TwoSizesAndBare, SENDOFF) => vec![messages, messages.div_ceil(10)],
-            (Field::Everyone, _) | (_, SENDOFF) | (Field::TwoSizesAndBare, BARE_INSERT) => vec![messages],
+            (Field::TwoSizes | Field::TwoSizesAndBare, SENDOFF) => {
+                vec![messages, messages.div_ceil(10)]
+            }
+            (Field::Everyone, _) | (_, SENDOFF) | (Field::TwoSizesAndBare, BARE_INSERT) => {
+                vec![messages]
+            }
             _ => Vec::new(),
         };
         for messages in sizes {

@@ -18,7 +18,8 @@ pub(crate) fn payload(number: usize) -> String {
 
 /// JSON of this many bytes, filled with letters and digits that nothing can compress much.
 fn padded(number: usize, size: usize) -> String {
-    let (mut text, mut random) = (format!(r#"{{"n": {number}, "pad": ""#), Rng::with_seed(number as u64));
+    let (mut text, mut random) =
+        (format!(r#"{{"n": {number}, "pad": ""#), Rng::with_seed(number as u64));
     text.extend((text.len() + 2..size).map(|_| random.alphanumeric()));
     text + "\"}"
 }

@@ -55,7 +55,11 @@ async fn serve(listener: std::net::TcpListener, time: Duration, tally: Arc<Tally
     }
 }
 
-async fn answer(request: Request<Incoming>, time: Duration, tally: Arc<Tally>) -> Result<Response<Empty<Bytes>>> {
+async fn answer(
+    request: Request<Incoming>,
+    time: Duration,
+    tally: Arc<Tally>,
+) -> Result<Response<Empty<Bytes>>> {
     if !time.is_zero() {
         tokio::time::sleep(time).await;
     }

@@ -1,6 +1,9 @@
 //! One run of one contestant: the steps from which scenarios are made.
 
-use std::{sync::Arc, time::{Duration, Instant, SystemTime}};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
 
 use anyhow::{Context, Result, ensure};
 use tokio_postgres::{Client, Statement, types::Type};

@@ -115,7 +115,8 @@ struct Producer {
 
 impl Producer {
     async fn follow(self: Arc<Self>, timetable: Arc<Timetable>, seed: u64) -> Result<Written> {
-        let Timetable { pace: Pace { rate, per_transaction }, since, ref next, ref numbers } = *timetable;
+        let Timetable { pace: Pace { rate, per_transaction }, since, ref next, ref numbers } =
+            *timetable;
         let Range { start, end } = *numbers;
         let (mut written, mut random) = (Written::default(), fastrand::Rng::with_seed(seed));
         loop {

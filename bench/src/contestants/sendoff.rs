@@ -104,7 +104,8 @@ pub(crate) async fn relay_until(
     work_until(run, relay(run, handlers)?, state, count).await
 }
 
-/// The same, with a relay that has just started.
+/// The same, with a relay that has just started. The time is that of its last checkpoint, so that
+/// the database need not be asked often.
 pub(crate) async fn work_until(
     run: &Run<'_>,
     consumer: Consumer,
@@ -113,9 +114,11 @@ pub(crate) async fn work_until(
 ) -> Result<Duration> {
     let sql = format!("select {state} from sendoff.backlog");
     while run.count(&sql).await? < count as i64 {
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        tokio::time::sleep(Duration::from_millis(250)).await;
     }
-    let took = consumer.since.elapsed()?;
+    let last =
+        run.client.query_one("select max(committed_at) from sendoff.checkpoints", &[]).await?;
+    let took = last.get::<_, SystemTime>(0).duration_since(consumer.since)?;
     consumer.stop_after(async {}).await?;
     Ok(took)
 }

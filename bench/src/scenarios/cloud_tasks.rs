@@ -1,9 +1,6 @@
 //! One Cloud Tasks queue: creating tasks through the API, and dispatching a backlog of them.
 
-use std::{
-    net::Ipv4Addr,
-    time::Instant,
-};
+use std::{net::Ipv4Addr, time::Instant};
 
 use anyhow::Result;
 use async_trait::async_trait;

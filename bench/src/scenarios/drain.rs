@@ -9,7 +9,8 @@ use crate::run::{Run, Target, Workload};
 pub(super) const UNORDERED: Drain =
     Drain { name: "drain", title: "drain to a no-op handler", keys: None, snapshot: false };
 pub(super) const ORDERED: Drain = in_order("ordered", "drain in order over 1,000 keys", 1000);
-pub(super) const MANY_KEYS: Drain = in_order("many-keys", "drain with a key for each message", 1_000_000);
+pub(super) const MANY_KEYS: Drain =
+    in_order("many-keys", "drain with a key for each message", 1_000_000);
 pub(super) const ONE_KEY: Drain = in_order("one-key", "drain in order on one key", 1);
 pub(super) const SNAPSHOT: Drain =
     Drain { name: "snapshot", title: "drain under a held snapshot", keys: None, snapshot: true };

@@ -11,7 +11,7 @@ use crate::{
     message,
     report::quantile,
     run::{Run, Target, Workload},
-    traffic::{Producers, Pace, Traffic, Written, millis},
+    traffic::{Pace, Producers, Traffic, Written, millis},
 };
 
 pub(super) struct Endurance {

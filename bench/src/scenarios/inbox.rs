@@ -13,7 +13,8 @@ use crate::run::{Run, Workload};
 const CLIENTS: usize = 8;
 /// The two ways take turns so often, so that a noisy second does not fall on one of them.
 const TURNS: usize = 10;
-const TABLES: &str = "create table effects (id text primary key); create table markers (id text primary key)";
+const TABLES: &str =
+    "create table effects (id text primary key); create table markers (id text primary key)";
 const WAYS: [&str; 2] = [
     "select sendoff.inbox_accept('bench', $1::text, now())",
     "insert into markers values ($1) on conflict do nothing returning 'new'",
@@ -60,7 +61,11 @@ impl Scenario for Inbox {
     }
 }
 
-async fn apply(mut client: Client, mark: &str, numbers: impl Iterator<Item = usize>) -> Result<Client> {
+async fn apply(
+    mut client: Client,
+    mark: &str,
+    numbers: impl Iterator<Item = usize>,
+) -> Result<Client> {
     let mark = client.prepare(mark).await?;
     let effect = client.prepare("insert into effects values ($1)").await?;
     for id in numbers.map(|number| format!("0195f3a0-0000-7000-8000-{number:012x}")) {

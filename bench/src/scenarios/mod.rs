@@ -1,8 +1,8 @@
 //! What is measured. A scenario is a file here and a line in [`all`].
 
 mod adapters;
-mod brokers;
 mod api;
+mod brokers;
 mod bulk;
 mod cloud_tasks;
 mod console;
@@ -27,7 +27,10 @@ use anyhow::Result;
 use async_trait::async_trait;
 use serde::Serialize;
 
-use self::{endurance::{Endurance, Obstacle}, wide::Wide};
+use self::{
+    endurance::{Endurance, Obstacle},
+    wide::Wide,
+};
 use crate::{
     run::{Run, Workload},
     traffic::Pace,

@@ -17,7 +17,7 @@ use crate::{
     report::quantile,
     run::{Run, Workload},
     tally::Tally,
-    traffic::{Producers, Pace, Traffic, Written, millis},
+    traffic::{Pace, Producers, Traffic, Written, millis},
 };
 
 /// How long the producers run before anything expires.
@@ -60,7 +60,8 @@ impl Scenario for Recycle {
         run.database.set_for_new_sessions(&TELL_LOCK_WAITS).await?;
         prove_that_waits_are_told(run).await?;
         let tally = Tally::new(LONGEST * self.0.rate, None);
-        let traffic = Traffic::start(&Producers::connect(run).await?, self.0, 0..LONGEST * self.0.rate);
+        let traffic =
+            Traffic::start(&Producers::connect(run).await?, self.0, 0..LONGEST * self.0.rate);
         run.database.set_for_new_sessions(&[]).await?;
         let consumer = relay(run, Handler { tally: Arc::clone(&tally), ..Handler::new(run) })?;
 

@@ -53,7 +53,11 @@ impl Scenario for Transactions {
         let start = SystemTime::now();
         let mut clients = JoinSet::new();
         for (first, (client, enqueue)) in producers.into_iter().enumerate() {
-            clients.spawn(place_orders(client, enqueue, (first..run.messages).step_by(self.clients)));
+            clients.spawn(place_orders(
+                client,
+                enqueue,
+                (first..run.messages).step_by(self.clients),
+            ));
         }
         clients.join_all().await.into_iter().collect::<Result<()>>()?;
         let rate = run.rate(start, SystemTime::now())?;

@@ -48,16 +48,31 @@ impl Scenario for Wide {
             Self::Tiny => ("50-bytes", "payloads of 50 bytes", 1_000_000, Some(50)),
             Self::Big => ("16-kib", "payloads of 16 KiB", 50_000, Some(16 << 10)),
             Self::Huge => ("1-mib", "payloads of 1 MiB", 1000, Some(1 << 20)),
-            Self::Scheduled => ("scheduled", "every message scheduled, timed from the first", 1_000_000, None),
-            Self::Idempotent => ("idempotent", "every message with an idempotency key", 1_000_000, None),
-            Self::Failures => ("failures", "one in ten fails once, and is retried a second later", 1_000_000, None),
+            Self::Scheduled => {
+                ("scheduled", "every message scheduled, timed from the first", 1_000_000, None)
+            }
+            Self::Idempotent => {
+                ("idempotent", "every message with an idempotency key", 1_000_000, None)
+            }
+            Self::Failures => (
+                "failures",
+                "one in ten fails once, and is retried a second later",
+                1_000_000,
+                None,
+            ),
             Self::FanOut => ("fan-out", "each message to 10 queues, counted once", 500_000, None),
             Self::IdleQueues => ("idle-queues", "beside 5,000 idle queues", 1_000_000, None),
-            Self::SlowReceiver => ("slow-receiver", "HTTP that takes 200 ms, with concurrency 5,000", 200_000, None),
-            Self::FarDatabase => ("far-database", "2 ms between the relay and the database", 1_000_000, None),
+            Self::SlowReceiver => {
+                ("slow-receiver", "HTTP that takes 200 ms, with concurrency 5,000", 200_000, None)
+            }
+            Self::FarDatabase => {
+                ("far-database", "2 ms between the relay and the database", 1_000_000, None)
+            }
         };
-        let figures =
-            &[Figure { unit: "enqueued/s", decimals: 0 }, Figure { unit: "drained/s", decimals: 0 }];
+        let figures = &[
+            Figure { unit: "enqueued/s", decimals: 0 },
+            Figure { unit: "drained/s", decimals: 0 },
+        ];
         Plan { name, title, figures, messages, workload: Workload { size, ..Workload::default() } }
     }
 
@@ -68,7 +83,9 @@ impl Scenario for Wide {
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         let enqueue = || run.enqueue(run.batches(None));
         Ok(match self {
-            Self::Tiny | Self::Big | Self::Huge => vec![enqueue().await?, run.drain(Target::Handler).await?],
+            Self::Tiny | Self::Big | Self::Huge => {
+                vec![enqueue().await?, run.drain(Target::Handler).await?]
+            }
             Self::Scheduled => scheduled(run).await?,
             Self::Idempotent => vec![
                 run.enqueue_with(IDEMPOTENT, run.batches(None)).await?,
@@ -84,7 +101,9 @@ impl Scenario for Wide {
 }
 
 async fn scheduled(run: &Run<'_>) -> Result<Vec<f64>> {
-    let due = SystemTime::now() + Duration::from_secs(1) + Duration::from_micros(20 * run.messages as u64);
+    let due = SystemTime::now()
+        + Duration::from_secs(1)
+        + Duration::from_micros(20 * run.messages as u64);
     let consumer = run.start(Target::Handler).await?;
     let enqueued = run.enqueue_with(SCHEDULED, run.batches(Some(due))).await?;
     let last = run.finish(consumer).await?.into_iter().fold(due, Ord::max);
@@ -113,7 +132,8 @@ async fn fan_out(run: &Run<'_>) -> Result<Vec<f64>> {
     let other = |nth| QueueBuilder::new(format!("q{nth}")).topics([QUEUE]);
     for (nth, tally) in others.iter().enumerate() {
         database(run)?.declare(&[other(nth).build()?], &[]).await?;
-        relay = relay.handle(other(nth), Handler { tally: tally.clone(), ..Handler::new(run) }.into());
+        relay =
+            relay.handle(other(nth), Handler { tally: tally.clone(), ..Handler::new(run) }.into());
     }
     let enqueued = run.enqueue(run.batches(None)).await?;
     run.vacuum().await?;
@@ -147,7 +167,14 @@ async fn slow_receiver(run: &Run<'_>) -> Result<f64> {
 }
 
 async fn far_database(run: &Run<'_>) -> Result<f64> {
-    let near = run.database.url.parse::<tokio_postgres::Config>()?.get_ports().first().copied().unwrap_or(5432);
+    let near = run
+        .database
+        .url
+        .parse::<tokio_postgres::Config>()?
+        .get_ports()
+        .first()
+        .copied()
+        .unwrap_or(5432);
     let far = distance::delay(near, Duration::from_millis(2))?;
     let url = run.database.url.replace(&format!(":{near}/"), &format!(":{far}/"));
     anyhow::ensure!(url != run.database.url, "the database's URL needs a port");

@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use tokio_postgres::Row;
 
-use crate::{Error, PostgresStore, Schema, Target, VERSION, connect::Session, pool::Pool};
+use crate::{
+    Error, PostgresStore, Schema, Target, VERSION,
+    connect::{Planning, Session},
+    pool::Pool,
+};
 
 /// A Sendoff schema in a PostgreSQL database. Clones share their connections.
 #[derive(Clone)]
@@ -18,7 +22,12 @@ pub struct Database {
 impl Database {
     /// Connects when first used, and applies no SQL by itself.
     pub fn new(target: Target, schema: Schema) -> Self {
-        Self { pool: Pool::new(&target, &schema, "sendoff", 4), target, direct: None, schema }
+        Self {
+            pool: Pool::new(&target, &schema, "sendoff", 4, Planning::EachTime),
+            target,
+            direct: None,
+            schema,
+        }
     }
 
     /// Connects, and checks that the schema is one that this program can use.
@@ -47,8 +56,23 @@ impl Database {
     ///
     /// They have `name` in `pg_stat_activity`, and are replaced when this one finds a failover.
     pub fn apart(&self, name: &'static str, connections: usize, limit: Duration) -> Self {
+        self.apart_with(name, connections, limit, Planning::EachTime)
+    }
+
+    /// As [`apart`](Self::apart), for nothing but [`enqueue`](Self::enqueue), which is quicker on it.
+    pub fn for_enqueueing(&self, name: &'static str, connections: usize, limit: Duration) -> Self {
+        self.apart_with(name, connections, limit, Planning::Once)
+    }
+
+    fn apart_with(
+        &self,
+        name: &str,
+        connections: usize,
+        limit: Duration,
+        planning: Planning,
+    ) -> Self {
         let target = self.target.follower();
-        let pool = Pool::new(&target, &self.schema, name, connections).limit(limit);
+        let pool = Pool::new(&target, &self.schema, name, connections, planning).limit(limit);
         Self { target, pool, ..self.clone() }
     }
 
@@ -61,7 +85,8 @@ impl Database {
     /// (0 for none). Several processes may do this at once.
     pub async fn migrate(&self) -> Result<i32, Error> {
         // All on one connection: a pooler may have no second one to give.
-        let session = Session::open(&self.target, "sendoff migrate").await?;
+        let mut session =
+            Session::open(&self.target, "sendoff migrate", Planning::EachTime).await?;
         session.begin().await?;
         let (client, schema) = (&session.client, &self.schema);
         let lock = "select pg_advisory_xact_lock(hashtextextended('migrate ' || $1, 0))";

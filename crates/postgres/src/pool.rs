@@ -1,6 +1,4 @@
 //! Connections, and running one statement on one of them.
-//!
-//! Statements are unnamed and leave nothing in the session, so they work behind a pooler.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +12,7 @@ use tokio_postgres::{
 
 use crate::{
     Error, Schema, Target,
-    connect::{Generation, Session},
+    connect::{Generation, Planning, Session},
 };
 
 /// How long a statement may take before its connection is taken to be dead.
@@ -34,6 +32,7 @@ pub(crate) struct Pool {
 struct Dialer {
     target: Target,
     application_name: Arc<str>,
+    planning: Planning,
 }
 
 struct Held {
@@ -48,7 +47,7 @@ impl managed::Manager for Dialer {
     async fn create(&self) -> Result<Held, Error> {
         let generation = self.target.generation();
         // Boxed, or every statement's future would have room for a TLS handshake.
-        let open = Box::pin(Session::open(&self.target, &self.application_name));
+        let open = Box::pin(Session::open(&self.target, &self.application_name, self.planning));
         Ok(Held { session: within(PATIENCE, open).await?, generation })
     }
 
@@ -75,8 +74,10 @@ impl Pool {
         schema: &Schema,
         application_name: &str,
         size: usize,
+        planning: Planning,
     ) -> Self {
-        let dialer = Dialer { target: target.clone(), application_name: application_name.into() };
+        let dialer =
+            Dialer { target: target.clone(), application_name: application_name.into(), planning };
         let builder = managed::Pool::builder(dialer).max_size(size);
         let connections = builder.queue_mode(managed::QueueMode::Lifo).build();
         Self {
@@ -112,7 +113,7 @@ impl Pool {
         })?;
         let (target, sql) = (&self.connections.manager().target, self.schema.sql(sql));
         let (mut busy, vigil) = (Busy(None), target.vigil());
-        let Held { session, generation } = &**busy.0.insert(held);
+        let Held { session, generation } = &mut **busy.0.insert(held);
         let given_up = async {
             generation.retired().await;
             sleep(PATIENCE).await;

@@ -39,7 +39,7 @@ pub(crate) struct Ended {
 enum Answer {
     Each(Vec<Outcome>),
     All(Ending),
-    Pulled(Ending, Option<Receipt>),
+    Told(Ending, Option<Receipt>),
 }
 
 impl Attempt {
@@ -79,14 +79,14 @@ impl Attempt {
         }
     }
 
-    /// An attempt that a caller makes, and that has whatever `end` it is given.
-    pub(crate) fn pulled(
+    /// An attempt that a caller or a runner makes, and that has whatever `end` it is given.
+    pub(crate) fn elsewhere(
         hand: usize,
         sequence: Sequence,
         now: Time,
         end: impl Future<Output = (Ending, Option<Receipt>)> + Send + 'static,
     ) -> Self {
-        let work = end.map(|(ending, receipt)| Answer::Pulled(ending, receipt)).boxed();
+        let work = end.map(|(ending, receipt)| Answer::Told(ending, receipt)).boxed();
         Self { hand, began: now, sequences: vec![sequence], work }
     }
 
@@ -120,7 +120,7 @@ impl Ended {
         match self.answer {
             Answer::Each(all) => sequences.zip(all).for_each(|(s, one)| each(s, Ending::Sent(one))),
             Answer::All(ending) => sequences.for_each(|sequence| each(sequence, ending.clone())),
-            Answer::Pulled(ending, receipt) => {
+            Answer::Told(ending, receipt) => {
                 sequences.for_each(|sequence| each(sequence, ending.clone()));
                 return receipt;
             }

@@ -65,7 +65,7 @@ impl Context {
     }
 }
 
-/// No lock here is held across anything that can panic.
+/// For a lock whose holder cannot panic, or whose contents are only to be dropped.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -5,12 +5,17 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use sendoff_core::{Coverage, Destination, Reconciler};
 
-use crate::{attempt::contain, pull::Source};
+use crate::{Resident, attempt::contain, pull::Source};
 
 /// What a relay does with one queue's messages.
 #[derive(Clone)]
 pub(crate) enum Outlet {
-    Push(Endpoint, Option<Arc<Coverage>>),
+    Push {
+        endpoint: Endpoint,
+        coverage: Option<Arc<Coverage>>,
+        /// Takes the messages in place of the endpoint's destination.
+        resident: Option<Arc<dyn Resident>>,
+    },
     Pull(Source),
     /// It only applies commands.
     Closed,
@@ -18,11 +23,11 @@ pub(crate) enum Outlet {
 
 impl Outlet {
     pub(crate) fn endpoint(&self) -> Option<&Endpoint> {
-        if let Self::Push(endpoint, _) = self { Some(endpoint) } else { None }
+        if let Self::Push { endpoint, .. } = self { Some(endpoint) } else { None }
     }
 
     pub(crate) fn coverage(&self) -> Option<&Arc<Coverage>> {
-        if let Self::Push(_, coverage) = self { coverage.as_ref() } else { None }
+        if let Self::Push { coverage, .. } = self { coverage.as_ref() } else { None }
     }
 
     pub(crate) fn is_closed(&self) -> bool {

@@ -17,6 +17,7 @@ mod meter;
 mod monitor;
 pub mod pull;
 mod relay;
+mod resident;
 mod sorting;
 mod term;
 
@@ -24,3 +25,4 @@ pub use endpoint::{Endpoint, Endpoints};
 pub use health::{Health, HealthReport, Stall};
 pub use meter::{Meter, Totals};
 pub use relay::Relay;
+pub use resident::{Resident, Watch, Work};

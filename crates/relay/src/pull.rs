@@ -183,7 +183,7 @@ impl Source {
             let expires = Instant::now() + delivery.timeout;
             desk.open.insert(token, Open { expires, context: context.clone(), end });
             let outcome = Held(self.clone(), token).outcome(expires, ended);
-            (Attempt::pulled(hand, delivery.sequence, now, outcome), Claim { delivery, token })
+            (Attempt::elsewhere(hand, delivery.sequence, now, outcome), Claim { delivery, token })
         };
         let (attempts, claims) = batch.into_iter().map(open).unzip();
         drop(desk);

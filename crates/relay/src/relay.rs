@@ -15,7 +15,7 @@ use sendoff_core::{
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    Endpoint, Endpoints, Health, Meter,
+    Endpoint, Endpoints, Health, Meter, Resident,
     context::{Lost, lock},
     endpoint::Outlet,
     monitor::Monitor,
@@ -60,10 +60,19 @@ impl Relay {
     }
 
     /// Delivers `queue` to `endpoint`. The name of a [`family`] stands for all its queues.
-    pub fn deliver(mut self, queue: impl Into<String>, endpoint: impl Into<Endpoint>) -> Self {
-        let endpoint = endpoint.into();
+    pub fn deliver(self, queue: impl Into<String>, endpoint: impl Into<Endpoint>) -> Self {
+        self.deliver_through(queue, endpoint.into(), None)
+    }
+
+    /// As [`deliver`](Self::deliver), with a [`Resident`] to make the destination's attempts.
+    pub fn deliver_through(
+        mut self,
+        queue: impl Into<String>,
+        endpoint: Endpoint,
+        resident: Option<Arc<dyn Resident>>,
+    ) -> Self {
         let coverage = endpoint.destination.coverage().map(Arc::new);
-        self.queues.insert(queue.into(), Outlet::Push(endpoint, coverage));
+        self.queues.insert(queue.into(), Outlet::Push { endpoint, coverage, resident });
         self
     }
 

@@ -19,6 +19,9 @@ use crate::context::{Context, Lost};
 const POLL: Duration = Duration::from_millis(200);
 /// The shortest wait between rounds that are not full, which leaves the processor to producers.
 const BREATH: Duration = Duration::from_millis(1);
+/// Under load it waits this many times as long as the round took, up to [`LOAD`]. So rounds grow
+/// larger, and cheaper for each message, as the database gets busier.
+const BREATHS: u32 = 4;
 /// Messages that come closer together than this are a load, under which nobody rings.
 const LOAD: Duration = Duration::from_millis(10);
 /// How far ahead the alarm is set. Producers stop ringing this long after a sorter has died.
@@ -95,7 +98,7 @@ impl Sorting {
                 self.commit(sorter.handle_earlier(wanted, &page, &scanned)).await?;
             }
             let Some(scan) = sorter.scan() else { continue };
-            let scanned = self.scan(&scan).await?;
+            let (began, scanned) = (Instant::now(), self.scan(&scan).await?);
             match sorter.handle_scan(&scan, &scanned) {
                 Sorted::Stale => return Err(Lost),
                 Sorted::Again => {}
@@ -104,7 +107,7 @@ impl Sorting {
                 Sorted::Round(round) => {
                     let found = round.sorted;
                     self.commit(*round).await?;
-                    self.pace(found).await?;
+                    self.pace(found, found == scan.limit, began.elapsed()).await?;
                 }
             }
         }
@@ -127,14 +130,14 @@ impl Sorting {
         Ok(())
     }
 
-    /// After a round: stops the ringing if this is a load.
-    async fn pace(&mut self, found: usize) -> Result<(), Lost> {
+    /// After a round: stops the ringing if this is a load, and waits unless the round was full.
+    async fn pace(&mut self, found: usize, full: bool, took: Duration) -> Result<(), Lost> {
         let since = std::mem::replace(&mut self.last_found, Instant::now()).elapsed();
         if (found > 1 || since < LOAD) && self.alarm > Time(0) {
             self.set_alarm(Time(0)).await?;
         }
-        if found < self.context.bounds.round {
-            sleep(BREATH).await;
+        if !full {
+            sleep(if found > 1 { (took * BREATHS).clamp(BREATH, LOAD) } else { BREATH }).await;
         }
         Ok(())
     }

@@ -50,7 +50,7 @@ impl Service {
         Self(Arc::new(Inner {
             tokens,
             database: apart("sendoff api", 4, STATEMENT),
-            producing: apart("sendoff api enqueue", 8, STATEMENT),
+            producing: relay.database().for_enqueueing("sendoff api enqueue", 8, STATEMENT),
             worker: Worker { relay: relay.clone(), database: bulk },
             operations: Operations::default(),
         }))

@@ -44,6 +44,8 @@ impl Scenario for Feed {
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
+        run.enqueue(run.batches(None)).await?;
+        run.vacuum().await?;
         let mut best = 0.0_f64;
         for window in WINDOWS {
             let (_broker, mailbox) = self.fresh().await?;
@@ -51,8 +53,6 @@ impl Scenario for Feed {
             best = best.max(run.messages as f64 / took.as_secs_f64());
         }
 
-        run.enqueue(run.batches(None)).await?;
-        run.vacuum().await?;
         let (_broker, mailbox) = self.fresh().await?;
         let (kind, keys) = (self.0.name(), mailbox.keys());
         let file =

@@ -115,6 +115,11 @@ impl Lane {
         limiter.room(now, self.horizon(), !self.holds())
     }
 
+    /// Whether [`poll_start`](Self::poll_start) would give something.
+    pub fn can_start(&mut self, now: Time) -> bool {
+        self.window.next_ready().is_some() && self.limiter.available(now) > 0
+    }
+
     /// The next work to begin, of at most `most` messages.
     pub fn poll_start(&mut self, most: usize, now: Time) -> Option<Start> {
         let reconciles = self.window.next_ready()?.message.state == State::Unknown;
@@ -176,7 +181,9 @@ impl Lane {
         for turn in if parked_first { turns } else { [turns[1], turns[0]] } {
             self.claim_heads(turn, for_heads, &mut claims);
         }
-        if !self.holds() && claims.list.len() < for_heads {
+        // Finding followers takes a pass over every key, and many keys have heads enough.
+        let few_heads = self.window.unstarted_heads < self.setup.bounds.claims;
+        if !self.holds() && claims.list.len() < for_heads && few_heads {
             // Followers leave half the bytes, so that they cannot keep a new key waiting.
             claims.bytes /= 2;
             let most = (most - claims.list.len()).min(room.saturating_sub(self.window.unstarted));

@@ -26,6 +26,9 @@ pub(crate) trait Server: PartialEq + Send + Sync + 'static {
     /// The client keeps what it has been handed, even once the call is dropped.
     const BUFFERS: bool = true;
 
+    /// How many connections large batches are dealt round.
+    const STRIPES: usize = 1;
+
     /// Opens a connection that sends nothing after `line` is cut, and never reopens by itself.
     fn connect(&self, line: &Line)
     -> impl Future<Output = Result<Self::Connection, String>> + Send;
@@ -82,14 +85,14 @@ impl<P: Publisher> Broker<P> {
         Self { links, publisher, troubled: false.into() }
     }
 
-    async fn open(&self, hold: bool) -> Result<Arc<Open<P::Server>>, String> {
-        let open = self.links.open(hold, self.troubled.load(Relaxed)).await;
+    async fn open(&self, hold: bool, messages: usize) -> Result<Arc<Open<P::Server>>, String> {
+        let open = self.links.open(hold, self.troubled.load(Relaxed), messages).await;
         open.map_err(|why| format!("cannot connect: {why}"))
     }
 
     async fn deliver(&self, parcels: &mut [Parcel<'_>], limit: Duration) -> Result<(), String> {
         let deadline = Instant::now() + limit - MARGIN.min(limit / 20);
-        let open = timeout(limit / 2, self.open(parcels[0].delivery.hold)).await;
+        let open = timeout(limit / 2, self.open(parcels[0].delivery.hold, parcels.len())).await;
         let open = open.map_err(|_| format!("cannot connect: no answer in {:?}", limit / 2))??;
         let line = Some(&*open.line).filter(|_| P::Server::BUFFERS);
         let mut unanswered = Unanswered { line, troubled: &self.troubled };
@@ -125,7 +128,7 @@ impl<P: Publisher> Destination for Broker<P> {
     }
 
     async fn check(&self) -> Result<(), String> {
-        let checked = async { self.publisher.check(&self.open(false).await?.connection).await };
+        let checked = async { self.publisher.check(&self.open(false, 0).await?.connection).await };
         checked.await.map_err(|why| crate::text::clean(&why))
     }
 }

@@ -1,6 +1,7 @@
 //! A connection that is opened when it is first needed, and again after it has ended.
 
 use std::{
+    collections::VecDeque,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -13,13 +14,18 @@ use futures_util::{
 use super::{Server, line::Held};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A batch of this many messages moves on to the next connection, where there are several.
+const LARGE: usize = 64;
 
 /// One server's connections. Cutting one leaves all that is on it unknown, so queues that hold such
 /// messages are apart from the others, and each side has a second for queues that are in trouble.
 pub(super) struct Links<S: Server> {
     pub(super) server: Arc<S>,
-    attempts: Mutex<[[Option<Attempt<S>>; 2]; 2]>,
+    attempts: Mutex<[[Stripes<S>; 2]; 2]>,
 }
+
+/// The one in use is first.
+type Stripes<S> = VecDeque<Option<Attempt<S>>>;
 
 /// Everyone who needs the connection waits for the same attempt, and shares its failure.
 type Attempt<S> = Shared<BoxFuture<'static, Result<Arc<Open<S>>, String>>>;
@@ -34,9 +40,12 @@ impl<S: Server> Links<S> {
         Self { server: Arc::new(server), attempts: Mutex::default() }
     }
 
-    pub(super) fn open(&self, hold: bool, second: bool) -> Attempt<S> {
+    pub(super) fn open(&self, hold: bool, second: bool, messages: usize) -> Attempt<S> {
         let mut attempts = self.attempts.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = &mut attempts[usize::from(hold)][usize::from(second)];
+        let stripes = &mut attempts[usize::from(hold)][usize::from(second)];
+        stripes.resize(S::STRIPES, None);
+        stripes.rotate_left((messages >= LARGE).into());
+        let slot = &mut stripes[0];
         slot.take_if(|attempt| match attempt.clone().now_or_never() {
             Some(Ok(open)) => open.line.is_cut(),
             Some(Err(_)) => true,

@@ -18,7 +18,7 @@ enum Stage {
 }
 
 impl<'a> Parcel<'a> {
-    pub(super) fn new(delivery: &'a Delivery) -> Self {
+    pub(crate) fn new(delivery: &'a Delivery) -> Self {
         Self { delivery, stage: Stage::Unsent }
     }
 

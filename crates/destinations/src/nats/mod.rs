@@ -10,9 +10,10 @@ use async_nats::{
     jetstream::{ErrorCode, publish::PublishAck, response::Response},
 };
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use sendoff_core::{Destination, Outcome};
+use sendoff_core::{Delivery, Destination, Outcome};
+use tokio::sync::mpsc;
 
-use self::server::Cluster;
+use self::server::{Cluster, Connection};
 use crate::{
     Format,
     broker::{
@@ -59,37 +60,64 @@ struct Nats {
 impl Publisher for Nats {
     type Server = Cluster;
 
-    async fn publish(&self, client: &Client, parcels: &mut [Parcel<'_>]) -> Result<(), String> {
-        let mut replies = FuturesUnordered::new();
+    const MAX_BATCH: usize = 128;
+
+    async fn publish(
+        &self,
+        connection: &Connection,
+        parcels: &mut [Parcel<'_>],
+    ) -> Result<(), String> {
+        let mut letters = Vec::with_capacity(parcels.len());
         for (index, parcel) in parcels.iter_mut().enumerate() {
             let subject = self.subject.fill(&parcel.delivery.envelope.topic);
             if let Some(fault) = fault(&subject) {
                 parcel.answer(Outcome::Rejected(fault.into()));
                 continue;
             }
-            let reply = client.send_request(subject.into_owned(), self.request(parcel));
-            replies.push(reply.map(move |reply| (index, reply)));
+            letters.push((index, subject.into_owned(), parcel.delivery.clone()));
             parcel.sending();
         }
-        while let Some((index, reply)) = replies.next().await {
-            parcels[index].answer(judge(reply)?);
+        // A request is some twenty allocations, which are much cheaper on the thread that frees them.
+        let (count, (tell, mut answers)) = (letters.len(), mpsc::unbounded_channel());
+        connection.runtime.spawn(send(
+            connection.client.clone(),
+            self.format,
+            letters,
+            tell.clone(),
+        ));
+        for _ in 0..count {
+            let (index, outcome) = answers.recv().await.expect("this keeps a sender");
+            parcels[index].answer(outcome?);
         }
         Ok(())
     }
 }
 
-impl Nats {
-    fn request(&self, parcel: &Parcel) -> Request {
-        let (content_type, body) = self.format.encode(parcel.delivery);
-        let mut all = HeaderMap::new();
-        all.insert(NATS_MESSAGE_ID, disarmed(text::encoded(&parcel.dedupe_id()).into()));
-        let add = |name, value: Cow<'_, str>| match name {
-            Cow::Borrowed(name) => all.insert(HeaderName::from_static(name), disarmed(value)),
-            Cow::Owned(_) => all.insert(disarmed(name), disarmed(value)),
-        };
-        headers::each(parcel.delivery, self.format, content_type, Charset::PrintableAscii, add);
-        Request::new().headers(all).payload(body).timeout(None)
+async fn send(
+    client: Client,
+    format: Format,
+    letters: Vec<(usize, String, Delivery)>,
+    tell: mpsc::UnboundedSender<(usize, Result<Outcome, String>)>,
+) {
+    let send = |(index, subject, delivery)| {
+        client.send_request(subject, request(format, &delivery)).map(move |reply| (index, reply))
+    };
+    let mut replies: FuturesUnordered<_> = letters.into_iter().map(send).collect();
+    while let Some((index, reply)) = replies.next().await {
+        _ = tell.send((index, judge(reply)));
     }
+}
+
+fn request(format: Format, delivery: &Delivery) -> Request {
+    let (content_type, body) = format.encode(delivery);
+    let mut all = HeaderMap::new();
+    all.insert(NATS_MESSAGE_ID, disarmed(text::encoded(&Parcel::new(delivery).dedupe_id()).into()));
+    let add = |name, value: Cow<'_, str>| match name {
+        Cow::Borrowed(name) => all.insert(HeaderName::from_static(name), disarmed(value)),
+        Cow::Owned(_) => all.insert(disarmed(name), disarmed(value)),
+    };
+    headers::each(delivery, format, content_type, Charset::PrintableAscii, add);
+    Request::new().headers(all).payload(body).timeout(None)
 }
 
 /// A server searches the whole block for its own headers, so a user's text could pass for one, such

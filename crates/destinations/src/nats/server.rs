@@ -113,10 +113,16 @@ impl Proof {
     }
 }
 
-impl Server for Cluster {
-    type Connection = Client;
+pub(super) struct Connection {
+    pub(super) client: Client,
+    /// The client's own, which ends when its line is cut.
+    pub(super) runtime: runtime::Handle,
+}
 
-    async fn connect(&self, line: &Line) -> Result<Client, String> {
+impl Server for Cluster {
+    type Connection = Connection;
+
+    async fn connect(&self, line: &Line) -> Result<Connection, String> {
         let connected = Arc::new(OnceLock::new());
         let once = connected.clone();
         let options = self.options(line.clone())?.reconnect_delay_callback(move |_| {
@@ -128,7 +134,9 @@ impl Server for Cluster {
             tokio::spawn(async move {
                 let client = options.connect(servers).await;
                 _ = connected.set(());
-                _ = tell.send(client);
+                _ = tell.send(
+                    client.map(|client| Connection { client, runtime: runtime::Handle::current() }),
+                );
             });
             line.ended().await
         };

@@ -65,6 +65,8 @@ struct Redis {
 impl Publisher for Redis {
     type Server = Instance;
 
+    const MAX_BATCH: usize = 256;
+
     async fn publish(
         &self,
         connection: &Connection,

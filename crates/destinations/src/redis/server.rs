@@ -106,6 +106,9 @@ impl Instance {
 impl Server for Instance {
     type Connection = Connection;
 
+    /// Redis reads about 16 KiB from each connection, and then syncs once for them all.
+    const STRIPES: usize = 8;
+
     async fn connect(&self, line: &Line) -> Result<Connection, String> {
         let socket = TcpStream::connect((&*self.host, self.port)).await.map_err(explain)?;
         line.own(&socket).map_err(explain)?;

@@ -231,3 +231,14 @@ async fn an_abandoned_send_does_not_go_out_later(kind: Kind) {
     let letters = site.take().await;
     assert!(letters.len() < 18, "{:?}", ids(&letters));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn large_batches_to_redis_go_round_eight_connections() {
+    let broker = shared(Kind::Redis).read().await;
+    let site = Site::on(&broker).await;
+    for round in 0..10 {
+        let batch: Vec<_> = (0..100).map(|n| delivery(&format!("{round}-{n}"))).collect();
+        assert_eq!(site.destination.send(&batch).await, vec![Delivered; 100]);
+    }
+    assert_eq!((site.proxy.connections(), site.take().await.len()), (8, 1000));
+}

@@ -1,5 +1,6 @@
 //! A network that fails on request.
 
+use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -13,7 +14,8 @@ use crate::error::{At, Error};
 ///
 /// A silent connection stays open and takes whatever is written to it, but passes on nothing, not
 /// even a close. Keepalives are answered, so only a client's own deadline finds it out. Methods that
-/// look for a text need the connection to be unencrypted.
+/// look for a text need the connection to be unencrypted. They find it in a prepared statement of
+/// PostgreSQL's each time that is run.
 ///
 /// ```
 /// use sendoff_devdb::testing::{Proxy, shared};
@@ -162,8 +164,9 @@ impl Shared {
             thread::scope(|scope| {
                 scope
                     .spawn(|| link.pump(&link.server, &link.client, |_| !link.doomed.load(SeqCst)));
+                let mut prepared = Prepared::default();
                 link.pump(&link.client, &link.server, |request| {
-                    shared.spring_trap(&link, request);
+                    shared.spring_trap(&link, prepared.spelled_out(request));
                     true
                 });
             });
@@ -180,9 +183,33 @@ impl Shared {
     }
 }
 
+/// The SQL of a connection's named statements.
+#[derive(Default)]
+struct Prepared(HashMap<Vec<u8>, Vec<u8>>);
+
+impl Prepared {
+    /// Nothing for a request that only prepares, and the SQL for one that runs what was prepared.
+    fn spelled_out<'a>(&'a mut self, request: &'a [u8]) -> &'a [u8] {
+        let mut texts = request.get(5..).unwrap_or_default().split(|&byte| byte == 0);
+        match (request.first(), texts.next(), texts.next()) {
+            (Some(b'P'), Some(name @ [b's', ..]), Some(sql)) => {
+                self.0.insert(name.into(), sql.into());
+                &[]
+            }
+            (Some(b'B'), _, Some(name)) => self.0.get(name).map_or(request, Vec::as_slice),
+            _ => request,
+        }
+    }
+}
+
 impl Link {
     /// Copies one direction, for as long as `goes_on` says so of each read.
-    fn pump(&self, mut from: &TcpStream, mut to: &TcpStream, goes_on: impl Fn(&[u8]) -> bool) {
+    fn pump(
+        &self,
+        mut from: &TcpStream,
+        mut to: &TcpStream,
+        mut goes_on: impl FnMut(&[u8]) -> bool,
+    ) {
         let mut buffer = vec![0; 64 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
             let bytes = &buffer[..length];

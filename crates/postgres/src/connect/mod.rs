@@ -23,7 +23,7 @@ use endpoint::Endpoint;
 pub use error::ConnectError;
 pub(crate) use generation::Generation;
 use parameters::Parameters;
-pub(crate) use session::{CONNECTING, Session, Setup};
+pub(crate) use session::{CONNECTING, Planning, Session, Setup};
 use tls::{Mode, Tls};
 
 /// The half of a connection that does the I/O. Await or poll it, or its [`Client`] makes no progress.

@@ -1,8 +1,11 @@
 //! A connection that runs under Sendoff's own settings, and leaves none behind in a pooler.
 
 use futures_util::future::join3;
+use rustc_hash::FxHashMap;
 use tokio::task::JoinSet;
-use tokio_postgres::{Client, Error as DriverError, Row, SimpleQueryMessage, error::SqlState};
+use tokio_postgres::{
+    Client, Error as DriverError, Row, SimpleQueryMessage, Statement, error::SqlState,
+};
 
 use super::Target;
 use crate::{Error, pool::Params};
@@ -17,6 +20,23 @@ const SETTINGS: [&str; 5] = [
     "lock_timeout = '20s'",
     "idle_in_transaction_session_timeout = '20s'",
 ];
+
+/// For statements that are planned once. Their tables go from empty to huge between two ANALYZEs,
+/// so each is written to follow one index, whatever the statistics say.
+const PLANNED_ONCE: [&str; 4] = [
+    "plan_cache_mode = force_generic_plan",
+    "enable_seqscan = off",
+    "enable_bitmapscan = off",
+    "max_parallel_workers_per_gather = 0",
+];
+
+/// When a connection's statements are planned.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Planning {
+    EachTime,
+    /// There are few, and each is prepared, unless a pooler is in the way.
+    Once,
+}
 
 /// Those that only some versions have.
 const NEWER: [&str; 2] = ["idle_session_timeout", "transaction_timeout"];
@@ -47,8 +67,15 @@ pub(crate) struct Setup {
 
 impl Setup {
     /// Finds out whether a new connection leads to a pooler, and sets up its session if not.
-    pub(crate) async fn apply(client: &Client, name: &str) -> Result<Self, DriverError> {
+    pub(crate) async fn apply(
+        client: &Client,
+        name: &str,
+        planning: Planning,
+    ) -> Result<Self, DriverError> {
         let mut settings = SETTINGS.map(String::from).to_vec();
+        if planning == Planning::Once {
+            settings.extend(PLANNED_ONCE.map(String::from));
+        }
         settings.push(format!("application_name = '{name}'"));
         let begin = |settings: &[String]| {
             format!("begin isolation level read committed; {}", set("local", settings))
@@ -88,16 +115,24 @@ fn set(scope: &str, settings: &[String]) -> String {
 pub(crate) struct Session {
     pub(crate) client: Client,
     setup: Setup,
+    /// By their SQL, if it prepares its statements.
+    prepared: Option<FxHashMap<String, Statement>>,
     /// Dropping it closes the socket, even on a network that has gone silent.
     _driver: JoinSet<Result<(), DriverError>>,
 }
 
 impl Session {
-    pub(crate) async fn open(target: &Target, name: &str) -> Result<Self, Error> {
+    pub(crate) async fn open(
+        target: &Target,
+        name: &str,
+        planning: Planning,
+    ) -> Result<Self, Error> {
         let (client, connection) = target.connect(CONNECTING).await?;
         let mut driver = JoinSet::new();
         driver.spawn(connection);
-        Ok(Self { setup: Setup::apply(&client, name).await?, client, _driver: driver })
+        let setup = Setup::apply(&client, name, planning).await?;
+        let prepared = (planning == Planning::Once && !setup.pooled).then(FxHashMap::default);
+        Ok(Self { client, setup, prepared, _driver: driver })
     }
 
     /// Begins a transaction of several statements.
@@ -111,10 +146,18 @@ impl Session {
 
     /// Runs a statement in a transaction of its own.
     pub(crate) async fn query(
-        &self,
+        &mut self,
         sql: &str,
         params: &Params<'_>,
     ) -> Result<Vec<Row>, DriverError> {
+        if let Some(prepared) = &mut self.prepared {
+            if !prepared.contains_key(sql) {
+                let types: Vec<_> = params.iter().map(|(_, kind)| kind.clone()).collect();
+                prepared.insert(sql.into(), self.client.prepare_typed(sql, &types).await?);
+            }
+            let values: Vec<_> = params.iter().map(|&(value, _)| value).collect();
+            return self.client.query(&prepared[sql], &values).await;
+        }
         let statement = self.client.query_typed(sql, params);
         if !self.setup.pooled {
             return statement.await;

@@ -4,7 +4,10 @@ use sendoff_client::{
     DriverError, Enqueued, Limits, NewMessage, Producer, Statement, Transaction, drivers,
 };
 
-use crate::{Database, Error, connect::Session};
+use crate::{
+    Database, Error,
+    connect::{Planning, Session},
+};
 
 /// An open transaction. Dropping it enqueues nothing.
 pub struct Enqueuer {
@@ -24,7 +27,7 @@ impl Transaction for Begun {
 impl Database {
     /// Begins a transaction on a connection of its own.
     pub async fn enqueuer(&self) -> Result<Enqueuer, Error> {
-        let session = Session::open(&self.target, "sendoff enqueue").await?;
+        let session = Session::open(&self.target, "sendoff enqueue", Planning::EachTime).await?;
         session.begin().await?;
         // Its input may be slow to come.
         session.client.batch_execute("set local idle_in_transaction_session_timeout = 0").await?;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tokio_postgres::{Row, types::Json};
 
 use super::Moment;
-use crate::{Database, Error, pool::Pool};
+use crate::{Database, Error, connect::Planning, pool::Pool};
 
 /// The tasks in a database, on connections of their own. A queue is named in full, as
 /// `projects/P/locations/L/queues/Q`, and a task by its id.
@@ -113,7 +113,8 @@ impl Database {
     /// Its tasks, on up to so many more connections.
     pub fn tasks(&self, connections: usize) -> Tasks {
         let mut database = self.clone();
-        database.pool = Pool::new(&self.target, &self.schema, "sendoff tasks", connections);
+        database.pool =
+            Pool::new(&self.target, &self.schema, "sendoff tasks", connections, Planning::EachTime);
         Tasks(database)
     }
 }

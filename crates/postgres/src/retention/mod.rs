@@ -12,7 +12,7 @@ use sendoff_core::{Archive, Observer, Retention};
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Database, Error, pool::Pool};
+use crate::{Database, Error, connect::Planning, pool::Pool};
 
 /// The job that a pruner holds during a pass. Two at once would only repeat each other's work.
 const JOB: &str = "sendoff retention";
@@ -67,7 +67,7 @@ impl Database {
         // One connection works and one renews the lease. A takeover ends them by their name.
         let (name, mut database) =
             (format!("sendoff pruner {:016x}", fastrand::u64(..)), self.clone());
-        database.pool = Pool::new(&self.target, &self.schema, &name, 2);
+        database.pool = Pool::new(&self.target, &self.schema, &name, 2, Planning::EachTime);
         Pruner { database, archive: None, observer: None }
     }
 }

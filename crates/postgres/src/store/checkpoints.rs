@@ -118,6 +118,9 @@ fn awaited((topic, span): &(&String, &Range<Sequence>)) -> Value {
 }
 
 fn outcomes(attempts: &[Attempt]) -> Value {
+    // The index takes them faster in its own order.
+    let attempts = &mut Vec::from_iter(attempts);
+    attempts.sort_by_key(|attempt| attempt.sequence);
     json!({
         "sequence": numbers(attempts, |attempt| attempt.sequence),
         "ended_at": numbers(attempts, |attempt| attempt.at.0),

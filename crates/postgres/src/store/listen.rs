@@ -13,7 +13,7 @@ use tokio_postgres::AsyncMessage;
 use super::PostgresStore;
 use crate::{
     Error, Target,
-    connect::{CONNECTING, Setup},
+    connect::{CONNECTING, Planning, Setup},
     pool::{PATIENCE, within},
 };
 
@@ -95,7 +95,10 @@ async fn subscribe(store: &PostgresStore, signal: Hint<'_>) -> Result<Ended, Err
     let listen = format!("listen \"{channel}\"");
     // Saying it again now and then shows up a connection that has gone silent.
     let renew = async {
-        if within(PATIENCE, Setup::apply(&client, &store.application_name)).await?.pooled {
+        if within(PATIENCE, Setup::apply(&client, &store.application_name, Planning::EachTime))
+            .await?
+            .pooled
+        {
             return Ok(Ended::Pooled);
         }
         loop {

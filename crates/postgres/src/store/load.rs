@@ -8,10 +8,7 @@ use sendoff_core::{Envelope, JSON, store::*};
 use tokio_postgres::{Row, types::Json};
 use uuid::Uuid;
 
-use super::{
-    row, rows,
-    wire::{Moment, literal},
-};
+use super::{row, rows, wire::Moment};
 use crate::pool::Pool;
 
 const LOAD: &str = include_str!("../../sql/load.sql");
@@ -25,36 +22,34 @@ pub(super) async fn load(
     lease: Lease,
     positions: &[Position],
 ) -> Result<Vec<Content>> {
-    let (low, high, count) = (positions[0], positions[positions.len() - 1], positions.len() as i64);
-    let listed = || format!("any('{}'::bigint[])", literal(positions.iter().copied()));
-    // The numbers are not parameters, since a forced generic plan would then lock every slot.
-    let wanted = match high - low + 1 {
-        span if span == count => format!("between {low} and {high}"),
-        span if span <= count * DENSE => {
-            format!("between {low} and {high} and position + 0 = {}", listed())
-        }
-        // Without the range, missing statistics make a long list look like a reason to read it all.
-        _ => format!("between {low} and {high} and position = {}", listed()),
-    };
-    let slots = format!("sendoff.slot(position) = any(sendoff.slots({low}, {high}))");
-    let sql = format!("{LOAD} {slots} and position {wanted} order by position limit {count}");
-    let params = params![lease.lane => INT4, lease.token => INT8];
-    let found = rows(pool, &sql, params).await?;
+    let mut found = Vec::new();
+    for of_slot in positions.chunk_by(|a, b| slot(*a) == slot(*b)) {
+        found.append(&mut read(pool, lease, &format!("log_{}", slot(of_slot[0])), of_slot).await?);
+    }
     if found.len() < positions.len() {
+        // Retention moves a message only this way, so one of the two reads sees it.
+        let position = |row: &Row| row.get::<_, Position>(0);
+        let is_missing = |at: &Position| found.binary_search_by_key(at, position).is_err();
+        let missing: Vec<_> = positions.iter().copied().filter(is_missing).collect();
+        found.append(&mut read(pool, lease, "kept", &missing).await?);
+        found.sort_by_cached_key(position);
+    }
+    if found.len() < positions.len() {
+        let params = params![lease.lane => INT4, lease.token => INT8];
         row(pool, "select where sendoff.holds($1, $2)", params).await?;
     }
 
     let (mut found, mut locked) = (found.iter().peekable(), Vec::new());
-    let read = |(at, &position)| {
+    let content = |(at, &position)| {
         let Some(row) = found.next_if(|row| row.get::<_, i64>(0) == position) else {
             return Content::default();
         };
-        if row.get(13) {
+        if row.get::<_, Option<bool>>(13).is_some() {
             locked.push(at);
         }
         Content { envelope: envelope(row), amendment: amendment(row.get(12), row.get(11)) }
     };
-    let mut contents: Vec<_> = positions.iter().enumerate().map(read).collect();
+    let mut contents: Vec<_> = positions.iter().enumerate().map(content).collect();
 
     if !locked.is_empty() {
         locked.iter().for_each(|&at| contents[at].amendment = Some(Amendment::Undecided));
@@ -69,6 +64,35 @@ pub(super) async fn load(
         }
     }
     Ok(contents)
+}
+
+/// As `sendoff.slot`.
+fn slot(position: Position) -> i64 {
+    (position >> 32) & 15
+}
+
+/// Reads one partition of the log, so that the statement is planned once and locks no other.
+async fn read(
+    pool: &Pool,
+    lease: Lease,
+    partition: &str,
+    positions: &[Position],
+) -> Result<Vec<Row>> {
+    let sql = |wanted| {
+        format!(
+            "{LOAD} sendoff.{partition} where (select sendoff.holds($1, $2)) and {wanted} order by position"
+        )
+    };
+    let (low, high) = (positions[0], positions[positions.len() - 1]);
+    if high - low >= positions.len() as i64 * DENSE {
+        let params = params![lease.lane => INT4, lease.token => INT8, positions => INT8_ARRAY];
+        return rows(pool, &sql("position = any($3)"), params).await;
+    }
+    let mut mask = vec![0_u8; (high - low) as usize / 8 + 1];
+    positions.iter().map(|at| (at - low) as usize).for_each(|bit| mask[bit / 8] |= 1 << (bit % 8));
+    let params =
+        params![lease.lane => INT4, lease.token => INT8, low => INT8, high => INT8, mask => BYTEA];
+    rows(pool, &sql("position between $3 and $4 and get_bit($5, position - $3) = 1"), params).await
 }
 
 /// A reschedule changes `available_at` in place, so any that is set may be a new one.

@@ -20,6 +20,7 @@ use wire::Moment;
 
 use crate::{
     Error, Schema, Target,
+    connect::Planning,
     pool::{PATIENCE, Params, Pool},
 };
 
@@ -41,7 +42,7 @@ pub struct PostgresStore {
 impl PostgresStore {
     pub(crate) fn new(target: &Target, direct: Option<Target>, schema: &Schema) -> Self {
         let application_name = format!("sendoff relay {:016x}", fastrand::u64(..));
-        let pool = |size| Pool::new(target, schema, &application_name, size);
+        let pool = |size| Pool::new(target, schema, &application_name, size, Planning::Once);
         Self {
             target: target.clone(),
             schema: schema.clone(),

@@ -28,10 +28,12 @@ pub(super) async fn resume(pool: &Pool, Lease { lane, token }: Lease) -> Result<
         outage: row.get("outage"),
     };
     let orphans = whereabouts(pool, lane, &standing.claimed.iter().collect::<Vec<_>>()).await?;
+    let held = if row.get("holds_keys") { held_keys(pool, lane).await? } else { Vec::new() };
     let sql = "select topic, lower(span), upper(span) from sendoff.awaited where lane = $1";
-    let awaited = rows(pool, sql, params![lane => INT4]).await?;
+    let awaited =
+        if row.get("awaits") { rows(pool, sql, params![lane => INT4]).await? } else { Vec::new() };
     let awaited = awaited.iter().map(|row| (row.get(0), row.get(1)..row.get(2))).collect();
-    Ok(LaneStart { standing, orphans, held: held_keys(pool, lane).await?, awaited })
+    Ok(LaneStart { standing, orphans, held, awaited })
 }
 
 async fn held_keys(pool: &Pool, lane: LaneId) -> Result<Vec<HeldKey>> {

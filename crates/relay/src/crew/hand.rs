@@ -78,9 +78,6 @@ impl Hand {
         shared_full_at: Time,
         now: Time,
     ) -> Option<impl Future<Output = Result<Reply, Lost>> + use<>> {
-        for tried in self.lane.take_tried() {
-            self.context.monitor.tried(&self.lane.setup().queue, &tried);
-        }
         if self.suspect_turn.is_none() && self.lane.has_suspect() {
             self.suspect_turn = self.context.suspect_turn.clone().try_acquire_owned().ok();
         }

@@ -1,15 +1,19 @@
 //! The task that runs a group of lanes: one lane, or all the lanes that share a limit.
 
 mod hand;
+mod lanes;
+mod runners;
 mod turn;
 
-use std::{future::poll_fn, num::NonZeroU32, pin::pin, sync::Arc, task::Poll, time::Duration};
+use std::{future::poll_fn, ops::ControlFlow, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use hand::{Hand, Reply};
+use lanes::{Lanes, quota};
+use runners::{Floor, Shared};
 use sendoff_core::{
-    Limit, Limiter, Quota, Time,
-    lane::{Input, Lane, Setup},
+    Limit, Limiter, Time,
+    lane::{Lane, Setup, Tried},
     store::{Batch, LaneId, Listing},
 };
 use tokio::{
@@ -45,18 +49,30 @@ pub(crate) enum Note {
     AskIdle(oneshot::Sender<bool>),
 }
 
+/// What a crew wakes for.
+enum Event {
+    Reply(usize, Result<Reply, Lost>),
+    Ended(Vec<Ended>),
+    Note(Note),
+    Look,
+}
+
 pub(crate) struct Crew {
     context: Arc<Context>,
-    /// A lane that is lost leaves a hole, so that the others keep their indexes.
-    hands: Vec<Option<Hand>>,
-    shared: Option<Limiter>,
+    shared: Arc<Shared>,
+    notes: mpsc::UnboundedReceiver<Note>,
     attempts: FuturesUnordered<Attempt>,
     calls: JoinSet<(usize, Result<Reply, Lost>)>,
-    /// The indexes of `hands`, from the one that has gone longest without a start.
-    turns: Vec<usize>,
-    turn: Turn,
+    /// For the observer, who is told outside the lock.
+    tried: Vec<(Arc<str>, Tried)>,
     stopping: bool,
     abandon_at: Option<Instant>,
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
 }
 
 impl Crew {
@@ -88,141 +104,127 @@ impl Crew {
         let mut shared = limit.map(|limit| Limiter::new(quota(&limit), full_at, now));
         shared.iter_mut().filter(|_| quiet_until > now).for_each(|s| s.back_off(quiet_until));
 
-        let (attempts, calls) = Default::default();
-        let crew = Self {
-            context,
-            turns: (0..hands.len()).collect(),
-            hands,
-            shared,
-            attempts,
-            calls,
-            turn,
-            stopping: false,
-            abandon_at: None,
-        };
-        if !crew.lanes().any(Lane::is_waking) {
-            crew.turn.end();
+        let lanes = Lanes { turns: (0..hands.len()).collect(), hands, shared, turn };
+        if !lanes.iter().any(Lane::is_waking) {
+            lanes.turn.end();
         }
-        crew.work(notes).await;
+        let (attempts, calls, tried, stopping, abandon_at) = Default::default();
+        let shared = Shared::new(lanes, context.clone());
+        Self { context, shared, notes, attempts, calls, tried, stopping, abandon_at }.work().await;
         Ok(())
     }
 
-    async fn work(mut self, mut notes: mpsc::UnboundedReceiver<Note>) {
+    async fn work(mut self) {
+        let (shared, mut event) = (self.shared.clone(), Event::Look);
         let mut timer = pin!(sleep_until(Instant::now()));
         loop {
-            while let Ok(note) = notes.try_recv() {
-                self.take_note(note);
-            }
-            if self.context.clock.now_if_leased().is_none() {
-                self.abandon("the relay's lease ran out before there was an answer", |_| true);
-            } else if self.abandon_at.is_some_and(|at| at <= Instant::now()) {
-                self.abandon("the relay shut down before there was an answer", |_| true);
-            }
-            let more = self.start();
-            let now = self.context.clock.now();
-            self.call(now);
-            if self.stopping && self.is_idle(now) {
-                return;
-            } else if !self.turn.is_over(now) && self.is_idle(now) {
-                self.turn.end();
-                self.context.changed.notify_one();
-            }
+            let next = self.step(shared.lock().as_mut().expect("only the crew closes it"), event);
+            self.tried.drain(..).for_each(|(queue, it)| self.context.monitor.tried(&queue, &it));
+            let ControlFlow::Continue((more, wake)) = next else { return };
 
-            let wake = self.next_wake(now);
             // Setting a timer is dear, and waking early is harmless.
             if let Some(wake) = wake.filter(|&wake| timer.is_elapsed() || wake < timer.deadline()) {
                 timer.as_mut().reset(wake);
             }
-            tokio::select! {
+            event = tokio::select! {
                 biased;
                 Some(joined) = self.calls.join_next() => {
                     let (index, reply) = joined.unwrap_or_else(|e| std::panic::resume_unwind(e.into_panic()));
-                    self.take_reply(index, reply);
+                    Event::Reply(index, reply)
                 }
-                ended = next_ended(&mut self.attempts, &self.context) => {
-                    ended.into_iter().for_each(|ended| self.end(ended));
-                }
-                Some(note) = notes.recv() => self.take_note(note),
-                () = &mut timer, if wake.is_some() => {}
-                () = tokio::task::yield_now(), if more => {}
-            }
+                ended = next_ended(&mut self.attempts, &self.context) => Event::Ended(ended),
+                Some(note) = self.notes.recv() => Event::Note(note),
+                () = shared.bell.notified() => Event::Look,
+                () = &mut timer, if wake.is_some() => Event::Look,
+                () = tokio::task::yield_now(), if more => Event::Look,
+            };
         }
     }
 
-    /// Starts what the limits allow. Returns whether more could start.
-    fn start(&mut self) -> bool {
+    /// Does what can be done now. Goes on with whether more could start, and when to wake.
+    fn step(
+        &mut self,
+        floor: &mut Floor,
+        event: Event,
+    ) -> ControlFlow<(), (bool, Option<Instant>)> {
+        match event {
+            Event::Reply(index, reply) => self.take_reply(floor, index, reply),
+            Event::Ended(ended) => ended.into_iter().for_each(|it| self.end(&mut floor.lanes, it)),
+            Event::Note(note) => self.take_note(&mut floor.lanes, note),
+            Event::Look => {}
+        }
+        while let Ok(note) = self.notes.try_recv() {
+            self.take_note(&mut floor.lanes, note);
+        }
+        if self.context.clock.now_if_leased().is_none() {
+            self.abandon(floor, "the relay's lease ran out before there was an answer", |_| true);
+        } else if self.abandon_at.is_some_and(|at| at <= Instant::now()) {
+            self.abandon(floor, "the relay shut down before there was an answer", |_| true);
+        }
+        let more = self.start(&mut floor.lanes);
+        let now = self.context.clock.now();
+        self.attempts.extend(floor.watch(Some(now)));
+        self.call(&mut floor.lanes, now);
+        let (look, lanes) = (floor.supervise(&self.shared, now), &floor.lanes);
+        if self.stopping && lanes.is_idle(now) {
+            return ControlFlow::Break(());
+        } else if !lanes.turn.is_over(now) && lanes.is_idle(now) {
+            lanes.turn.end();
+            self.context.changed.notify_one();
+        }
+
+        let clock = &self.context.clock;
+        let wake = look.into_iter().chain(lanes.next_wake(now)).min().map(|at| clock.instant(at));
+        let deadlines = [Some(clock.lease_end()), self.abandon_at].into_iter().flatten();
+        let wake = deadlines.filter(|_| !self.attempts.is_empty()).chain(wake).min();
+        ControlFlow::Continue((more, wake))
+    }
+
+    /// Starts what the limits allow, apart from what runners take. Returns whether more could start.
+    fn start(&mut self, lanes: &mut Lanes) -> bool {
         let mut started = 0;
         while started < STRETCH {
-            let Some(count) = self.start_next() else { return false };
+            let Some(now) = self.context.clock.now_if_leased() else { return false };
+            let next = lanes.start_next(now, |index, Hand { lane, outlet, .. }, allowed| {
+                let timeout = lane.setup().policy.timeout;
+                let mut start = |most: usize| lane.poll_start(allowed.min(most), now);
+                match outlet {
+                    Outlet::Push { endpoint, resident: None, .. } => {
+                        let start = start(endpoint.destination.max_batch())?;
+                        let attempt = Attempt::new(index, start, endpoint, timeout, now);
+                        Some((attempt.len(), (Some(attempt), Vec::new())))
+                    }
+                    Outlet::Pull(source) => {
+                        let attempts = source.offer(index, &self.context, now, start)?;
+                        Some((attempts.len(), (None, attempts)))
+                    }
+                    Outlet::Push { .. } | Outlet::Closed => None,
+                }
+            });
+            let Some((count, (pushed, pulled))) = next else { return false };
+            for mut attempt in pushed.into_iter().chain(pulled) {
+                match (&mut attempt).now_or_never() {
+                    Some(ended) => self.end(lanes, ended),
+                    None => self.attempts.push(attempt),
+                }
+            }
             started += count;
         }
         true
     }
 
-    /// Starts one batch, and returns its size.
-    ///
-    /// A slot is kept for each lane that has waited longer. Otherwise a lane that claims ahead
-    /// would take every one from a lane that claims only what starts now.
-    fn start_next(&mut self) -> Option<usize> {
-        let now = self.context.clock.now_if_leased()?;
-        let mut allowed = self.shared.as_ref().map_or(usize::MAX, |shared| shared.available(now));
-        for (place, &index) in self.turns.iter().enumerate() {
-            let Some(Hand { lane, outlet, .. }) = &mut self.hands[index] else { continue };
-            let timeout = lane.setup().policy.timeout;
-            let mut start = |most: usize| lane.poll_start(allowed.min(most), now);
-            let (pushed, pulled) = match outlet {
-                Outlet::Push(endpoint, _) => {
-                    let start = start(endpoint.destination.max_batch());
-                    (
-                        start.map(|start| Attempt::new(index, start, endpoint, timeout, now)),
-                        Vec::new(),
-                    )
-                }
-                Outlet::Pull(source) => {
-                    (None, source.offer(index, &self.context, now, start).unwrap_or_default())
-                }
-                Outlet::Closed => continue,
-            };
-            let count = pushed.as_ref().map_or(pulled.len(), Attempt::len);
-            if count == 0 {
-                allowed =
-                    allowed.saturating_sub((lane.wants_slot(now) && outlet.wanted() > 0).into());
-                continue;
-            }
-            self.shared.iter_mut().for_each(|shared| shared.start(count, now));
-            self.turns[place..].rotate_left(1);
-            self.turn.started(now);
-            for mut attempt in pushed.into_iter().chain(pulled) {
-                match (&mut attempt).now_or_never() {
-                    Some(ended) => self.end(ended),
-                    None => self.attempts.push(attempt),
-                }
-            }
-            return Some(count);
-        }
-        None
-    }
-
-    fn end(&mut self, ended: Ended) {
-        let (now, hand) = (self.context.clock.now(), &mut self.hands[ended.hand]);
-        let receipt = ended.for_each(|sequence, ending| {
-            if let Some(shared) = &mut self.shared {
-                shared.finish(ending.is_answer());
-                ending.quiet_until(now).into_iter().for_each(|until| shared.back_off(until));
-            }
-            if let Some(hand) = hand {
-                hand.lane.handle(Input::Ended(sequence, ending), now);
-            }
-        });
-        if let Some((hand, receipt)) = hand.as_mut().zip(receipt) {
+    fn end(&self, lanes: &mut Lanes, ended: Ended) {
+        let (now, hand) = (self.context.clock.now(), ended.hand);
+        let receipt = ended.for_each(|sequence, ending| lanes.end(hand, sequence, ending, now));
+        if let Some((hand, receipt)) = lanes.hands[hand].as_mut().zip(receipt) {
             hand.owe(receipt);
         }
     }
 
-    fn abandon(&mut self, why: &'static str, which: impl Fn(&Attempt) -> bool) {
-        for attempt in std::mem::take(&mut self.attempts) {
+    fn abandon(&mut self, floor: &mut Floor, why: &'static str, which: impl Fn(&Attempt) -> bool) {
+        for attempt in std::mem::take(&mut self.attempts).into_iter().chain(floor.watch(None)) {
             if which(&attempt) {
-                self.end(attempt.abandon(why))
+                self.end(&mut floor.lanes, attempt.abandon(why))
             } else {
                 self.attempts.push(attempt)
             }
@@ -230,13 +232,15 @@ impl Crew {
     }
 
     /// Makes the store calls that the lanes want. The lane that has waited longest claims first.
-    fn call(&mut self, now: Time) {
-        let full_at = self.shared.as_ref().map_or(Time(0), Limiter::full_at);
+    fn call(&mut self, Lanes { hands, shared, turns, .. }: &mut Lanes, now: Time) {
+        let full_at = shared.as_ref().map_or(Time(0), Limiter::full_at);
         let mut claimed = 0;
-        for &index in &self.turns {
-            let Some(hand) = &mut self.hands[index] else { continue };
-            let room =
-                self.shared.as_ref().map_or(usize::MAX, |shared| hand.lane.room(shared, now));
+        for &index in &*turns {
+            let Some(hand) = &mut hands[index] else { continue };
+            for tried in hand.lane.take_tried() {
+                self.tried.push((hand.lane.setup().queue.clone(), tried));
+            }
+            let room = shared.as_ref().map_or(usize::MAX, |shared| hand.lane.room(shared, now));
             let claims = room.saturating_sub(claimed + hand.lane.claimed_heads());
             while let Some(call) = hand.poll_call(claims, full_at, now) {
                 self.calls.spawn(async move { (index, call.await) });
@@ -245,72 +249,49 @@ impl Crew {
         }
     }
 
-    fn next_wake(&self, now: Time) -> Option<Instant> {
-        let token = self.shared.as_ref().and_then(|shared| shared.next_token(now));
-        let times = self.lanes().flat_map(|lane| {
-            let token = token.filter(|_| lane.demand() > 0);
-            [lane.poll_timeout(now), token, token.map(|token| token - lane.horizon())]
-        });
-        let clock = &self.context.clock;
-        let lanes =
-            times.flatten().filter(|&time| time > now).min().map(|time| clock.instant(time));
-        let deadlines = [Some(clock.lease_end()), self.abandon_at].into_iter().flatten();
-        deadlines.filter(|_| !self.attempts.is_empty()).chain(lanes).min()
-    }
-
-    fn take_reply(&mut self, index: usize, reply: Result<Reply, Lost>) {
-        match (&mut self.hands[index], reply) {
+    fn take_reply(&mut self, floor: &mut Floor, index: usize, reply: Result<Reply, Lost>) {
+        match (&mut floor.lanes.hands[index], reply) {
             (Some(hand), Ok(reply)) => hand.handle(reply, self.context.clock.now()),
             (hand, _) => {
                 *hand = None;
-                self.abandon("the lane was lost", |attempt| attempt.hand == index);
-                self.take_note(Note::Stop(None));
+                self.abandon(floor, "the lane was lost", |attempt| attempt.hand == index);
+                self.take_note(&mut floor.lanes, Note::Stop(None));
             }
         }
     }
 
-    fn take_note(&mut self, note: Note) {
+    fn take_note(&mut self, lanes: &mut Lanes, note: Note) {
         let now = self.context.clock.now();
-        let mut hands = self.hands.iter_mut().flatten();
-        let mut hand = |id| hands.find(|hand| hand.lane.setup().lease.lane == id);
         match note {
             Note::Batch(id, batch) => {
-                if let Some(hand) = hand(id) {
+                if let Some(hand) = lanes.find(id) {
                     hand.share_memory();
                     hand.lane.handle_batch(batch, now);
                 }
             }
-            Note::Commanded(id) => _ = hand(id).map(|hand| hand.lane.handle_commanded()),
+            Note::Commanded(id) => _ = lanes.find(id).map(|hand| hand.lane.handle_commanded()),
             Note::Asked => {}
             Note::Configure(listings, limit) => {
-                for (hand, mut listing) in self.hands.iter_mut().zip(listings) {
+                for (hand, mut listing) in lanes.hands.iter_mut().zip(listings) {
                     let Some(hand) = hand else { continue };
                     listing.paused |= hand.outlet.is_closed();
                     hand.lane.configure(listing, now);
                 }
-                if let Some((shared, limit)) = self.shared.as_mut().zip(limit) {
+                if let Some((shared, limit)) = lanes.shared.as_mut().zip(limit) {
                     shared.configure(quota(&limit), now);
                 }
             }
             Note::Offer => {
                 if self.attempts.iter().all(|attempt| now.since(attempt.began) < SLOW) {
-                    self.take_note(Note::Stop(None));
+                    self.take_note(lanes, Note::Stop(None));
                 }
             }
             Note::Stop(abandon_at) => {
                 (self.stopping, self.abandon_at) = (true, abandon_at.or(self.abandon_at));
-                hands.for_each(|hand| hand.lane.stop());
+                lanes.hands.iter_mut().flatten().for_each(|hand| hand.lane.stop());
             }
-            Note::AskIdle(answer) => _ = answer.send(self.is_idle(now)),
+            Note::AskIdle(answer) => _ = answer.send(lanes.is_idle(now)),
         }
-    }
-
-    fn lanes(&self) -> impl Iterator<Item = &Lane> {
-        self.hands.iter().flatten().map(|hand| &hand.lane)
-    }
-
-    fn is_idle(&self, now: Time) -> bool {
-        self.lanes().all(|lane| lane.is_idle(now))
     }
 }
 
@@ -326,9 +307,4 @@ async fn next_ended(attempts: &mut FuturesUnordered<Attempt>, context: &Context)
         if ended.is_empty() { Poll::Pending } else { Poll::Ready(ended) }
     })
     .await
-}
-
-fn quota(limit: &Limit) -> Quota {
-    let concurrency = limit.concurrency.unwrap_or(NonZeroU32::MAX);
-    Quota { rate: limit.rate, burst: limit.burst, concurrency, share: (0, 1) }
 }

@@ -24,7 +24,7 @@ return case when octet_length(value) <= 1000 then value
 -- Records a key, or returns the id of the message that has it. Reading only after a conflict keeps
 -- serializable producers from aborting each other.
 create function sendoff.remember_key(
-    new_key text, new_scope text, new_id text, payload bytea, if_duplicate text, nth bigint
+    new_key text, new_scope text, new_id text, digest bytea, if_duplicate text, nth bigint
 ) returns text
 language plpgsql as $$
 declare
@@ -33,16 +33,16 @@ begin
     -- Retention can remove the key between the conflict and the read.
     while first_id is null loop
         insert into sendoff.idempotency_keys (key, scope, id, payload_digest)
-        values (sendoff.indexable(new_key), sendoff.indexable(new_scope), new_id, sha256(payload))
+        values (sendoff.indexable(new_key), sendoff.indexable(new_scope), new_id, digest)
         on conflict do nothing;
         exit when found;
-        first_id := sendoff.first_with_key(new_key, new_scope, payload, if_duplicate, nth);
+        first_id := sendoff.first_with_key(new_key, new_scope, digest, if_duplicate, nth);
     end loop;
     return first_id;
 end $$;
 
 create function sendoff.first_with_key(
-    new_key text, new_scope text, payload bytea, if_duplicate text, nth bigint
+    new_key text, new_scope text, digest bytea, if_duplicate text, nth bigint
 ) returns text
 language plpgsql set enable_seqscan = off as $$
 declare
@@ -53,7 +53,7 @@ begin
     where key = sendoff.indexable(new_key) collate "C" and scope = sendoff.indexable(new_scope) collate "C";
     if found and if_duplicate = 'error' then
         perform sendoff.refuse('SD019', nth, format('message %s has it', first.id));
-    elsif if_duplicate is null and first.payload_digest <> sha256(payload) then
+    elsif if_duplicate is null and first.payload_digest <> digest then
         perform sendoff.refuse('SD018', nth, format('message %s has it', first.id));
     end if;
     return first.id;

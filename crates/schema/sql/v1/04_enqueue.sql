@@ -10,65 +10,34 @@ begin
     end if;
 end $$;
 
-create function sendoff.write(
-    topic text, payload bytea, ordering_key text, idempotency_key text, available_at timestamptz,
-    metadata jsonb, id text, content_type text, payload_version bigint, created_at timestamptz,
-    idempotency_scope text, if_duplicate text, must_be_json text
-) returns text
-language plpgsql as $$
-declare
-    rule text := coalesce(
-        sendoff.broken_rule(topic, payload, ordering_key, idempotency_key, available_at, metadata, id,
-            content_type, payload_version, created_at, idempotency_scope),
-        case
-            when if_duplicate not in ('ignore', 'error') then 'SD020'
-            when not sendoff.sequence_is_checked() and sendoff.sequence_is_behind(sendoff.slot(sendoff.drawn())) then 'SD022'
-            when must_be_json is null then null
-            when sendoff.first_not_json(array[must_be_json]) is not null then 'SD005'
-        end);
-    place bigint;
-    generated uuid;
-    first_id text;
-begin
-    if rule is not null then
-        perform sendoff.refuse(rule);
-    end if;
-    place := sendoff.draw();
-    generated := case when id is null then sendoff.generate_id(place) end;
-    if idempotency_key <> '' then
-        first_id := sendoff.remember_key(idempotency_key, coalesce(nullif(idempotency_scope, ''), topic),
-            coalesce(id, generated::text), payload, if_duplicate, null);
-        if first_id is not null then
-            return first_id;
-        end if;
-    end if;
-    if id is not null then
-        perform sendoff.remember_id(id, place, null);
-    end if;
-    insert into sendoff.live values (
-        place, coalesce(created_at, clock_timestamp()), available_at, nullif(payload_version, 1), generated, id,
-        topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, null, metadata, payload);
-    -- Assigning is much cheaper than PERFORM.
-    rule := sendoff.ring();
-    return coalesce(id, generated::text);
-end $$;
-
 -- One function for each type of payload. Metadata may be text, json or jsonb, as drivers differ.
+--
+-- Each transaction pays to set up every call and expression that it meets. So the body is in each
+-- function, and a message with no options passes over their checks.
 do $make$
 declare
     kind record;
 begin
     for kind in select * from (values
-        ('enqueue', 'text', $$convert_to(payload, 'UTF8')$$, 'content_type',
-            'case when content_type is null then payload end'),
-        ('enqueue', 'json', $$convert_to(payload::text, 'UTF8')$$, 'content_type', 'null'),
-        ('enqueue', 'jsonb', $$convert_to(payload::text, 'UTF8')$$, 'content_type', 'null'),
-        ('enqueue_bytes', 'bytea', 'payload', $$coalesce(content_type, 'application/octet-stream')$$, 'null')
-    ) kinds (name, type, bytes, content_type, must_be_json) loop
+        ('enqueue', 'text', $$convert_to(payload, 'UTF8')$$, 'content_type', $$
+            if rule is null and content_type is null then
+                -- This writes nothing, so catching an error costs it no subtransaction id.
+                declare
+                    parsed json;
+                begin
+                    parsed := payload::json;
+                exception when data_exception or statement_too_complex then
+                    rule := 'SD005';
+                end;
+            end if;$$),
+        ('enqueue', 'json', $$convert_to(payload::text, 'UTF8')$$, 'content_type', ''),
+        ('enqueue', 'jsonb', $$convert_to(payload::text, 'UTF8')$$, 'content_type', ''),
+        ('enqueue_bytes', 'bytea', 'payload', $$coalesce(content_type, 'application/octet-stream')$$, '')
+    ) kinds (name, type, bytes, content_type, json_check) loop
         execute format($create$
-            create function sendoff.%s(
+            create function sendoff.%1$s(
                 topic text,
-                payload %s,
+                payload %2$s,
                 ordering_key text default null,
                 idempotency_key text default null,
                 available_at timestamptz default null,
@@ -81,12 +50,56 @@ begin
                 if_duplicate text default null
             ) returns text
             language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+            declare
+                bytes bytea := %3$s;
+                meta jsonb;
+                rule text;
+                place bigint;
+                generated uuid;
+                first_id text;
             begin
-                return sendoff.write(topic, %s, ordering_key, idempotency_key, available_at,
-                    case when metadata is not null then sendoff.read_metadata(concat(metadata)) end, id, %s, payload_version, created_at,
-                    idempotency_scope, if_duplicate, %s);
+                if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at,
+                    idempotency_scope, if_duplicate) = 0
+                then
+                    rule := sendoff.broken_rule(topic, bytes, ordering_key, null, null, null, null, null,
+                        payload_version, null, null);
+                else
+                    meta := case when metadata is not null then sendoff.read_metadata(concat(metadata)) end;
+                    rule := coalesce(
+                        sendoff.broken_rule(topic, bytes, ordering_key, idempotency_key, available_at, meta, id,
+                            content_type, payload_version, created_at, idempotency_scope),
+                        case when if_duplicate not in ('ignore', 'error') then 'SD020' end);
+                end if;
+                %5$s
+                if rule is not null or not sendoff.sequence_is_checked() then
+                    if rule is not null or sendoff.sequence_is_behind(sendoff.slot(sendoff.drawn())) then
+                        perform sendoff.refuse(coalesce(rule, 'SD022'));
+                    end if;
+                end if;
+
+                place := sendoff.draw();
+                generated := case when id is null then sendoff.generate_id(place) end;
+                if coalesce(idempotency_key, id) is not null then
+                    if idempotency_key <> '' then
+                        first_id := sendoff.remember_key(idempotency_key, coalesce(nullif(idempotency_scope, ''), topic),
+                            coalesce(id, generated::text), sha256(bytes), if_duplicate, null);
+                    end if;
+                    if first_id is not null then
+                        return first_id;
+                    elsif id is not null then
+                        perform sendoff.remember_id(id, place, null);
+                    end if;
+                end if;
+                insert into sendoff.live values (
+                    place, coalesce(created_at, clock_timestamp()), available_at, nullif(payload_version, 1), generated,
+                    id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), %4$s, null, meta, bytes);
+                if sendoff.sorter_sleeps() then
+                    -- Assigning is much cheaper than PERFORM.
+                    rule := sendoff.signal('enqueued');
+                end if;
+                return coalesce(id, generated::text);
             end $$
-        $create$, kind.name, kind.type, kind.bytes, kind.content_type, kind.must_be_json);
+        $create$, kind.name, kind.type, kind.bytes, kind.content_type, kind.json_check);
     end loop;
 end $make$;
 
@@ -105,7 +118,9 @@ create function sendoff.enqueue_many(
     idempotency_scopes text[] default null,
     if_duplicate text default null
 ) returns table (id text, duplicate boolean)
-language plpgsql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+-- Planning would cost more than a small batch does.
+set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
     total integer := coalesce(cardinality(payloads), 0);
     kind regtype := pg_typeof(payloads);
@@ -167,14 +182,28 @@ begin
     -- Keys and then ids, each in sorted order, so that two batches cannot deadlock.
     if idempotency_keys is not null then
         first_ids := array_fill(null::text, array[total]);
+        -- New keys go in together. The loop is left with those that were taken, here or before.
         for one in
-            select nth, key, coalesce(nullif(scope, ''), topic) as scope, coalesce(given, made::text) as id, payload
-            from unnest(idempotency_keys, idempotency_scopes, topics, ids, generated, bytes)
-                with ordinality m (key, scope, topic, given, made, payload, nth)
-            where key <> ''
-            order by key collate "C", coalesce(nullif(scope, ''), topic) collate "C", nth
+            with keyed as (
+                select nth, sendoff.indexable(key) collate "C" as key,
+                    sendoff.indexable(coalesce(nullif(scope, ''), topic)) collate "C" as scope,
+                    coalesce(given, made::text) as id, sha256(payload) as digest
+                from (
+                    select generate_series(1, total) as nth, unnest(idempotency_keys) as key,
+                        unnest(idempotency_scopes) as scope, unnest(topics) as topic, unnest(ids) as given,
+                        unnest(generated) as made, unnest(bytes) as payload) m
+                where key <> ''),
+            added as (
+                insert into sendoff.idempotency_keys (key, scope, id, payload_digest)
+                select key, scope, m.id, digest from keyed m order by key, scope, nth
+                on conflict do nothing returning 0, key, scope, null::text, null::bytea)
+            select * from (
+                select *, lag(nth) over (partition by key, scope order by nth) as previous
+                from (table keyed union all table added) both_kinds) m
+            where nth > 0 and previous is distinct from 0
+            order by key, scope, nth
         loop
-            first_ids[one.nth] := sendoff.remember_key(one.key, one.scope, one.id, one.payload, if_duplicate, one.nth);
+            first_ids[one.nth] := sendoff.remember_key(one.key, one.scope, one.id, one.digest, if_duplicate, one.nth);
         end loop;
     end if;
     if ids is not null then

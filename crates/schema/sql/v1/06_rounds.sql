@@ -184,7 +184,7 @@ begin
     now := clock_timestamp();
     if drawn >= lows[1] then
         select * into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created
-        from sendoff.read_heads(lows, highs, most, dated, drawn, sendoff.slots(lows[1], drawn), now);
+        from sendoff.read_heads(lows, highs, most, dated, drawn, now);
     else
         select pg_current_snapshot(), v.routing into snapshot, routing from sendoff.versions v where single;
     end if;
@@ -199,34 +199,52 @@ begin
 end $$;
 
 -- Each list costs as much as the scan, so those that are mostly empty are filtered, and topics and
--- keys are joined by NULs. A generic plan would lock every slot.
-create function sendoff.read_heads(
-    lows bigint[], highs bigint[], most bigint, dated boolean, drawn bigint, slots bigint[], now timestamptz,
-    out snapshot pg_snapshot, out routing bigint, out positions bigint[], out sizes integer[], out topics bytea,
-    out keys bytea, out scheduled bigint[], out dues timestamptz[], out created timestamptz[]
-)
-language plpgsql set plan_cache_mode = force_custom_plan as $$
+-- keys are joined by NULs. Planning costs more than a small read, and a generic plan would lock every
+-- slot. So each slot has a copy of the statement, and only a read of several is planned afresh.
+do $make$
+declare
+    statement constant text := $read$
+        select pg_current_snapshot(), (select v.routing from sendoff.versions v where single),
+            array_agg(position), array_agg(size),
+            string_agg(textsend(topic), decode('00', 'hex')),
+            string_agg(coalesce(textsend(ordering_key), ''), decode('00', 'hex')),
+            array_agg(position) filter (where available_at > now),
+            array_agg(available_at) filter (where available_at > now),
+            array_agg(created_at) filter (where dated)
+        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created
+        from (
+            select head.* from unnest(lows, highs) gap (low, high), lateral (
+                select position, topic, ordering_key, created_at,
+                    -- One that is cancelled or erased must not wait for its time, and hold its key until then.
+                    case when cancelled is not true and payload is not null then available_at end as available_at,
+                    coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
+                from %s position >= low and position < least(high, drawn + 1)
+                order by position limit most) head
+            limit most) heads;
+    $read$;
 begin
-    select pg_current_snapshot(), (select v.routing from sendoff.versions v where single),
-        array_agg(position), array_agg(size),
-        string_agg(textsend(topic), decode('00', 'hex')),
-        string_agg(coalesce(textsend(ordering_key), ''), decode('00', 'hex')),
-        array_agg(position) filter (where available_at > now),
-        array_agg(available_at) filter (where available_at > now),
-        array_agg(created_at) filter (where dated)
-    into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created
-    from (
-        select head.* from unnest(lows, highs) gap (low, high), lateral (
-            select position, topic, ordering_key, created_at,
-                -- One that is cancelled or erased must not wait for its time, and hold its key until then.
-                case when cancelled is not true and payload is not null then available_at end as available_at,
-                coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
-            from sendoff.log
-            where sendoff.slot(position) = any(slots) and position >= low and position < least(high, drawn + 1)
-                and (dated or kept is null) -- only a read of earlier messages is dated
-            order by position limit most) head
-        limit most) heads;
-end $$;
+    execute format($create$
+        create function sendoff.read_heads(
+            lows bigint[], highs bigint[], most bigint, dated boolean, drawn bigint, now timestamptz,
+            out snapshot pg_snapshot, out routing bigint, out positions bigint[], out sizes integer[], out topics bytea,
+            out keys bytea, out scheduled bigint[], out dues timestamptz[], out created timestamptz[]
+        )
+        language plpgsql set plan_cache_mode = force_generic_plan as $$
+        begin
+            -- Only a read of earlier messages is dated, and only those can have been moved out of their slots.
+            case (case when not dated and lows[1] >> 32 = drawn >> 32 then sendoff.slot(drawn) end)
+                %s
+                else
+                    set local plan_cache_mode = force_custom_plan;
+                    %s
+            end case;
+        end $$
+    $create$,
+    (select string_agg(format('when %s then ', slot) || format(statement, format('sendoff.log_%s where', slot)), '')
+     from generate_series(0, 15) slot),
+    format(statement,
+        'sendoff.log where sendoff.slot(position) = any(sendoff.slots(lows[1], drawn)) and (dated or kept is null) and'));
+end $make$;
 
 -- The next whole rounds of unrouted messages with these topics.
 create function sendoff.unrouted_page(

@@ -88,13 +88,18 @@ end $$;
 create function sendoff.resume_lane(of_lane integer, token bigint)
 returns table (
     number bigint, nonce bigint, unread bigint[], claimed bigint[], counts bigint[],
-    full_at bigint, shared_full_at bigint, quiet_until bigint, outage boolean)
+    full_at bigint, shared_full_at bigint, quiet_until bigint, outage boolean, holds_keys boolean, awaits boolean)
 language plpgsql as $$
 begin
+    -- Its lock changes nothing, so there is nothing to wait for the disk for.
+    set local synchronous_commit = off;
     if sendoff.fence(of_lane, token) then
         return query
         select s.number, s.nonce, sendoff.bounds(s.unread), sendoff.bounds(s.claimed), s.counts,
-            s.full_at, s.shared_full_at, s.quiet_until, s.outage
+            s.full_at, s.shared_full_at, s.quiet_until, s.outage,
+            exists (select from sendoff.parked where lane = of_lane and in_line)
+                or exists (select from sendoff.chunks where lane = of_lane),
+            exists (select from sendoff.awaited where lane = of_lane)
         from sendoff.standing(of_lane) s;
     end if;
 end $$;

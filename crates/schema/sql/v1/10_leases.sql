@@ -183,13 +183,15 @@ end $$;
 create function sendoff.suitors(among bigint[]) returns json
 language plpgsql stable as $$
 begin
-    if not exists (select from sendoff.relays where id = any(among) and handled <> '{}') then
+    if cardinality(among) < 2 or not exists (select from sendoff.awaited) then
         return '[]';
     end if;
     return (
         with serving as (
             select r.id, name.queue, coalesce(r.handled -> name.queue, '["*"]') as handled
-            from sendoff.relays r, unnest(r.queues) name (queue) where r.id = any(among)),
+            -- The concatenation unpacks it once, rather than for each queue.
+            from (select id, queues, handled || '{}' as handled from sendoff.relays where id = any(among) offset 0) r,
+                unnest(r.queues) name (queue)),
         differing as materialized (
             select s.id as relay, l.id as lane,
                 array(select sendoff.like_pattern(topic) from jsonb_array_elements_text(s.handled) topic) as patterns

@@ -68,9 +68,15 @@ end $$;
 create function sendoff.forget_checkpoints(after bigint[], most integer, out next bigint[], out removed bigint)
 language plpgsql as $$
 declare
-    lane_id integer := (select min(id) from sendoff.lanes where id >= after[1]);
+    since timestamptz := sendoff.cutoff('history');
+    -- The next that has a checkpoint to spare.
+    lane_id integer := (
+        select id from sendoff.lanes l
+        where id >= after[1]
+            and (select committed_at from sendoff.checkpoints where lane = l.id order by number offset 1 limit 1) <= since
+        order by id limit 1);
     low bigint := case when lane_id = after[1] then after[2] else 0 end;
-    stop bigint := sendoff.checkpoint_at(lane_id, sendoff.cutoff('history'));
+    stop bigint := sendoff.checkpoint_at(lane_id, since);
     high bigint := least(stop, most + (select min(number) from sendoff.checkpoints where lane = lane_id and number >= low));
 begin
     delete from sendoff.checkpoints c

@@ -89,7 +89,6 @@ create function sendoff.add_task(
 language plpgsql as $$
 declare
     queue_id integer := sendoff.task_queue_id(queue_name);
-    kind constant text := 'application/octet-stream';
     due timestamptz;
     request jsonb;
     taken boolean;
@@ -112,7 +111,7 @@ begin
         'task-deadline-ms', trunc(extract(epoch from deadline) * 1000)::text,
         'task-oidc-email', oidc_email, 'task-oidc-audience', oidc_audience));
     if task_id is null then
-        message_id := sendoff.write(queue_name, body, null, null, due, request, null, kind, 1, created_at, null, null, null);
+        message_id := sendoff.enqueue_bytes(queue_name, body, available_at => due, metadata => request, created_at => created_at);
         return;
     end if;
 

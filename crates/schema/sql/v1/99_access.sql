@@ -28,13 +28,11 @@ declare
     signature regprocedure;
 begin
     -- These tables go from empty to huge between two ANALYZEs, so their reads must not depend on
-    -- statistics: each is written to follow one index.
+    -- statistics: each is written to follow one index. What only a relay's store calls has
+    -- these settings from its connections.
     for signature in
         select oid from pg_proc where pronamespace = home and proname in (
-            'amend', 'command', 'commit_lanes', 'commit_round', 'entries', 'feed', 'held_keys', 'history_page',
-            'look_again', 'next_command', 'recall_batches', 'recall_due', 'recall_lines', 'recall_unhandled', 'suitors',
-            'resume_lane',
-            'resume_sorter', 'scan', 'unrouted_page', 'whereabouts', 'advance_generations',
+            'amend', 'command', 'entries', 'whereabouts',
             'find_task', 'keeps_its_name', 'task_attempts', 'task_page', 'task_position', 'tasks_at',
             'fates', 'restore',
             'sample', 'series', 'trends', 'paces', 'attention', 'dead_groups', 'blocked_keys', 'failed_compensations',

@@ -71,13 +71,17 @@ impl Context {
         }
     }
 
-    pub(super) fn new(delivery: Delivery, deadline: Instant) -> Self {
+    pub(super) fn new(delivery: Delivery) -> Self {
         Self(Arc::new(Call {
+            deadline: Instant::now() + delivery.timeout,
             delivery,
-            deadline,
             phase: QUEUED.into(),
             cancellation: Notify::new(),
         }))
+    }
+
+    pub(super) fn delivery(&self) -> &Delivery {
+        &self.0.delivery
     }
 
     /// Returns false if it was cancelled first, and so must never start.

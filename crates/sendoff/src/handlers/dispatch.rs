@@ -1,16 +1,17 @@
 //! Running a message's handlers, and judging how they ended.
 //!
-//! A handler is a task on the application's runtime, and its timeout is kept by the lane. So the
-//! lane goes on whatever the handler does to its thread.
+//! A handler runs on the application's runtime, and its timeout is kept on the relay's threads. So
+//! the lane goes on whatever the handler does to its thread.
 
-use std::{panic::AssertUnwindSafe, pin::pin, time::Duration};
+use std::{panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use sendoff_core::{Coverage, Delivery, Destination, MAX_DURATION, Ordering, Outcome};
-use tokio::time::{Instant, timeout_at};
+use sendoff_relay::{Resident, Watch, Work};
+use tokio::{runtime::Handle, sync::oneshot, time::timeout_at};
 
-use super::{Answer, Context, Handlers, handler::Step, stragglers::Stragglers};
+use super::{Answer, Context, Handler, Handlers, handler::Step, stragglers::Stragglers};
 
 /// Lets a handler's own timeout come before the lane's, which knows less of the cause.
 const MARGIN: Duration = Duration::from_millis(10);
@@ -26,8 +27,7 @@ impl Destination for Handlers {
     }
 
     fn time_limit(&self, timeout: Duration) -> Duration {
-        let handlers = self.exact.values().chain(self.patterns.iter().map(|(_, handler)| handler));
-        handlers.map(|handler| handler.time_limit(timeout)).max().unwrap_or_default() + MARGIN
+        self.all().map(|handler| handler.time_limit(timeout)).max().unwrap_or_default() + MARGIN
     }
 
     fn coverage(&self) -> Option<Coverage> {
@@ -36,18 +36,47 @@ impl Destination for Handlers {
     }
 }
 
+/// Handlers that are each one function, for the application's runtime.
+pub(super) struct Plain(pub(super) Handlers, pub(super) Handle);
+
+impl Resident for Plain {
+    fn runtime(&self) -> &Handle {
+        &self.1
+    }
+
+    fn prepare(&self, delivery: Delivery) -> Result<(Work, Watch), Outcome> {
+        let step = &self.0.admit(&delivery)?.steps[0];
+        let (context, stragglers) = (step.context(delivery), self.0.stragglers.clone());
+        let work = attempt(step.clone(), context.clone())
+            .map(|outcome| outcome.unwrap_or_else(|| Outcome::Unknown("it was cancelled".into())));
+        let watch = |outcome: oneshot::Receiver<_>| {
+            Waiting { context: Some(context), stragglers }.until(outcome.map(Result::ok)).boxed()
+        };
+        Ok((work.boxed(), Box::new(watch)))
+    }
+}
+
 impl Handlers {
-    async fn deliver(&self, delivery: &Delivery) -> Outcome {
+    /// The message's handler, or its outcome if none may run now.
+    fn admit(&self, delivery: &Delivery) -> Result<&Handler, Outcome> {
         let Some(handler) = self.find(&delivery.envelope.topic) else {
-            return Outcome::Failed("this relay has no handler for the topic".into());
+            return Err(Outcome::Failed("this relay has no handler for the topic".into()));
         };
         let ordering = self.ordering.unwrap_or(Ordering::Key);
         if let Some(wait) = self.stragglers.wait_for(delivery, ordering) {
             let (queue, id) = (&*delivery.queue, &delivery.envelope.id);
             let why = "waiting for a cancelled handler that is still running";
             tracing::warn!(queue, id, "{why}");
-            return Outcome::Postponed(why.into(), wait);
+            return Err(Outcome::Postponed(why.into(), wait));
         }
+        Ok(handler)
+    }
+
+    async fn deliver(&self, delivery: &Delivery) -> Outcome {
+        let handler = match self.admit(delivery) {
+            Ok(handler) => handler,
+            Err(outcome) => return outcome,
+        };
         for (done, step) in handler.steps.iter().enumerate() {
             match self.call(step, delivery).await {
                 Outcome::Delivered => {}
@@ -59,9 +88,8 @@ impl Handlers {
     }
 
     async fn call(&self, step: &Step, delivery: &Delivery) -> Outcome {
-        let timeout = step.timeout.unwrap_or(delivery.timeout);
-        let context = Context::new(delivery.clone(), Instant::now() + timeout);
-        let work = attempt(step.clone(), context.clone(), delivery.hold);
+        let context = step.context(delivery.clone());
+        let work = attempt(step.clone(), context.clone());
         let answer = async {
             match &self.runtime {
                 _ if step.inline => work.await,
@@ -69,28 +97,39 @@ impl Handlers {
                 None => tokio::spawn(work).await.ok()?,
             }
         };
-        let deadline = context.deadline();
-        let mut waiting = Waiting { context: Some(context), stragglers: &self.stragglers };
+        Waiting { context: Some(context), stragglers: self.stragglers.clone() }.until(answer).await
+    }
+}
+
+impl Step {
+    fn context(&self, mut delivery: Delivery) -> Context {
+        delivery.timeout = self.timeout.unwrap_or(delivery.timeout);
+        Context::new(delivery)
+    }
+}
+
+/// Cancels a call that has not answered, also when the lane drops the attempt.
+struct Waiting {
+    context: Option<Context>,
+    stragglers: Arc<Stragglers>,
+}
+
+impl Waiting {
+    async fn until(mut self, answer: impl Future<Output = Option<Outcome>>) -> Outcome {
+        let context = self.context.as_ref().expect("it has yet to be cancelled");
+        let (deadline, timeout) = (context.deadline(), context.delivery().timeout);
         let ended = timeout_at(deadline, answer).await;
         if let Ok(Some(outcome)) = ended {
-            waiting.context = None;
+            self.context = None;
             return outcome;
         }
-        match (waiting.cancel(), ended) {
+        match (self.cancel(), ended) {
             (false, _) => Outcome::Failed("the handler did not start: its runtime is busy".into()),
             (true, Ok(_)) => Outcome::Unknown("the handler's runtime shut down".into()),
             (true, Err(_)) => Outcome::Unknown(format!("the handler timed out after {timeout:?}")),
         }
     }
-}
 
-/// Cancels a call that has not answered, also when the lane drops the attempt.
-struct Waiting<'a> {
-    context: Option<Context>,
-    stragglers: &'a Stragglers,
-}
-
-impl Waiting<'_> {
     /// Returns whether the handler had started.
     fn cancel(&mut self) -> bool {
         let running = self.context.take().and_then(|context| context.cancel());
@@ -98,15 +137,16 @@ impl Waiting<'_> {
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for Waiting {
     fn drop(&mut self) {
         self.cancel();
     }
 }
 
 /// Runs one function to its end, unless it is cancelled.
-async fn attempt(step: Step, context: Context, hold: bool) -> Option<Outcome> {
+async fn attempt(step: Step, context: Context) -> Option<Outcome> {
     context.start().then_some(())?;
+    let hold = context.delivery().hold;
     let judged = async {
         match (step.call)(context.clone()).await {
             Ok(answer) => outcome(answer),

@@ -9,7 +9,7 @@ mod stragglers;
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use sendoff_core::{MAX_DURATION, Message, Ordering, Reconciler, topic_matches};
-use sendoff_relay::Endpoint;
+use sendoff_relay::{Endpoint, Resident};
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
 
@@ -141,16 +141,24 @@ impl Handlers {
         Ok(self)
     }
 
-    /// The endpoint of a queue with this ordering, whose handlers run on the present runtime.
+    /// The endpoint of a queue with this ordering, whose handlers run on the present runtime. If
+    /// each is one function for that runtime, there is a quicker way to them too.
     pub(crate) fn endpoint(
         &self,
         ordering: Ordering,
         reconciler: Option<Arc<dyn Reconciler>>,
-    ) -> Endpoint {
+    ) -> (Endpoint, Option<Arc<dyn Resident>>) {
+        let runtime = Handle::current();
         let bound =
-            Self { runtime: Some(Handle::current()), ordering: Some(ordering), ..self.clone() };
+            Self { runtime: Some(runtime.clone()), ordering: Some(ordering), ..self.clone() };
+        let plain = self.all().all(|handler| matches!(&handler.steps[..], [step] if !step.inline));
+        let resident = plain.then(|| Arc::new(dispatch::Plain(bound.clone(), runtime)) as _);
         let patient = |reconciler| Arc::new(Patient(self.stragglers.clone(), reconciler)) as _;
-        Endpoint { destination: Arc::new(bound), reconciler: reconciler.map(patient) }
+        (Endpoint { destination: Arc::new(bound), reconciler: reconciler.map(patient) }, resident)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Handler> {
+        self.exact.values().chain(self.patterns.iter().map(|(_, handler)| handler))
     }
 
     fn topics(&self) -> impl Iterator<Item = &String> {

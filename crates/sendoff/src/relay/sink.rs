@@ -41,10 +41,13 @@ impl Sink {
     ) -> Engine {
         match self {
             Self::Endpoint(endpoint) => engine.deliver(&queue.name, traced(endpoint.clone())),
-            Self::Handlers(handlers, reconciler) => engine.deliver(
-                &queue.name,
-                traced(handlers.endpoint(queue.policy.ordering, reconciler.clone())),
-            ),
+            Self::Handlers(handlers, reconciler) => {
+                let (bare, resident) = handlers.endpoint(queue.policy.ordering, reconciler.clone());
+                let endpoint = traced(bare.clone());
+                // A resident's attempts would have no spans.
+                let untraced = Arc::ptr_eq(&bare.destination, &endpoint.destination);
+                engine.deliver_through(&queue.name, endpoint, resident.filter(|_| untraced))
+            }
             Self::Source(source) => engine.pull(&queue.name, source),
         }
     }

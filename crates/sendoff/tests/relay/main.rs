@@ -6,5 +6,6 @@ mod families;
 mod handling;
 mod once;
 mod operating;
+mod runners;
 mod running;
 mod support;

@@ -63,33 +63,55 @@ async fn a_delayed_retry_holds_back_only_its_key() {
     running.stop().await;
 }
 
-/// The test's runtime has one thread, and the first handler blocks it.
-#[tokio::test]
-async fn a_blocked_runtime_stops_neither_timeouts_nor_the_lease() {
-    let (db, log) = (Db::new().await, Log::default());
-    let (name, noted) = (db.text("select current_database()").await, log.clone());
-    let handlers = Handlers::new().on_topic("t", move |message| {
+/// Blocks the test's runtime, which has one thread, until the attempts have these outcomes.
+async fn blocker(db: &Db, log: &Log, outcomes: &'static str) -> Handler {
+    let (name, log) = (db.text("select current_database()").await, log.clone());
+    Handler::raw(move |message| {
         let sql = "select string_agg(outcome, ' ' order by outcome) from sendoff.attempts";
         let start = Instant::now();
-        while shared().psql(&name, sql).unwrap() != "failed unknown" {
+        while shared().psql(&name, sql).unwrap() != outcomes {
             assert!(start.elapsed() < PATIENCE / 2);
         }
-        noted.push(format!("cancelled={}", message.is_cancelled()));
+        log.push(format!("cancelled={}", message.is_cancelled()));
         async { Ok(Answer::Done) }
-    });
+    })
+}
+
+/// Runs two messages, with a timeout that outlasts the lease, and returns their attempts' reasons.
+async fn reasons_when(db: &Db, handler: Handler, states: &str) -> String {
     db.run("select sendoff.enqueue('t', '1'), sendoff.enqueue('t', '2')").await;
-    // The timeout outlasts the lease.
     let queue = |q: QueueBuilder| {
         q.timeout(4 * SECOND).backoff(PATIENCE, PATIENCE).on_unknown(OnUnknown::Hold)
     };
-    let running = Running::start(db.relay(queue, handlers.unwrap()).lease(3 * SECOND)).await;
-    db.await_states("retrying 1, unknown 1").await;
+    let handlers = Handlers::new().route("t", handler).unwrap();
+    let running = Running::start(db.relay(queue, handlers).lease(3 * SECOND)).await;
+    db.await_states(states).await;
+    running.stop().await;
+    db.text("select string_agg(reason, '; ' order by outcome) from sendoff.attempts").await
+}
+
+#[tokio::test]
+async fn a_blocked_runtime_stops_neither_timeouts_nor_the_lease() {
+    let (db, log) = (Db::new().await, Log::default());
+    let reasons = reasons_when(&db, blocker(&db, &log, "unknown").await, "unknown 1, delivered 1");
+    assert_eq!(reasons.await, "the handler timed out after 4s");
     assert_eq!(
-        db.text("select string_agg(reason, '; ' order by outcome) from sendoff.attempts").await,
+        log.read(),
+        "cancelled=true cancelled=false",
+        "the second waits, and uses no attempt"
+    );
+}
+
+#[tokio::test]
+async fn a_sequence_that_a_blocked_runtime_keeps_from_starting_never_does() {
+    let (db, log) = (Db::new().await, Log::default());
+    let next = Handler::raw(async |_| Ok(Answer::Done));
+    let handler = blocker(&db, &log, "failed unknown").await.then(next);
+    assert_eq!(
+        reasons_when(&db, handler, "retrying 1, unknown 1").await,
         "the handler did not start: its runtime is busy; the handler timed out after 4s"
     );
-    running.stop().await;
-    assert_eq!(log.read(), "cancelled=true", "the one that had not started never does");
+    assert_eq!(log.read(), "cancelled=true");
 }
 
 /// Notes that it has started and, on the first attempt, waits to be cancelled.

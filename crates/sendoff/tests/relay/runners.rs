@@ -1,0 +1,144 @@
+//! Handlers on a runtime with several threads, whatever they do with them.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Barrier, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use sendoff::{Answer, Context, Handler, Handlers, Limit, QueueBuilder};
+
+use crate::support::*;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 5)]
+async fn handlers_that_block_their_threads_run_side_by_side() {
+    let (db, all) = (Db::new().await, Arc::new(Barrier::new(4)));
+    let handlers = Handlers::new().on_topic("t", move |_| {
+        all.wait();
+        async { Ok(Answer::Done) }
+    });
+    db.run("select sendoff.enqueue('t', '1') from generate_series(1, 12)").await;
+    let running = Running::start(db.relay(|q| q, handlers.unwrap())).await;
+    db.await_states("delivered 12").await;
+    running.stop().await;
+    assert_eq!(db.text("select max(number) from sendoff.attempts").await, "1");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn one_handler_that_blocks_holds_up_no_other() {
+    let (db, release) = (Db::new().await, Arc::new(Barrier::new(2)));
+    let stuck = release.clone();
+    let handlers = Handlers::new().on_topic("t", move |message| {
+        if message.payload == "100" {
+            stuck.wait();
+        }
+        async { Ok(Answer::Done) }
+    });
+    db.run("select sendoff.enqueue('t', n::text) from generate_series(1, 5000) n").await;
+    let running = Running::start(db.relay(|q| q, handlers.unwrap())).await;
+    db.await_states("in_flight 1, delivered 4999").await;
+    release.wait();
+    db.await_states("delivered 5000").await;
+    running.stop().await;
+}
+
+/// Handlers that end at once, yield, sleep or block, and note what they see.
+#[derive(Default)]
+struct Mixed {
+    running: AtomicUsize,
+    most: AtomicUsize,
+    /// The numbers that have ended, by topic and key.
+    ended: Mutex<HashMap<(String, Option<String>), Vec<u32>>>,
+}
+
+impl Mixed {
+    fn handler(self: &Arc<Self>) -> Handler {
+        let mixed = self.clone();
+        Handler::raw(move |message| mixed.clone().handle(message))
+    }
+
+    async fn handle(self: Arc<Self>, message: Context) -> sendoff::Handled {
+        self.most.fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
+        let number: u32 = str::from_utf8(&message.payload)?.parse()?;
+        match number % 23 {
+            0 => tokio::time::sleep(Duration::from_millis(3)).await,
+            1 => std::thread::sleep(Duration::from_micros(1500)),
+            2..6 => tokio::task::yield_now().await,
+            _ => {}
+        }
+        let key = (message.topic.clone(), message.ordering_key.clone());
+        self.ended.lock().unwrap().entry(key).or_default().push(number);
+        self.running.fetch_sub(1, SeqCst);
+        Ok(Answer::Done)
+    }
+
+    fn check(&self, messages: usize, concurrency: usize) {
+        let ended = self.ended.lock().unwrap();
+        assert_eq!(ended.values().map(Vec::len).sum::<usize>(), messages);
+        assert!(ended.values().all(|numbers| numbers.is_sorted_by(|a, b| a < b)));
+        assert_eq!(self.most.load(SeqCst), concurrency);
+    }
+}
+
+const NUMBERS: &str =
+    "select sendoff.enqueue('t', n::text, 'k' || n % 40) from generate_series(1, 4000) n";
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn order_and_concurrency_hold_however_handlers_wait() {
+    let (db, mixed) = (Db::new().await, Arc::<Mixed>::default());
+    db.run(NUMBERS).await;
+    let handlers = Handlers::new().route("t", mixed.handler()).unwrap();
+    let running = Running::start(db.relay(|q| q.concurrency(6), handlers)).await;
+    db.await_states("delivered 4000").await;
+    running.stop().await;
+    mixed.check(4000, 6);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn a_limit_is_shared_with_a_queue_that_the_lane_itself_sends() {
+    let (db, mixed) = (Db::new().await, Arc::<Mixed>::default());
+    db.run(&format!("{NUMBERS}; {}", NUMBERS.replace("'t'", "'u'"))).await;
+    let limit = Limit {
+        name: "both".into(),
+        rate: None,
+        burst: 1.try_into().unwrap(),
+        concurrency: 3.try_into().ok(),
+    };
+    let [own, sent] =
+        ["t", "u"].map(|topic| Handlers::new().route(topic, mixed.handler()).unwrap());
+    let relay = db.relay(|q| q.limit("both"), own).limit(limit);
+    let running =
+        Running::start(relay.deliver(QueueBuilder::new("other").limit("both"), sent)).await;
+    let delivered = async || db.text("select sum(delivered) from sendoff.backlog").await;
+    eventually("8000", delivered).await;
+    running.stop().await;
+    mixed.check(8000, 3);
+}
+
+/// The relay is dropped before it has looked in on the attempt.
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn dropping_a_relay_cancels_what_has_just_started_and_starts_no_more() {
+    let (db, log, stop) = (Db::new().await, Log::default(), Arc::new(tokio::sync::Notify::new()));
+    let (noted, stopper) = (log.clone(), stop.clone());
+    let handlers = Handlers::new().on_topic("t", move |message| {
+        stopper.notify_one();
+        let log = noted.clone();
+        async move {
+            message.cancelled().await;
+            log.push("cancelled");
+            Ok(Answer::Done)
+        }
+    });
+    db.run("select sendoff.enqueue('t', '1', 'k') from generate_series(1, 3)").await;
+    let relay = db.relay(|q| q, handlers.unwrap()).build().unwrap();
+    tokio::select! {
+        _ = relay.run(std::future::pending::<()>()) => panic!("it has no reason to end"),
+        () = stop.notified() => {}
+    }
+    log.until("cancelled").await;
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    assert_eq!(log.read(), "cancelled");
+}
