@@ -15,13 +15,19 @@ mod tally;
 mod tools;
 mod traffic;
 
-use anyhow::{Result, bail, ensure};
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
 use clap::{
     Parser,
     builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser},
 };
 
-use crate::{database::Database, report::Report, traffic::Pace};
+use crate::{
+    database::Database,
+    report::{Chart, Report},
+    traffic::Pace,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -52,6 +58,9 @@ struct Options {
     /// Print JSON, with every run's figures
     #[arg(long)]
     json: bool,
+    /// Also draw the medians, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
 fn scenario_names() -> PossibleValuesParser {
@@ -93,6 +102,10 @@ async fn main() -> Result<()> {
         println!("{}", serde_json::to_string_pretty(&report)?);
     } else {
         print!("{report}");
+    }
+    if let Some(file) = &options.chart {
+        fs::write(file, Chart(&report).to_string())
+            .with_context(|| format!("cannot write {}", file.display()))?;
     }
     ensure!(!report.has_failures(), "the results are incomplete: see the rows marked as failed");
     Ok(())

@@ -30,8 +30,7 @@ const NO_WORKER: &str = "it has no worker of its own";
 
 pub(crate) fn all() -> Vec<Box<dyn Contestant>> {
     vec![
-        Box::new(sendoff::Sendoff { inline: false }),
-        Box::new(sendoff::Sendoff { inline: true }),
+        Box::new(sendoff::Sendoff),
         Box::new(graphile_worker::GraphileWorker),
         Box::new(pg_boss::PgBoss),
         Box::new(river::River),

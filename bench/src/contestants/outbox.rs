@@ -42,6 +42,10 @@ impl Contestant for Outbox {
         }
     }
 
+    fn most_messages(&self, _: Workload) -> usize {
+        200_000
+    }
+
     async fn install(&self, run: &Run) -> Result<()> {
         Ok(run.client.batch_execute(SCHEMA).await?)
     }

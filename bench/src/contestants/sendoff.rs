@@ -23,19 +23,12 @@ use crate::{
 /// The name of the queue, and of its topic.
 pub(crate) const QUEUE: &str = "bench";
 
-pub(super) struct Sendoff {
-    /// The handler runs on the lane's own task, as the peers' do on their readers.
-    pub(super) inline: bool,
-}
+pub(super) struct Sendoff;
 
 #[async_trait(?Send)]
 impl Contestant for Sendoff {
     fn name(&self) -> &'static str {
-        if self.inline { "sendoff-inline" } else { SENDOFF }
-    }
-
-    fn declines(&self, workload: Workload) -> Option<&'static str> {
-        (self.inline && workload.http).then_some("it differs only in how it runs a handler")
+        SENDOFF
     }
 
     async fn install(&self, run: &Run) -> Result<()> {
@@ -55,14 +48,14 @@ impl Contestant for Sendoff {
 
     async fn start(&self, run: &Run, target: Target) -> Result<Consumer> {
         match target {
-            Target::Handler => relay(run, Handler { inline: self.inline, ..Handler::new(run) }),
+            Target::Handler => relay(run, Handler::new(run)),
             Target::Http(url) => post(run, queue(), &url),
         }
     }
 
     async fn unsettled(&self, run: &Run) -> Result<i64> {
         let sql = "select delivered from sendoff.backlog where queue ~ '(^|/)bench$'";
-        Ok(run.messages as i64 - run.count(sql).await?)
+        Ok(run.tally.arrivals()?.len() as i64 - run.count(sql).await?)
     }
 }
 
@@ -151,18 +144,17 @@ pub(crate) struct Handler {
     pub(crate) tally: Arc<Tally>,
     /// How long a [`Filler`] takes, and what becomes of it.
     pub(crate) filler: (Duration, Answer),
-    pub(crate) inline: bool,
 }
 
 impl Handler {
     pub(crate) fn new(run: &Run) -> Self {
-        Self { tally: run.tally.clone(), filler: (Duration::ZERO, Answer::Done), inline: false }
+        Self { tally: run.tally.clone(), filler: (Duration::ZERO, Answer::Done) }
     }
 }
 
 impl From<Handler> for Handlers {
     fn from(handler: Handler) -> Self {
-        let (inline, handler) = (handler.inline, Arc::new(handler));
+        let handler = Arc::new(handler);
         let handler = sendoff::Handler::raw(move |message| {
             let handler = handler.clone();
             async move {
@@ -176,7 +168,6 @@ impl From<Handler> for Handlers {
                 Ok(handler.filler.1.clone())
             }
         });
-        let handler = if inline { handler.inline() } else { handler };
         Self::new().route(QUEUE, handler).expect("it is the only topic")
     }
 }

@@ -24,7 +24,7 @@ impl Scenario for Latency {
                 Figure { unit: "p50 ms", decimals: 2 },
                 Figure { unit: "p99 ms", decimals: 2 },
             ],
-            messages: 500,
+            messages: 330,
             workload: Workload { from_idle: true, ..Workload::default() },
         }
     }

@@ -14,7 +14,7 @@ use crate::{
 
 /// The most milliseconds from a message's place in the timetable to its handler, for 99 in 100.
 const PROMPT: f64 = 100.0;
-const TRIAL: Duration = Duration::from_secs(3);
+const TRIAL: Duration = Duration::from_secs(2);
 /// Each trial halves what is left of this range of rates, on a logarithmic scale. The answer is
 /// then within 4%.
 const RATES: (f64, f64) = (500.0, 50_000.0);
@@ -30,7 +30,7 @@ impl Scenario for Sustained {
             title: "one message a transaction, at the highest rate that keeps p99 under 100 ms",
             figures: &[Figure::RATE],
             // The most in one trial.
-            messages: 150_000,
+            messages: 100_000,
             workload: Workload { live: true, ..Workload::default() },
         }
     }

@@ -41,7 +41,7 @@ impl Scenario for Transactions {
             name: self.name,
             title: self.title,
             figures: &[Figure { unit: "transactions/s", decimals: 0 }],
-            messages: 32_000,
+            messages: 24_000,
             workload: Workload::default(),
         }
     }

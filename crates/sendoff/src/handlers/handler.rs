@@ -72,8 +72,8 @@ impl Handler {
         self
     }
 
-    /// Runs its functions on the lane's own task, which saves two switches of thread for each
-    /// message. They must never block, since the queue stands still meanwhile.
+    /// Runs its functions on the relay's own threads, so that they go on while the application's
+    /// runtime is busy. They must never block, since the queue stands still meanwhile.
     #[must_use]
     pub fn inline(mut self) -> Self {
         self.steps.iter_mut().for_each(|step| step.inline = true);

@@ -1,10 +1,13 @@
-//! Medians and ratios, as tables or JSON.
+//! Medians and ratios, as tables, JSON or a chart.
+
+mod chart;
 
 use std::fmt;
 
 use comfy_table::{CellAlignment, Table, presets::ASCII_MARKDOWN};
 use serde::Serialize;
 
+pub(crate) use self::chart::Chart;
 use crate::{
     contestants::SENDOFF,
     scenarios::{Figure, Plan},
@@ -188,6 +191,13 @@ mod tests {
         assert_eq!(peer["summaries"], json!([summary]));
         assert!(report.to_string().contains("2.50×"));
         assert!(!report.has_failures());
+    }
+
+    #[test]
+    fn a_charts_bars_are_in_proportion() {
+        let chart = Chart(&report([(SENDOFF, runs(&[90.0])), ("peer", runs(&[30.0]))])).to_string();
+        assert!(chart.contains(r#"class="ours" x="100" y="30" width="150""#), "{chart}");
+        assert!(chart.contains(r#"class="peer" x="100" y="48" width="50""#), "{chart}");
     }
 
     #[test]
