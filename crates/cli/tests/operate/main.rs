@@ -20,24 +20,9 @@ mod waiting;
 
 use sendoff::{Database, Schema, postgres::Error};
 use serde_json::Value;
-use support::{App, Gate, Output, Process, Receiver, Reply};
+use support::{App, Gate, Receiver, Reply};
 
 impl App {
-    /// Runs a command whose arguments have no spaces.
-    #[track_caller]
-    fn cli(&self, line: &str) -> Output {
-        self.start(line).wait()
-    }
-
-    fn start(&self, line: &str) -> Process {
-        Process::spawn(&mut self.command(&line.split_whitespace().collect::<Vec<_>>()))
-    }
-
-    #[track_caller]
-    fn json(&self, line: &str) -> Value {
-        self.cli(&format!("{line} --json")).json()
-    }
-
     /// Calls one of the operations that only the console and the API have.
     fn ask<T>(&self, operation: impl AsyncFnOnce(&Database) -> Result<T, Error>) -> T {
         let database = Database::new(self.url.parse().unwrap(), Schema::default());

@@ -47,14 +47,14 @@ impl Origin {
         app.enqueue_numbers("q", "n % 4", 3..8);
         let settled = "select concat_ws(' ', dead, scheduled, delivered) from sendoff.backlog";
         eventually_eq(|| app.sql(settled), "1 1 2");
-        app.run_at(&app.url, "messages replay --queue q --state dead --reason hope").ok();
+        app.cli("messages replay --queue q --state dead --reason hope").ok();
         self.receiver.await_count(5);
         eventually_eq(|| app.sql(settled), "1 1 2");
         relay.kill();
         eventually("its request has gone", || self.receiver.unanswered() == 0);
         app.write("prune.toml", "[retention]\ndelivered = '0s'");
         eventually("it is pruned", || {
-            app.run_at(&app.url, "prune --force --config prune.toml").ok();
+            app.cli("prune --force --config prune.toml").ok();
             app.sql(PLACES) == "0 6 2"
         });
         app.enqueue_numbers("q", "n % 4", 8..10);
@@ -78,8 +78,8 @@ impl Origin {
         app.enqueue_numbers("q", "n % 4", first..first + 8);
         self.mended.open();
         let relay = app.serve();
-        app.run_at(&app.url, "messages replay --queue q --state dead --reason mended").ok();
-        app.run_at(&app.url, "messages run --queue q --state scheduled --reason now").ok();
+        app.cli("messages replay --queue q --state dead --reason mended").ok();
+        app.cli("messages run --queue q --state scheduled --reason now").ok();
         app.await_states("q", &format!("delivered {count}"));
         relay.stop();
         app.run(&["check"]).ok();

@@ -49,7 +49,7 @@ fn everything_works_through_a_pool_of_two_and_leaves_nothing_in_it() {
     let queue = receiver.queue("q", "lanes = 3\nretry.min_backoff = '10ms'");
     app.config(&(queue + &picky.queue("picky", "http.dead_on = [422]")));
     let mut relays = Vec::from([(); 3].map(|()| app.serve()));
-    let run = |line| _ = app.run_at(&app.url, line).ok();
+    let run = |line| _ = app.cli(line).ok();
     run("enqueue --topic picky --payload 1 --id one");
     assert_nothing_left(&app);
 

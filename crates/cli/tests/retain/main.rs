@@ -20,7 +20,7 @@ use std::{
 
 use sendoff::archive::Lines;
 use serde_json::Value;
-use support::{App, Output, Process};
+use support::App;
 
 /// A queue that prints every message of the topics `q` and `q.*`.
 const QUEUE: &str = "[queues.q]\ntopics = ['q', 'q.*']\nstdout = {}\n";
@@ -35,21 +35,6 @@ impl App {
         app.config(QUEUE);
         app.cli("apply").ok();
         app
-    }
-
-    /// Runs a command whose arguments have no spaces.
-    #[track_caller]
-    fn cli(&self, line: &str) -> Output {
-        self.start(line).wait()
-    }
-
-    fn start(&self, line: &str) -> Process {
-        Process::spawn(&mut self.command(&line.split_whitespace().collect::<Vec<_>>()))
-    }
-
-    #[track_caller]
-    fn json(&self, line: &str) -> Value {
-        self.cli(&format!("{line} --json")).json()
     }
 
     /// Delivers what is due, and returns the envelopes that were printed.

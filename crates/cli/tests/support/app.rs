@@ -3,6 +3,7 @@
 use std::{fs, ops::Deref, path::Path, process::Command};
 
 use sendoff_devdb::{Server, testing::fresh_database};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Output, Process, Session, eventually_eq, sendoff};
@@ -86,6 +87,23 @@ impl App {
     #[track_caller]
     pub(crate) fn run(&self, args: &[&str]) -> Output {
         Process::spawn(&mut self.command(args)).wait()
+    }
+
+    /// Runs a command whose arguments have no spaces.
+    #[track_caller]
+    pub(crate) fn cli(&self, line: &str) -> Output {
+        self.start(line).wait()
+    }
+
+    /// As [`cli`](Self::cli), without waiting for it.
+    pub(crate) fn start(&self, line: &str) -> Process {
+        Process::spawn(&mut self.command(&line.split_whitespace().collect::<Vec<_>>()))
+    }
+
+    /// What such a command prints with `--json`.
+    #[track_caller]
+    pub(crate) fn json(&self, line: &str) -> Value {
+        self.cli(&format!("{line} --json")).json()
     }
 
     /// Starts `sendoff serve`, and returns once it has declared its queues.
