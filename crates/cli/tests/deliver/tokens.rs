@@ -44,9 +44,7 @@ impl Front {
     fn serve(&self, app: &App) -> Process {
         let arguments = ["serve", "--listen", "127.0.0.1:0", "--log", "debug"];
         let relay = Process::relay(&mut app.command(&arguments));
-        let log = relay.log();
-        let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://"));
-        *self.relay.lock().unwrap() = address.unwrap().into();
+        *self.relay.lock().unwrap() = relay.address();
         relay
     }
 }

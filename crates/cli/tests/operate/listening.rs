@@ -23,8 +23,7 @@ fn get(address: &str, path: &str) -> (u16, Value) {
 fn the_checks_are_served_without_their_reasons() {
     let app = App::with(FILE);
     let relay = Process::relay(&mut app.command(&["serve", "--listen", "127.0.0.1:0"]));
-    let log = relay.log();
-    let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://")).unwrap();
+    let address: &str = &relay.address();
     app.run(&["serve", "--listen", address]).refused(&["cannot listen", "a free port"]);
 
     eventually_eq(|| (get(address, "/healthz").0, get(address, "/readyz").0), (200, 200));

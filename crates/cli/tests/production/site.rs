@@ -96,9 +96,7 @@ impl Process {
 
     /// The status of `/healthz`.
     fn health(&self) -> String {
-        let log = self.log();
-        let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://"));
-        let mut stream = TcpStream::connect(address.unwrap()).unwrap();
+        let mut stream = TcpStream::connect(self.address()).unwrap();
         stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
         read_to_string(stream).unwrap().split(' ').nth(1).unwrap().to_owned()
     }

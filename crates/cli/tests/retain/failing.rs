@@ -37,9 +37,8 @@ fn a_relay_delivers_and_says_so_while_its_archive_fails() {
     let app = App::with(&format!("{QUEUE}{AT_ONCE}{FOLDER}"));
     app.write("archive", "a file is in the way");
     let relay = Process::relay(&mut app.command(&["serve", "--listen", "127.0.0.1:0"]));
-    let log = relay.log();
-    let address = log.split_once("Listening on http://").unwrap().1.lines().next().unwrap();
-    let health = || request(address, "GET /healthz");
+    let address = relay.address();
+    let health = || request(&address, "GET /healthz");
     app.enqueue_numbers("q", "n", 0..10);
     eventually("status says so", || app.cli("status").ok().stdout.contains("not a directory"));
     assert_eq!(app.json("status")["retention_held_up"]["failing"], true);

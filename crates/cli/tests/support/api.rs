@@ -49,9 +49,7 @@ impl Api {
     #[track_caller]
     pub(crate) fn start(command: &mut Command) -> Self {
         let process = Process::relay(command);
-        let log = process.log();
-        let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://"));
-        Self { address: address.unwrap().into(), process }
+        Self { address: process.address(), process }
     }
 
     /// A connection on which `text` has been sent.

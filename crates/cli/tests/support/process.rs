@@ -92,6 +92,13 @@ impl Process {
         read(&self.stderr)
     }
 
+    /// The host and port of a relay that listens.
+    #[track_caller]
+    pub(crate) fn address(&self) -> String {
+        let log = self.log();
+        log.lines().find_map(|line| line.strip_prefix("Listening on http://")).unwrap().into()
+    }
+
     /// The most memory that it has held, in megabytes.
     pub(crate) fn peak_megabytes(&self) -> u64 {
         peak_megabytes(self.pid())

@@ -37,9 +37,7 @@ impl Server {
     fn start(app: &App) -> Self {
         let mut command = app.command(&["serve", "--listen", "127.0.0.1:0"]);
         let process = Process::relay(command.env("SENDOFF_TOKEN", TOKEN));
-        let log = process.log();
-        let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://"));
-        Self { address: address.unwrap().into(), process }
+        Self { address: process.address(), process }
     }
 
     /// Sends a request as it is written, and returns the status and the body of the reply.
