@@ -1,22 +1,14 @@
 //! `serve --listen`, and `run-once --job`.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-};
-
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::support::{api::Answer, *};
 
 const FILE: &str = "[queues.out]\ntopics = ['*']\nstdout = {}";
 
 fn get(address: &str, path: &str) -> (u16, Value) {
-    let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-    stream.read_to_string(&mut reply).unwrap();
-    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-    (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap())
+    let Answer { status, text, .. } = Answer::get(address, path);
+    (status, serde_json::from_str(&text).unwrap())
 }
 
 #[test]

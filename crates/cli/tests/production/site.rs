@@ -1,16 +1,12 @@
 //! What these tests share.
 
-use std::{
-    io::{Write, read_to_string},
-    net::TcpStream,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use sendoff_devdb::{Builder, Server};
 
 use crate::{
     scale::is_full,
-    support::{App, Output, Process, eventually, eventually_eq},
+    support::{App, Output, Process, api::Answer, eventually, eventually_eq},
 };
 
 /// The documented times within which delivery resumes, once the database can be reached.
@@ -86,18 +82,16 @@ impl App {
 impl Process {
     #[track_caller]
     pub(crate) fn await_stall(&self) {
-        eventually_eq(|| self.health(), "503");
+        eventually_eq(|| self.health(), 503);
     }
 
     #[track_caller]
     pub(crate) fn await_health(&self) {
-        eventually_eq(|| self.health(), "200");
+        eventually_eq(|| self.health(), 200);
     }
 
     /// The status of `/healthz`.
-    fn health(&self) -> String {
-        let mut stream = TcpStream::connect(self.address()).unwrap();
-        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
-        read_to_string(stream).unwrap().split(' ').nth(1).unwrap().to_owned()
+    fn health(&self) -> u16 {
+        Answer::get(&self.address(), "/healthz").status
     }
 }

@@ -54,10 +54,7 @@ impl Api {
 
     /// A connection on which `text` has been sent.
     pub(crate) fn open(&self, text: &str) -> TcpStream {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.write_all(text.as_bytes()).unwrap();
-        stream
+        open(&self.address, text)
     }
 
     /// Sends a `line` like `GET status`, whose path is under /api/v1. Each of `headers` ends in CRLF.
@@ -84,6 +81,13 @@ impl Api {
     }
 }
 
+fn open(address: &str, text: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(text.as_bytes()).unwrap();
+    stream
+}
+
 /// What [`Api::send`] sends.
 pub(crate) fn request(token: &str, line: &str, headers: &str, body: &str) -> String {
     let (line, length) = (line.replacen(' ', " /api/v1/", 1), body.len());
@@ -92,6 +96,11 @@ pub(crate) fn request(token: &str, line: &str, headers: &str, body: &str) -> Str
 }
 
 impl Answer {
+    /// Asks for a path, with no token.
+    pub(crate) fn get(address: &str, path: &str) -> Self {
+        Self::read(open(address, &format!("GET {path} HTTP/1.0\r\n\r\n")))
+    }
+
     /// Reads until the connection closes.
     pub(crate) fn read(mut stream: TcpStream) -> Self {
         let mut reply = String::new();

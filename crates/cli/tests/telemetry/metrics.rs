@@ -15,7 +15,7 @@ use crate::support::{api::*, *};
 
 /// Scrapes with no token.
 pub(crate) fn scrape(relay: &Api) -> String {
-    let answer = Answer::read(relay.open("GET /metrics HTTP/1.0\r\n\r\n"));
+    let answer = Answer::get(&relay.address, "/metrics");
     assert_eq!(answer.status, 200, "{answer:?}");
     assert!(answer.head.contains("content-type: text/plain; version=0.0.4"), "{}", answer.head);
     answer.text

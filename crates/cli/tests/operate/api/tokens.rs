@@ -61,7 +61,7 @@ fn with_no_token_there_is_no_api_or_console() {
     let app = App::with(FILE);
     let api = Api::start(app.command(&["serve", "--listen", "0"]).env("SENDOFF_TOKEN", ""));
     assert!(api.address.starts_with("127.0.0.1:") && api.process.log().contains("SENDOFF_TOKEN"));
-    let status = |path| Answer::read(api.open(&format!("GET {path} HTTP/1.0\r\n\r\n"))).status;
+    let status = |path| Answer::get(&api.address, path).status;
     assert_eq!(["/", "/login", "/api/v1/status", "/readyz"].map(status), [404, 404, 404, 200]);
 }
 
