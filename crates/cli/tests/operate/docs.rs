@@ -9,9 +9,8 @@ const PAGES: [&str; 2] = [
     include_str!("../../../../docs/operating.md"),
 ];
 
-fn blocks(language: &str) -> Vec<&'static str> {
-    let fenced = PAGES.iter().flat_map(|page| page.split("```").skip(1).step_by(2));
-    fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
+fn blocks(language: &str) -> String {
+    PAGES.into_iter().flat_map(|page| examples(page, language)).collect()
 }
 
 #[test]
@@ -30,12 +29,12 @@ fn every_example_runs() {
     app.await_states("refunds", "blocked 1, dead 1, retrying 1, unknown 1");
     relay.stop();
 
-    app.write("refunds.jsonl", blocks("json").concat());
-    let script = format!("sendoff() {{ \"$0\" \"$@\"; }}\n{}", blocks("sh").concat());
+    app.write("refunds.jsonl", blocks("json"));
+    let script = format!("sendoff() {{ \"$0\" \"$@\"; }}\n{}", blocks("sh"));
     let mut shell = Command::new("sh");
     shell.args(["-exc", &script]).arg(binary()).current_dir(app.dir());
     Process::spawn(shell.env("DATABASE_URL", &app.url)).wait().ok();
-    app.sql(&format!("create role grafana; {}", blocks("sql").concat()));
+    app.sql(&format!("create role grafana; {}", blocks("sql")));
     assert_eq!(
         app.sql("select string_agg(action, ' ' order by id) from sendoff.audit_log"),
         "pause set resume set replay resolve_delivered run discard erase"

@@ -15,9 +15,4 @@ mod site;
 #[path = "../support/mod.rs"]
 mod support;
 
-use support::{checks, scale, traffic};
-
-/// The SQL examples on a page of the docs.
-fn sql_blocks(page: &str) -> Vec<&str> {
-    page.split("```sql\n").skip(1).map(|rest| rest.split_once("```").unwrap().0).collect()
-}
+use support::{checks, examples, scale, traffic};

@@ -11,7 +11,7 @@ use crate::{
 
 #[test]
 fn a_polled_outbox_moves_with_nothing_lost_repeated_or_reordered() {
-    let blocks = crate::sql_blocks(include_str!("../../../../docs/from-an-outbox-table.md"));
+    let blocks = crate::examples(include_str!("../../../../docs/from-an-outbox-table.md"), "sql");
     let [table, functions, move_a_page, switch, remove] = blocks[..] else { panic!("{blocks:?}") };
     let receiver = Receiver::ok();
     let app = App::with(&receiver.queue("q", ""));

@@ -162,7 +162,7 @@ fn a_roles_own_settings_do_not_matter_behind_a_pooler() {
 #[test]
 fn the_documented_grants_are_enough() {
     let admin = App::at(testing::fresh_database());
-    let blocks = crate::sql_blocks(include_str!("../../../../docs/production.md"));
+    let blocks = crate::examples(include_str!("../../../../docs/production.md"), "sql");
     let [as_administrator, as_owner] = blocks[..] else { panic!("{blocks:?}") };
     admin.sql(
         "create role shop login password 'secret'; create role grafana login password 'secret'",

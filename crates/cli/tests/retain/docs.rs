@@ -4,13 +4,10 @@ use std::process::Command;
 
 use crate::{
     AT_ONCE, FOLDER, QUEUE,
-    support::{App, Process, binary},
+    support::{App, Process, binary, examples},
 };
 
-fn blocks(language: &str) -> String {
-    let fenced = include_str!("../../../../docs/retention.md").split("```").skip(1).step_by(2);
-    fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
-}
+const PAGE: &str = include_str!("../../../../docs/retention.md");
 
 #[test]
 fn every_example_runs() {
@@ -21,12 +18,12 @@ fn every_example_runs() {
 
     app.config(&format!("{AT_ONCE}{FOLDER}"));
     app.cli("prune --force").ok();
-    let script = format!("sendoff() {{ \"$0\" \"$@\"; }}\n{}", blocks("sh"));
+    let script = format!("sendoff() {{ \"$0\" \"$@\"; }}\n{}", examples(PAGE, "sh").concat());
     let mut shell = Command::new("sh");
     shell.args(["-exc", &script]).arg(binary()).current_dir(app.dir());
     Process::spawn(shell.env("DATABASE_URL", &app.url)).wait().ok();
     assert_eq!(app.payloads(), 2);
 
-    app.write("line.jsonl", blocks("json").replace('\n', ""));
+    app.write("line.jsonl", examples(PAGE, "json").concat().replace('\n', ""));
     assert_eq!(app.json("enqueue line.jsonl")["enqueued"], 1);
 }

@@ -63,6 +63,12 @@ pub(crate) fn eventually_eq_within<T: PartialEq<U> + Debug, U: Debug>(
     }
 }
 
+/// The examples in one language on a page of the docs.
+pub(crate) fn examples<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
+    let fenced = page.split("```").skip(1).step_by(2);
+    fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
+}
+
 fn poll(patience: Duration, mut check: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !check() {

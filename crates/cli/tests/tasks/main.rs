@@ -156,6 +156,5 @@ fn refused<T: std::fmt::Debug>(answer: Result<T, String>, code: &str, words: &st
 
 /// The first example in this language on the page about the API.
 fn example(language: &str) -> &'static str {
-    let page = include_str!("../../../../docs/cloud-tasks.md");
-    page.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0
+    examples(include_str!("../../../../docs/cloud-tasks.md"), language)[0]
 }

@@ -24,8 +24,7 @@ fn a_handler_goes_on_from_the_span_in_the_docs_example() {
     let relay = Relay::builder(&Database::new(target, Schema::default()));
     let relay = relay.tracer(SdkTracerProvider::builder().build().tracer("test"));
     let relay = relay.handle("refunds", handlers.unwrap()).build().unwrap();
-    let example = include_str!("../../../../docs/telemetry.md").split("```sql").nth(1).unwrap();
-    app.sql(example.split("```").next().unwrap());
+    app.sql(examples(include_str!("../../../../docs/telemetry.md"), "sql")[0]);
     let runtime = tokio::runtime::Runtime::new().unwrap();
     runtime.block_on(async { relay.run_once(Duration::from_secs(300)).await }).unwrap();
 

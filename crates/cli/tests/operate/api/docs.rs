@@ -7,17 +7,12 @@ use crate::{
 
 const PAGE: &str = include_str!("../../../../../docs/api.md");
 
-fn blocks(language: &str) -> Vec<&'static str> {
-    let fenced = PAGE.split("```").skip(1).step_by(2);
-    fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
-}
-
 #[test]
 fn every_example_runs_and_every_path_is_listed() {
     let picky = Picky::new();
-    let app = App::with(&(picky.queue("refunds", "") + &blocks("toml").concat()));
+    let app = App::with(&(picky.queue("refunds", "") + &examples(PAGE, "toml").concat()));
     // The first starts the server.
-    let [start, calls @ ..] = &blocks("sh")[..] else { panic!("there is no example") };
+    let [start, calls @ ..] = &examples(PAGE, "sh")[..] else { panic!("there is no example") };
     let start = start.replace("--listen 8080", "--listen 0");
     let start = format!("sendoff() {{ echo $SENDOFF_TOKEN; exec \"$0\" \"$@\"; }}\n{start}");
     let mut shell = without_settings("sh");
