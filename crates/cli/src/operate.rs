@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use miette::{Report, Result, bail, ensure, miette};
 use sendoff::{
     Database,
@@ -82,8 +82,7 @@ impl Operate {
         let request =
             Request { queue: queue.map(Into::into), verb, selector, actor: self.who.actor() };
         let (operator, interrupt) = (self.patience.operator(database), shutdown::requested()?);
-        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-        let bar = bar.with_style(style("{pos} selected"));
+        let bar = output::progress_bar("{pos} selected");
         // The bar is cleared when the operator drops this.
         let watch = move |update: Update<'_>| show(&bar, update);
 
@@ -113,7 +112,7 @@ fn show(bar: &ProgressBar, update: Update<'_>) {
         ),
         Update::Selecting(count) => bar.set_position(count as u64),
         Update::Changing(progress) => {
-            bar.set_style(style("{wide_bar} {pos}/{len}"));
+            bar.set_style(output::bar_style("{wide_bar} {pos}/{len}"));
             bar.set_length(progress.selected.unsigned_abs());
             bar.set_position((progress.changed + progress.skipped).unsigned_abs());
         }
@@ -124,10 +123,6 @@ fn show(bar: &ProgressBar, update: Update<'_>) {
             ));
         }),
     }
-}
-
-fn style(template: &'static str) -> ProgressStyle {
-    ProgressStyle::with_template(template).expect("the template is well formed")
 }
 
 fn explain(error: OperateError, done: &str) -> Report {

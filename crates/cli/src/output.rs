@@ -6,6 +6,7 @@ use std::{
 };
 
 use comfy_table::{Table, presets::NOTHING};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::{IntoDiagnostic, Result};
 use sendoff::{
     postgres::operations::{Backoff, Moment},
@@ -31,6 +32,15 @@ pub(crate) fn note(text: impl Display) {
     } else {
         _ = writeln!(io::stderr(), "{}", inert(text));
     }
+}
+
+/// A bar of no known length, which is cleared when it is dropped.
+pub(crate) fn progress_bar(template: &'static str) -> ProgressBar {
+    ProgressBar::no_length().with_finish(ProgressFinish::AndClear).with_style(bar_style(template))
+}
+
+pub(crate) fn bar_style(template: &'static str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is well formed")
 }
 
 /// How data is printed.

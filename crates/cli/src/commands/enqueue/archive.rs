@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::{IntoDiagnostic, Result, ensure};
 use sendoff::{
     Archived, Database,
@@ -16,7 +15,7 @@ use serde::Serialize;
 use super::nothing;
 use crate::{
     globals::Globals,
-    output::{Format, messages},
+    output::{Format, messages, progress_bar},
 };
 
 /// Which of an archive's messages to enqueue, and how.
@@ -75,8 +74,7 @@ impl Restore {
     ) -> Result<()> {
         let (as_new, dry_run) = (self.as_new, self.dry_run);
         let tally = Arc::new(Mutex::new(Tally { dry_run, ..Tally::default() }));
-        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-        bar.set_style(ProgressStyle::with_template("{pos} {msg}").into_diagnostic()?);
+        let bar = progress_bar("{pos} {msg}");
         bar.set_message("read");
         let (counted, read) = (tally.clone(), bar.clone());
         let mut reader = Reader::ordered(source, move |message| {

@@ -1,6 +1,5 @@
 //! Enqueueing a JSON Lines file.
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::{IntoDiagnostic, Result};
 use sendoff::{
     EnqueueError, IfDuplicate, NewMessage,
@@ -10,7 +9,7 @@ use sendoff::{
 use serde_json::json;
 
 use super::{line, nothing};
-use crate::output::{Format, messages};
+use crate::output::{Format, messages, progress_bar};
 
 /// A batch ends at this many messages, or this many bytes.
 const BATCH: (usize, usize) = (2000, 8 << 20);
@@ -21,8 +20,7 @@ pub(super) async fn enqueue(
     if_duplicate: Option<IfDuplicate>,
     format: Format,
 ) -> Result<()> {
-    let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-    bar.set_style(ProgressStyle::with_template("{pos} lines").into_diagnostic()?);
+    let bar = progress_bar("{pos} lines");
     let (mut total, mut duplicates) = (0, 0);
     loop {
         let (numbers, mut batch) = next_batch(&mut lines).map_err(nothing)?;
