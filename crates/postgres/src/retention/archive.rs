@@ -9,7 +9,6 @@ use sendoff_core::{Archive, Archived, ArchivedAttempt, ArchivedDelivery};
 use tokio::time::timeout;
 use tokio_postgres::Row;
 
-use super::PATIENCE;
 use crate::{Error, pool::Pool, store::envelope};
 
 /// How long an archive may take over one page.
@@ -19,7 +18,7 @@ const LIMIT: Duration = Duration::from_mins(5);
 pub(super) async fn read(pool: &Pool, places: &[i64]) -> Result<Vec<Archived>, Error> {
     let params = params![places => INT8_ARRAY];
     let mut histories = FxHashMap::<i64, Vec<ArchivedDelivery>>::default();
-    for row in pool.query_within(PATIENCE, "select * from sendoff.histories($1)", params).await? {
+    for row in pool.query("select * from sendoff.histories($1)", params).await? {
         let (history, queue) =
             (histories.entry(row.get("place")).or_default(), row.get::<_, &str>("queue"));
         if history.last().is_none_or(|last| last.queue != queue) {
@@ -31,7 +30,7 @@ pub(super) async fn read(pool: &Pool, places: &[i64]) -> Result<Vec<Archived>, E
         }
         history.last_mut().into_iter().for_each(|last| last.attempts.extend(attempt(&row)));
     }
-    let rows = pool.query_within(PATIENCE, "select * from sendoff.contents($1)", params).await?;
+    let rows = pool.query("select * from sendoff.contents($1)", params).await?;
     let archived = |row: Row| {
         let position = row.get(0);
         let history = histories.remove(&position).unwrap_or_default();

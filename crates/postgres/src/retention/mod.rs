@@ -67,7 +67,8 @@ impl Database {
         // One connection works and one renews the lease. A takeover ends them by their name.
         let (name, mut database) =
             (format!("sendoff pruner {:016x}", fastrand::u64(..)), self.clone());
-        database.pool = Pool::new(&self.target, &self.schema, &name, 2, Planning::EachTime);
+        database.pool =
+            Pool::new(&self.target, &self.schema, &name, 2, Planning::EachTime).limit(PATIENCE);
         Pruner { database, archive: None, observer: None }
     }
 }

@@ -6,7 +6,7 @@ use sendoff_core::{Archived, Event, Retention, Step};
 use tokio::time::{Instant, sleep};
 use tokio_postgres::{Row, error::SqlState, types::Type};
 
-use super::{HeldUp, PATIENCE, Pruned, Pruner, archive};
+use super::{HeldUp, Pruned, Pruner, archive};
 use crate::{Error, pool::Params};
 
 /// A page is sized to take about this long.
@@ -92,7 +92,7 @@ impl<'a> Pass<'a> {
     /// Sweeps what is not in a slot, and returns the worse of what held that up and `so_far`.
     pub(super) async fn finish(mut self, so_far: Option<HeldUp>) -> Result<Option<HeldUp>, Error> {
         if self.thorough {
-            self.query("delete from sendoff.sweeps", &[]).await?;
+            self.pruner.database.pool.query("delete from sendoff.sweeps", &[]).await?;
         }
         let kept = held_up(self.sweep_kept().await)?;
         self.progress.pruned.forgotten += self.forget("messages").await?;
@@ -257,12 +257,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
-        self.pruner.database.pool.query_within(PATIENCE, sql, params).await
-    }
-
     async fn call(&self, sql: &str, params: &Params<'_>) -> Result<Row, Error> {
-        Ok(self.query(sql, params).await?.pop().expect("the statement always returns a row"))
+        self.pruner.database.pool.query_one(sql, params).await
     }
 
     fn observe(&self, step: Step, succeeded: bool, count: usize, started: Instant) {

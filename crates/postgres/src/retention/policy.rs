@@ -101,9 +101,8 @@ impl Database {
         archive: Option<String>,
     ) -> Result<Option<HeldUp>, Error> {
         let params = params![held_up.map(Json) => JSONB, archive => TEXT];
-        let rows =
-            self.pool.query_within(PATIENCE, "select sendoff.note_pass($1, $2)", params).await?;
-        Ok(rows[0].try_get::<_, Option<Json<_>>>(0)?.map(|json| json.0))
+        let row = self.pool.query_one("select sendoff.note_pass($1, $2)", params).await?;
+        Ok(row.try_get::<_, Option<Json<_>>>(0)?.map(|json| json.0))
     }
 
     async fn retention_row(&self) -> Result<Option<RetentionStatus>, Error> {
