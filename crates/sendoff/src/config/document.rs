@@ -109,6 +109,12 @@ impl<'a> Node<'a> {
         self.entries().ok()?.into_iter().find(|node| node.key() == key)
     }
 
+    /// A key that this table must have, with an `example` of its value for the error.
+    pub(super) fn need(self, key: &str, example: &str) -> Result<Self> {
+        let missing = || self.bad_key(format!("{key} is missing; add {key} = {example}"));
+        self.child(key).ok_or_else(missing)
+    }
+
     fn entries(self) -> Result<Vec<Self>> {
         Ok(entries(self.file, self.value().as_table().ok_or_else(|| self.expected("a table"))?))
     }

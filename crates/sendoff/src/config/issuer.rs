@@ -20,14 +20,10 @@ pub(super) struct IssuerConfig {
 impl IssuerConfig {
     pub(super) fn read(node: Node) -> Result<Self> {
         let table = node.table(KEYS)?;
-        let need = |key, example| {
-            let missing = || node.bad_key(format!("{key} is missing; add {key} = {example}"));
-            table.get(key).ok_or_else(missing)
-        };
         let published_keys = table.read("published_keys", |node| node.list(Setting::read_secret));
         Ok(Self {
-            url: Setting::read(need("issuer", "\"https://sendoff.example.com\"")?)?,
-            signing_key: Setting::read_secret(need("signing_key", "{ file = \"key.pem\" }")?)?,
+            url: Setting::read(node.need("issuer", "\"https://sendoff.example.com\"")?)?,
+            signing_key: Setting::read_secret(node.need("signing_key", "{ file = \"key.pem\" }")?)?,
             published_keys: published_keys?.unwrap_or_default(),
             loaded: OnceLock::new(),
         })

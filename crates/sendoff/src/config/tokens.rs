@@ -12,18 +12,17 @@ pub(super) struct TokenConfig {
 
 impl TokenConfig {
     pub(super) fn read(node: Node) -> Result<Self> {
-        let (name, table) = (node.key(), node.table(&["role", "secret"])?);
+        node.table(&["role", "secret"])?;
+        let name = node.key();
         if name.trim().is_empty() || name.contains(char::is_control) {
             return Err(node.bad_key("a token's name cannot be blank or have a control character"));
         }
-        let need = |key, example| {
-            let missing = || node.bad_key(format!("{key} is missing; add {key} = {example}"));
-            table.get(key).ok_or_else(missing)
-        };
         Ok(Self {
             name: name.into(),
-            role: need("role", "\"read\"")?.choice(&Role::ALL.map(|role| (role.name(), role)))?,
-            secret: Setting::read_secret(need("secret", "{ env = \"NAME\" }")?)?,
+            role: node
+                .need("role", "\"read\"")?
+                .choice(&Role::ALL.map(|role| (role.name(), role)))?,
+            secret: Setting::read_secret(node.need("secret", "{ env = \"NAME\" }")?)?,
         })
     }
 
