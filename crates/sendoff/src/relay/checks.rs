@@ -1,6 +1,6 @@
 //! Whether a relay is working, and whether it could.
 
-use std::{sync::PoisonError, time::Duration};
+use std::time::Duration;
 
 use sendoff_core::MAX_DURATION;
 use sendoff_postgres::{
@@ -64,7 +64,7 @@ impl Relay {
         let (primary, retention, destinations) =
             tokio::join!(database.check_writable(deadline), retention, destinations);
 
-        let report = self.0.health.lock().unwrap_or_else(PoisonError::into_inner).report();
+        let report = self.health_report();
         let lease = match report.leased {
             true => Ok("the relay holds its lease".into()),
             false => Err("the relay holds no lease: it is not running, or cannot renew it".into()),

@@ -23,7 +23,7 @@ use std::{
 
 use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention};
 use sendoff_postgres::{Database, Error, Pruned, Pruner, operations::Status};
-use sendoff_relay::{Endpoint, Health, Meter, Relay as Engine};
+use sendoff_relay::{Endpoint, Health, HealthReport, Meter, Relay as Engine};
 use tokio::sync::{OnceCell, oneshot};
 
 #[cfg(feature = "metrics")]
@@ -180,6 +180,11 @@ impl Relay {
     fn watched(&self, engine: Engine) -> Engine {
         *self.0.health.lock().unwrap_or_else(PoisonError::into_inner) = engine.health();
         engine
+    }
+
+    /// How that engine stands.
+    fn health_report(&self) -> HealthReport {
+        self.0.health.lock().unwrap_or_else(PoisonError::into_inner).report()
     }
 
     fn pruner(&self) -> Pruner {

@@ -1,6 +1,6 @@
 //! What this relay has done.
 
-use std::{fmt, sync::PoisonError};
+use std::fmt;
 
 use sendoff_core::{Activity, Timing};
 
@@ -12,7 +12,7 @@ const OWN_HISTOGRAMS: usize = 100;
 pub(super) fn write(relay: &Relay, page: &mut Page) -> fmt::Result {
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     page.gauges("build_info", "The relay's version.", [(version, 1.0)])?;
-    let health = relay.0.health.lock().unwrap_or_else(PoisonError::into_inner).report();
+    let health = relay.health_report();
     page.gauge("relay_leased", "The relay holds its lease.", health.leased)?;
     page.gauge("relay_stalled", "A call to the database is stuck.", !health.stalls.is_empty())?;
     let mut totals = relay.0.meter.read();
