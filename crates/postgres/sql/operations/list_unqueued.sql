@@ -6,8 +6,7 @@ from (
     select * from (
         select place, 'unrouted' as state from sendoff.unrouted_batches, unnest(positions) place
         union all
-        select m.position, 'unsorted' from sendoff.unsorted_positions() gap, lateral (
-            select position from sendoff.live where position >= lower(gap) and position < upper(gap) offset 0) m) both_kinds
+        select position, 'unsorted' from sendoff.unsorted) both_kinds
     where $1 ? state and place > $2 order by place offset 0) unqueued,
 lateral (select * from sendoff.envelopes where slot = sendoff.slot(place) and position = place offset 0) m
 where coalesce($3 ->> 'error', $3 ->> 'cause') is null and ($3 ->> 'key' is null or m.ordering_key = $3 ->> 'key')

@@ -86,6 +86,11 @@ language sql stable security definer set search_path = pg_catalog, pg_temp rows 
     select unnest(sendoff.open_positions())
 $$;
 
+-- The committed messages that the sorter has yet to take, read gap by gap.
+create view sendoff.unsorted as
+select m.* from sendoff.unsorted_positions() gap, lateral (
+    select position, topic from sendoff.live where position >= lower(gap) and position < upper(gap) offset 0) m;
+
 -- Each queue's settings as they are in force, and the running relays that deliver it.
 create view sendoff.queues as
 select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p."limit" as shared_limit, p.lanes,
@@ -162,9 +167,7 @@ from (
     select null, null, null, place, null, 'unrouted', 0, null, null
     from sendoff.unrouted_batches, unnest(positions) place
     union all
-    select null, null, null, m.position, null, 'unsorted', 0, null, null
-    from sendoff.unsorted_positions() gap, lateral (
-        select position from sendoff.live where position >= lower(gap) and position < upper(gap) offset 0) m) d,
+    select null, null, null, position, null, 'unsorted', 0, null, null from sendoff.unsorted) d,
 -- As a column, the log is read only by a query that uses it.
 lateral (
     select (select m from sendoff.envelopes m where slot = sendoff.slot(d.position) and position = d.position) as m

@@ -34,9 +34,8 @@ return coalesce((
 create function sendoff.count_coming(queue_name text) returns bigint
 language sql stable
 return (
-    select count(*) from sendoff.unsorted_positions() gap, lateral (
-        select topic from sendoff.live where position >= lower(gap) and position < upper(gap) offset 0) m
-    where m.topic like any(array(
+    select count(*) from sendoff.unsorted
+    where topic like any(array(
         select sendoff.like_pattern(unnest(topics)) from sendoff.subscriptions where name = queue_name)));
 
 -- Returns how many undelivered messages the queue had. If it had any, it is deleted only by force.

@@ -234,10 +234,7 @@ begin
     with found as (
         select sequence, position as place from sendoff.survey(queue_id, page) where state < 'dead'
         union all
-        select null, m.position from sendoff.unsorted_positions() gap, lateral (
-            select position from sendoff.live
-            where position >= lower(gap) and position < upper(gap) and topic = queue_name offset 0) m
-        where ends),
+        select null, position from sendoff.unsorted where ends and topic = queue_name),
     measured as (
         select sequence, place, row_number() over so_far <= most and sum(size) over so_far - size < most_bytes as fits
         from found, lateral (
