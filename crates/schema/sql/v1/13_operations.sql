@@ -56,7 +56,7 @@ begin
         delete from sendoff.commands where lane in (select id from sendoff.lanes where queue = queue_id);
         delete from sendoff.subscriptions where id = queue_id;
         -- A task is for its queue alone, and must not go to the next of that name.
-        if queue_name like 'projects/%' then
+        if sendoff.is_for_tasks(queue_name) then
             update sendoff.live m set cancelled = true from sendoff.unsorted_positions() gap
             where m.position >= lower(gap) and m.position < upper(gap) and m.topic = queue_name;
         end if;

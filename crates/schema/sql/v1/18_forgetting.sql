@@ -147,7 +147,7 @@ begin
         -- A task is found by its key.
         when 'keys' then
             select * into cursor, removed from sendoff.forget_blocks('sendoff.idempotency_keys', $sql$case
-                when d.scope like 'projects/%' then sendoff.keeps_its_name(
+                when sendoff.is_for_tasks(d.scope) then sendoff.keeps_its_name(
                     sendoff.task_queue_id(d.scope), sendoff.task_position(d.scope, d.id)) end is not true$sql$,
                 cursor, most);
         -- A given id is also how its message is found.
