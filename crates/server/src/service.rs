@@ -6,6 +6,7 @@ use axum::Router;
 use sendoff::{
     Database, Relay,
     access::{Caller, Role, Tokens},
+    postgres::{Error, operations::AuditEntry},
 };
 
 use crate::{
@@ -88,6 +89,21 @@ impl Service {
     /// [Stops](Running::stop) every operation, and waits for them.
     pub async fn stop(&self) {
         self.0.operations.stop().await;
+    }
+
+    /// A page of the audit log, and the `before` of the next if there is one.
+    pub(crate) async fn audit_page(
+        &self,
+        queue: Option<&str>,
+        before: Option<i64>,
+        limit: u16,
+    ) -> Result<(Vec<AuditEntry>, Option<i64>), Error> {
+        // One more than fits shows whether there is a next page.
+        let mut entries = self.database().audit_log(queue, before, limit + 1).await?;
+        let has_more = entries.len() > usize::from(limit);
+        entries.truncate(limit.into());
+        let next = entries.last().filter(|_| has_more).map(|entry| entry.id);
+        Ok((entries, next))
     }
 
     pub(crate) fn relay(&self) -> &Relay {

@@ -72,10 +72,6 @@ pub(super) async fn audit(
 ) -> Answer<AuditPage> {
     let cursor = |text: &str| text.parse().map_err(|_| "this is not a cursor that a listing gave");
     let before = parsed("after", after, cursor)?;
-    // One more than fits shows whether there is a next page.
-    let mut entries = service.database().audit_log(queue.as_deref(), before, limit + 1).await?;
-    let has_more = entries.len() > limit.into();
-    entries.truncate(limit.into());
-    let next = entries.last().filter(|_| has_more).map(|entry| entry.id.to_string());
-    Ok(Json(AuditPage { entries, next }))
+    let (entries, next) = service.audit_page(queue.as_deref(), before, limit).await?;
+    Ok(Json(AuditPage { entries, next: next.map(|id| id.to_string()) }))
 }

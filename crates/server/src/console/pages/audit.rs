@@ -38,9 +38,6 @@ fn plain(value: &Value) -> String {
 
 pub(in crate::console) async fn show(visit: Visit) -> Answer {
     let (params, before) = (&visit.params, visit.params.parse("after")?);
-    let mut entries = visit.database().audit_log(params.get("queue"), before, ROWS + 1).await?;
-    let more = entries.len() > ROWS.into();
-    entries.truncate(ROWS.into());
-    let next = entries.last().filter(|_| more).map(|entry| entry.id);
+    let (entries, next) = visit.service.audit_page(params.get("queue"), before, ROWS).await?;
     Page::live("Audit log", &Audit { entries, next, params })
 }
