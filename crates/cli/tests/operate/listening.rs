@@ -1,30 +1,21 @@
 //! `serve --listen`, and `run-once --job`.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-};
-
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::support::{api::Answer, *};
 
 const FILE: &str = "[queues.out]\ntopics = ['*']\nstdout = {}";
 
 fn get(address: &str, path: &str) -> (u16, Value) {
-    let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-    stream.read_to_string(&mut reply).unwrap();
-    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-    (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap())
+    let Answer { status, text, .. } = Answer::get(address, path);
+    (status, serde_json::from_str(&text).unwrap())
 }
 
 #[test]
 fn the_checks_are_served_without_their_reasons() {
     let app = App::with(FILE);
     let relay = Process::relay(&mut app.command(&["serve", "--listen", "127.0.0.1:0"]));
-    let log = relay.log();
-    let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://")).unwrap();
+    let address: &str = &relay.address();
     app.run(&["serve", "--listen", address]).refused(&["cannot listen", "a free port"]);
 
     eventually_eq(|| (get(address, "/healthz").0, get(address, "/readyz").0), (200, 200));

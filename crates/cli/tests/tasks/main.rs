@@ -37,9 +37,7 @@ impl Server {
     fn start(app: &App) -> Self {
         let mut command = app.command(&["serve", "--listen", "127.0.0.1:0"]);
         let process = Process::relay(command.env("SENDOFF_TOKEN", TOKEN));
-        let log = process.log();
-        let address = log.lines().find_map(|line| line.strip_prefix("Listening on http://"));
-        Self { address: address.unwrap().into(), process }
+        Self { address: process.address(), process }
     }
 
     /// Sends a request as it is written, and returns the status and the body of the reply.
@@ -158,6 +156,5 @@ fn refused<T: std::fmt::Debug>(answer: Result<T, String>, code: &str, words: &st
 
 /// The first example in this language on the page about the API.
 fn example(language: &str) -> &'static str {
-    let page = include_str!("../../../../docs/cloud-tasks.md");
-    page.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0
+    examples(include_str!("../../../../docs/cloud-tasks.md"), language)[0]
 }

@@ -34,9 +34,8 @@ return coalesce((
 create function sendoff.count_coming(queue_name text) returns bigint
 language sql stable
 return (
-    select count(*) from sendoff.unsorted_positions() gap, lateral (
-        select topic from sendoff.live where position >= lower(gap) and position < upper(gap) offset 0) m
-    where m.topic like any(array(
+    select count(*) from sendoff.unsorted
+    where topic like any(array(
         select sendoff.like_pattern(unnest(topics)) from sendoff.subscriptions where name = queue_name)));
 
 -- Returns how many undelivered messages the queue had. If it had any, it is deleted only by force.
@@ -57,7 +56,7 @@ begin
         delete from sendoff.commands where lane in (select id from sendoff.lanes where queue = queue_id);
         delete from sendoff.subscriptions where id = queue_id;
         -- A task is for its queue alone, and must not go to the next of that name.
-        if queue_name like 'projects/%' then
+        if sendoff.is_for_tasks(queue_name) then
             update sendoff.live m set cancelled = true from sendoff.unsorted_positions() gap
             where m.position >= lower(gap) and m.position < upper(gap) and m.topic = queue_name;
         end if;
