@@ -118,8 +118,8 @@ impl Reader for BatchReader {
     async fn read(&mut self, tally: &Tally) -> Result<bool> {
         let batch: Option<i64> = self.client.query_one(&self.next, &[]).await?.get(0);
         let Some(batch) = batch else {
-            self.client.batch_execute(TICK).await?;
-            return Ok(false);
+            // It ticks only if there are new events.
+            return Ok(self.client.query_one(TICK, &[]).await?.get::<_, Option<i64>>(0).is_some());
         };
         for event in self.client.query(&self.events, &[&batch]).await? {
             tally.handle(event.get::<_, &str>(2).as_bytes());

@@ -15,8 +15,8 @@ use crate::{
 /// The most milliseconds from a message's place in the timetable to its handler, for 99 in 100.
 const PROMPT: f64 = 100.0;
 const TRIAL: Duration = Duration::from_secs(2);
-/// Each trial halves what is left of this range of rates, on a logarithmic scale. The answer is
-/// then within 4%.
+/// Each trial halves what is left of this range of rates, on a logarithmic scale, which ends in
+/// steps of 4%.
 const RATES: (f64, f64) = (500.0, 50_000.0);
 const TRIALS: usize = 7;
 
@@ -41,6 +41,8 @@ impl Scenario for Sustained {
         let producers = Producers::connect(run).await?;
         let ((mut kept, mut missed), mut sent) = (RATES, 0);
         for _ in 0..TRIALS {
+            // No trial pays for the dead rows of the one before, or for a lack of statistics.
+            run.vacuum().await?;
             let rate = (kept * missed).sqrt();
             let count = run.messages.min((rate * TRIAL.as_secs_f64()) as usize);
             let pace = Pace { rate: rate as usize, per_transaction: 1 };

@@ -13,7 +13,7 @@ pub(crate) enum Outlet {
     Push {
         endpoint: Endpoint,
         coverage: Option<Arc<Coverage>>,
-        /// Takes the messages in place of the endpoint's destination.
+        /// A quicker way to the endpoint's destination.
         resident: Option<Arc<dyn Resident>>,
     },
     Pull(Source),
@@ -28,6 +28,10 @@ impl Outlet {
 
     pub(crate) fn coverage(&self) -> Option<&Arc<Coverage>> {
         if let Self::Push { coverage, .. } = self { coverage.as_ref() } else { None }
+    }
+
+    pub(crate) fn resident(&self) -> Option<&Arc<dyn Resident>> {
+        if let Self::Push { resident, .. } = self { resident.as_ref() } else { None }
     }
 
     pub(crate) fn is_closed(&self) -> bool {

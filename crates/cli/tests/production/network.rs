@@ -122,7 +122,8 @@ fn freeze_in_a_read(pooler: Option<PgBouncer>) {
 
     // The payloads are more than the sockets hold, and come only once the relay is frozen.
     let gate = app.connect();
-    gate.sql("begin; lock sendoff.log");
+    // A lock on the table would hold the read up too soon, while it is being prepared.
+    gate.sql("begin; reindex index sendoff.log_1_pkey");
     app.run(&["queues", "resume", "q"]).ok();
     let readers = |event: &str| {
         app.sql(&format!(

@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, Mutex, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::{
@@ -16,6 +16,8 @@ use super::{Server, line::Held};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A batch of this many messages moves on to the next connection, where there are several.
 const LARGE: usize = 64;
+/// One of those is not used again after this long.
+const IDLE: Duration = Duration::from_secs(10);
 
 /// One server's connections. Cutting one leaves all that is on it unknown, so queues that hold such
 /// messages are apart from the others, and each side has a second for queues that are in trouble.
@@ -24,8 +26,29 @@ pub(super) struct Links<S: Server> {
     attempts: Mutex<[[Stripes<S>; 2]; 2]>,
 }
 
-/// The one in use is first.
-type Stripes<S> = VecDeque<Option<Attempt<S>>>;
+/// The connection in use, and those that large batches go round.
+struct Stripes<S: Server> {
+    current: Option<Attempt<S>>,
+    /// Each with when it was last used.
+    others: VecDeque<(Attempt<S>, Instant)>,
+}
+
+impl<S: Server> Default for Stripes<S> {
+    fn default() -> Self {
+        Self { current: None, others: VecDeque::new() }
+    }
+}
+
+impl<S: Server> Stripes<S> {
+    fn move_on(&mut self) {
+        self.others.extend(self.current.take().map(|attempt| (attempt, Instant::now())));
+        // A network may have dropped an idle connection without a word.
+        self.others.retain(|(_, used)| used.elapsed() < IDLE);
+        if self.others.len() == S::STRIPES {
+            self.current = self.others.pop_front().map(|(attempt, _)| attempt);
+        }
+    }
+}
 
 /// Everyone who needs the connection waits for the same attempt, and shares its failure.
 type Attempt<S> = Shared<BoxFuture<'static, Result<Arc<Open<S>>, String>>>;
@@ -43,9 +66,10 @@ impl<S: Server> Links<S> {
     pub(super) fn open(&self, hold: bool, second: bool, messages: usize) -> Attempt<S> {
         let mut attempts = self.attempts.lock().unwrap_or_else(PoisonError::into_inner);
         let stripes = &mut attempts[usize::from(hold)][usize::from(second)];
-        stripes.resize(S::STRIPES, None);
-        stripes.rotate_left((messages >= LARGE).into());
-        let slot = &mut stripes[0];
+        if messages >= LARGE && !hold {
+            stripes.move_on();
+        }
+        let slot = &mut stripes.current;
         slot.take_if(|attempt| match attempt.clone().now_or_never() {
             Some(Ok(open)) => open.line.is_cut(),
             Some(Err(_)) => true,

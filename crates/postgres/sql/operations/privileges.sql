@@ -4,7 +4,7 @@ select current_user::text, array(
     select 'schema ' || $1 from home where not has_schema_privilege(oid, 'usage')
     union all
     select relname from pg_class c, home
-    where relnamespace = home.oid and not relispartition and exists (
+    where relnamespace = home.oid and exists (
         select from unnest(case relkind
             when 'S' then '{select, update}' else '{select, insert, update, delete}' end::text[]) needed
         where case

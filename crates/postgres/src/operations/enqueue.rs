@@ -27,11 +27,18 @@ impl Transaction for Begun {
 impl Database {
     /// Begins a transaction on a connection of its own.
     pub async fn enqueuer(&self) -> Result<Enqueuer, Error> {
+        Ok(Enqueuer {
+            producer: self.producer(),
+            transaction: Begun(self.begin_enqueueing().await?),
+        })
+    }
+
+    pub(super) async fn begin_enqueueing(&self) -> Result<Session, Error> {
         let session = Session::open(&self.target, "sendoff enqueue", Planning::EachTime).await?;
         session.begin().await?;
         // Its input may be slow to come.
         session.client.batch_execute("set local idle_in_transaction_session_timeout = 0").await?;
-        Ok(Enqueuer { producer: self.producer(), transaction: Begun(session) })
+        Ok(session)
     }
 
     /// Enqueues all of a batch or none. One that fits in a statement needs no connection of its own.

@@ -3,13 +3,13 @@
 use sendoff_core::{Archived, ArchivedDelivery, Envelope};
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokio_postgres::{Client, types::Json};
+use tokio_postgres::types::Json;
 
-use crate::{Database, Error, Schema};
+use crate::{Database, Error, Schema, connect::Session};
 
 /// An open transaction. Dropping it enqueues nothing.
 pub struct Restorer {
-    client: Client,
+    session: Session,
     schema: Schema,
     as_new: bool,
     restored: Restored,
@@ -30,10 +30,8 @@ impl Database {
     /// Begins to enqueue archived messages, on a connection of its own. They keep their ids and times,
     /// so that an inbox ignores those that it has applied. With `as_new` they are new messages.
     pub async fn restorer(&self, as_new: bool) -> Result<Restorer, Error> {
-        let (client, connection) = self.target.connect("sendoff enqueue").await?;
-        tokio::spawn(connection);
-        client.batch_execute("begin isolation level read committed").await?;
-        Ok(Restorer { client, schema: self.schema.clone(), as_new, restored: Restored::default() })
+        let session = self.begin_enqueueing().await?;
+        Ok(Restorer { session, schema: self.schema.clone(), as_new, restored: Restored::default() })
     }
 }
 
@@ -44,7 +42,7 @@ impl Restorer {
         let payloads: Vec<_> = batch.iter().map(|message| &message.envelope.payload[..]).collect();
         let params = params![Json(records) => JSONB, payloads => BYTEA_ARRAY, self.as_new => BOOL];
         let sql = self.schema.sql("select unnest(sendoff.restore($1, $2, $3))");
-        for row in self.client.query_typed(&sql, params).await? {
+        for row in self.session.client.query_typed(&sql, params).await? {
             *match row.get(0) {
                 "enqueued" => &mut self.restored.enqueued,
                 "erased" => &mut self.restored.erased,
@@ -61,7 +59,7 @@ impl Restorer {
 
     /// Makes every added message exist.
     pub async fn commit(self) -> Result<Restored, Error> {
-        self.client.batch_execute("commit").await?;
+        self.session.commit().await?;
         Ok(self.restored)
     }
 }

@@ -42,13 +42,13 @@ pub struct PostgresStore {
 impl PostgresStore {
     pub(crate) fn new(target: &Target, direct: Option<Target>, schema: &Schema) -> Self {
         let application_name = format!("sendoff relay {:016x}", fastrand::u64(..));
-        let pool = |size| Pool::new(target, schema, &application_name, size, Planning::Once);
+        let pool = |size, planning| Pool::new(target, schema, &application_name, size, planning);
         Self {
             target: target.clone(),
             schema: schema.clone(),
-            leases: pool(2),
-            writes: pool(2),
-            reads: pool(4),
+            leases: pool(2, Planning::EachTime),
+            writes: pool(2, Planning::Once),
+            reads: pool(4, Planning::Once),
             listener: Listener::new(direct),
             application_name,
             relaning: Mutex::default(),

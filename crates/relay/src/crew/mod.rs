@@ -88,6 +88,9 @@ impl Crew {
         // Any of a limit's lanes may have used it last, so its level is known only from them all.
         let mut full_at = (!partial).then_some(Time(0));
         let (mut hands, mut quiet_until) = (Vec::new(), Time(0));
+        // A blocked runtime must not keep a shared limit's slot from the other lanes.
+        let resident =
+            lanes[0].1.resident().filter(|_| lanes.len() == 1 && limit.is_none()).cloned();
         for (setup, outlet) in lanes {
             let start = context
                 .persist("take over a lane", || context.store.resume_lane(setup.lease))
@@ -109,7 +112,7 @@ impl Crew {
             lanes.turn.end();
         }
         let (attempts, calls, tried, stopping, abandon_at) = Default::default();
-        let shared = Shared::new(lanes, context.clone());
+        let shared = Shared::new(lanes, resident, context.clone());
         Self { context, shared, notes, attempts, calls, tried, stopping, abandon_at }.work().await;
         Ok(())
     }
@@ -161,7 +164,7 @@ impl Crew {
         } else if self.abandon_at.is_some_and(|at| at <= Instant::now()) {
             self.abandon(floor, "the relay shut down before there was an answer", |_| true);
         }
-        let more = self.start(&mut floor.lanes);
+        let more = !floor.has_runners() && self.start(&mut floor.lanes);
         let now = self.context.clock.now();
         self.attempts.extend(floor.watch(Some(now)));
         self.call(&mut floor.lanes, now);
@@ -180,7 +183,7 @@ impl Crew {
         ControlFlow::Continue((more, wake))
     }
 
-    /// Starts what the limits allow, apart from what runners take. Returns whether more could start.
+    /// Starts what the limits allow. Returns whether more could start.
     fn start(&mut self, lanes: &mut Lanes) -> bool {
         let mut started = 0;
         while started < STRETCH {
@@ -189,7 +192,7 @@ impl Crew {
                 let timeout = lane.setup().policy.timeout;
                 let mut start = |most: usize| lane.poll_start(allowed.min(most), now);
                 match outlet {
-                    Outlet::Push { endpoint, resident: None, .. } => {
+                    Outlet::Push { endpoint, .. } => {
                         let start = start(endpoint.destination.max_batch())?;
                         let attempt = Attempt::new(index, start, endpoint, timeout, now);
                         Some((attempt.len(), (Some(attempt), Vec::new())))
@@ -198,7 +201,7 @@ impl Crew {
                         let attempts = source.offer(index, &self.context, now, start)?;
                         Some((attempts.len(), (None, attempts)))
                     }
-                    Outlet::Push { .. } | Outlet::Closed => None,
+                    Outlet::Closed => None,
                 }
             });
             let Some((count, (pushed, pulled))) = next else { return false };

@@ -1,4 +1,4 @@
-//! Tasks on the application's runtime, which take a [`Resident`]'s messages from the lanes.
+//! Tasks on the application's runtime, which take a [`Resident`]'s messages from its lane.
 //!
 //! A runner makes one attempt after another, and holds no lock while it does. It may block at any
 //! time, so the crew looks in on it: it takes over the watch of an attempt that goes on, and adds a
@@ -17,21 +17,19 @@ use sendoff_core::{
     lane::{Ending, Start},
     store::Sequence,
 };
-use tokio::{
-    sync::{Notify, oneshot},
-    task::coop::consume_budget,
-};
+use tokio::sync::{Notify, oneshot};
 
 use super::lanes::Lanes;
 use crate::{
-    Watch, Work,
+    Resident, Watch, Work,
     attempt::Attempt,
     context::{Context, lock},
-    endpoint::Outlet,
 };
 
 /// How often the crew looks in, and how long an attempt goes unwatched.
 const LOOK: Duration = Duration::from_millis(1);
+/// A runner leaves after this long, so that the application's other tasks get its thread.
+const SHIFT: Duration = Duration::from_millis(4);
 /// An attempt that is quicker than this gains nothing from another thread.
 const QUICK: Duration = Duration::from_micros(10);
 
@@ -45,6 +43,8 @@ pub(super) struct Shared {
 
 pub(super) struct Floor {
     pub(super) lanes: Lanes,
+    /// Only a lane that shares no limit has one, so it is the crew's only lane.
+    resident: Option<Arc<dyn Resident>>,
     context: Arc<Context>,
     /// Attempts under way, by runner.
     unwatched: FxHashMap<Runner, Unwatched>,
@@ -63,18 +63,22 @@ pub(super) struct Floor {
 type Runner = u64;
 
 struct Unwatched {
-    hand: usize,
     sequence: Sequence,
     began: Time,
     watch: Watch,
 }
 
 impl Shared {
-    pub(super) fn new(lanes: Lanes, context: Arc<Context>) -> Arc<Self> {
+    pub(super) fn new(
+        lanes: Lanes,
+        resident: Option<Arc<dyn Resident>>,
+        context: Arc<Context>,
+    ) -> Arc<Self> {
         let (unwatched, watched, questions, last_start, newest, queued, looking) =
             Default::default();
         let floor = Floor {
             lanes,
+            resident,
             context,
             unwatched,
             watched,
@@ -99,9 +103,9 @@ impl Shared {
     }
 
     async fn run(self: Arc<Self>, me: Runner) -> Option<()> {
+        let mut until = None;
         loop {
-            consume_budget().await;
-            let mut work = self.lock().as_mut()?.begin(me, &self.bell)?;
+            let mut work = self.lock().as_mut()?.begin(me, &mut until, &self.bell)?;
             let mut waited = false;
             let outcome = poll_fn(|task| {
                 let poll = work.poll_unpin(task);
@@ -118,6 +122,10 @@ impl Shared {
 }
 
 impl Floor {
+    pub(super) fn has_runners(&self) -> bool {
+        self.resident.is_some()
+    }
+
     /// The crew's look at the runners. Returns when it should look again.
     pub(super) fn supervise(&mut self, shared: &Arc<Shared>, now: Time) -> Option<Time> {
         self.looking = self.staff(shared) || !self.unwatched.is_empty();
@@ -129,36 +137,30 @@ impl Floor {
     pub(super) fn watch(&mut self, now: Option<Time>) -> Vec<Attempt> {
         let mut attempts = std::mem::take(&mut self.questions);
         let is_old = |_: &_, it: &mut Unwatched| now.is_none_or(|now| now.since(it.began) >= LOOK);
-        for (runner, Unwatched { hand, sequence, began, watch }) in
-            self.unwatched.extract_if(is_old)
-        {
+        for (runner, Unwatched { sequence, began, watch }) in self.unwatched.extract_if(is_old) {
             let (tell, told) = oneshot::channel();
             self.watched.insert(runner, tell);
             let end = watch(told).map(|outcome| (Ending::Sent(outcome), None));
-            attempts.push(Attempt::elsewhere(hand, sequence, began, end));
+            attempts.push(Attempt::elsewhere(0, sequence, began, end));
         }
         attempts
     }
 
     /// Says whether a message waits for a runner, and adds one unless another is about to take it.
     fn staff(&mut self, shared: &Arc<Shared>) -> bool {
-        let Some(now) = self.context.clock.now_if_leased() else { return false };
-        let mut runtime = None;
-        self.lanes.start_next::<()>(now, |_, hand, allowed| {
-            if let Outlet::Push { resident: Some(resident), .. } = &hand.outlet
-                && allowed > 0
-                && hand.lane.can_start(now)
-            {
-                runtime = Some(resident.runtime().clone());
-            }
-            None
-        });
-        let Some(runtime) = runtime else { return false };
+        let (Some(resident), Some(Some(hand))) = (&self.resident, self.lanes.hands.first_mut())
+        else {
+            return false;
+        };
+        let Some(now) = self.context.clock.now_if_leased().filter(|&now| hand.lane.can_start(now))
+        else {
+            return false;
+        };
         let attended = self.last_start.is_some_and(|(_, at)| now.since(at) < QUICK);
         if !attended && Arc::strong_count(&self.queued) == 1 {
             self.newest += 1;
             let (queued, run) = (self.queued.clone(), shared.clone().run(self.newest));
-            runtime.spawn(async move {
+            resident.runtime().spawn(async move {
                 drop(queued);
                 run.await
             });
@@ -172,39 +174,30 @@ impl Floor {
         self.staff(shared);
     }
 
-    /// A runner's next attempt. With none, it leaves.
-    fn begin(&mut self, me: Runner, bell: &Notify) -> Option<Work> {
-        while let Some(now) = self.context.clock.now_if_leased() {
-            let started = self.lanes.start_next(now, |index, hand, allowed| {
-                let Outlet::Push { endpoint, resident: Some(resident), .. } = &hand.outlet else {
-                    return None;
-                };
-                let attempt = match hand.lane.poll_start(allowed.min(1), now)? {
-                    Start::Send(mut batch) => {
-                        let delivery = batch.pop()?;
-                        Some((index, delivery.sequence, resident.prepare(delivery)))
-                    }
-                    question => {
-                        let timeout = hand.lane.setup().policy.timeout;
-                        self.questions.push(Attempt::new(index, question, endpoint, timeout, now));
-                        bell.notify_one();
-                        None
-                    }
-                };
-                Some((1, attempt))
-            });
-            match started {
-                None => break,
-                Some((_, None)) => {}
-                Some((_, Some((hand, sequence, Err(outcome))))) => {
-                    self.lanes.end(hand, sequence, Ending::Sent(outcome), now);
-                }
-                Some((_, Some((hand, sequence, Ok((work, watch)))))) => {
-                    self.unwatched.insert(me, Unwatched { hand, sequence, began: now, watch });
-                    // If this one blocks, the crew should add the next runner at once.
-                    let joins =
-                        self.last_start.replace((me, now)).is_none_or(|(last, _)| last < me);
-                    if !std::mem::replace(&mut self.looking, true) || joins && me == self.newest {
+    /// A runner's next attempt, before the end of its shift. With none, it leaves.
+    fn begin(&mut self, me: Runner, until: &mut Option<Time>, bell: &Notify) -> Option<Work> {
+        while let Some(now) = self.context.clock.now_if_leased()
+            && now < *until.get_or_insert(now + SHIFT)
+            && let Some(hand) = &mut self.lanes.hands[0]
+            && let Some(start) = hand.lane.poll_start(1, now)
+        {
+            self.lanes.turn.started(now);
+            let Start::Send(mut batch) = start else {
+                let (endpoint, timeout) =
+                    (hand.outlet.endpoint()?, hand.lane.setup().policy.timeout);
+                self.questions.push(Attempt::new(0, start, endpoint, timeout, now));
+                bell.notify_one();
+                continue;
+            };
+            let (sequence, delivery) = (batch[0].sequence, batch.pop()?);
+            match self.resident.as_ref()?.prepare(delivery) {
+                Err(outcome) => self.lanes.end(0, sequence, Ending::Sent(outcome), now),
+                Ok((work, watch)) => {
+                    self.unwatched.insert(me, Unwatched { sequence, began: now, watch });
+                    // If a new runner blocks, the crew should add the next at once.
+                    let last = self.last_start.replace((me, now));
+                    let joins = me == self.newest && last.is_none_or(|(last, _)| last != me);
+                    if !std::mem::replace(&mut self.looking, true) || joins {
                         bell.notify_one();
                     }
                     return Some(work);
@@ -218,12 +211,12 @@ impl Floor {
 
     /// Takes in a runner's outcome. With `None`, it leaves: another is keeping up alone.
     fn finish(&mut self, me: Runner, outcome: Outcome, bell: &Notify) -> Option<()> {
-        let Some(Unwatched { hand, sequence, began, .. }) = self.unwatched.remove(&me) else {
+        let Some(Unwatched { sequence, began, .. }) = self.unwatched.remove(&me) else {
             _ = self.watched.remove(&me)?.send(outcome);
             return Some(());
         };
         let now = self.context.clock.now();
-        self.lanes.end(hand, sequence, Ending::Sent(outcome), now);
+        self.lanes.end(0, sequence, Ending::Sent(outcome), now);
         let spare = now.since(began) < QUICK && self.last_start.is_some_and(|(last, _)| last != me);
         if spare {
             bell.notify_one();

@@ -56,6 +56,10 @@ create table sendoff.log (
     kept boolean
 ) partition by list (kept);
 
+-- This schema, whatever it is called.
+create function sendoff.home() returns regnamespace
+language sql stable return (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
+
 -- The default compression costs more than the rest of an enqueue: use lz4, or none.
 create procedure sendoff.pack(relation regclass, variadic columns text[])
 language plpgsql as $$

@@ -114,7 +114,7 @@ begin
     for counter in
         select c.oid::regclass as owner, attname, pg_get_serial_sequence(c.oid::regclass::text, attname) as name
         from pg_class c join pg_attribute on attrelid = c.oid and attidentity <> '' and not attisdropped
-        where relnamespace = (select relnamespace from pg_class where oid = 'sendoff.log'::regclass)
+        where relnamespace = sendoff.home()
     loop
         execute format('select setval($1, greatest(max(%I), nextval($1))) from %s', counter.attname, counter.owner)
         using counter.name::regclass;

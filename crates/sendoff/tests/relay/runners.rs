@@ -6,10 +6,11 @@ use std::{
         Arc, Barrier, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use sendoff::{Answer, Context, Handler, Handlers, Limit, QueueBuilder};
+use sendoff_devdb::testing::shared;
 
 use crate::support::*;
 
@@ -97,27 +98,6 @@ async fn order_and_concurrency_hold_however_handlers_wait() {
     mixed.check(4000, 6);
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
-async fn a_limit_is_shared_with_a_queue_that_the_lane_itself_sends() {
-    let (db, mixed) = (Db::new().await, Arc::<Mixed>::default());
-    db.run(&format!("{NUMBERS}; {}", NUMBERS.replace("'t'", "'u'"))).await;
-    let limit = Limit {
-        name: "both".into(),
-        rate: None,
-        burst: 1.try_into().unwrap(),
-        concurrency: 3.try_into().ok(),
-    };
-    let [own, sent] =
-        ["t", "u"].map(|topic| Handlers::new().route(topic, mixed.handler()).unwrap());
-    let relay = db.relay(|q| q.limit("both"), own).limit(limit);
-    let running =
-        Running::start(relay.deliver(QueueBuilder::new("other").limit("both"), sent)).await;
-    let delivered = async || db.text("select sum(delivered) from sendoff.backlog").await;
-    eventually("8000", delivered).await;
-    running.stop().await;
-    mixed.check(8000, 3);
-}
-
 /// The relay is dropped before it has looked in on the attempt.
 #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
 async fn dropping_a_relay_cancels_what_has_just_started_and_starts_no_more() {
@@ -141,4 +121,56 @@ async fn dropping_a_relay_cancels_what_has_just_started_and_starts_no_more() {
     log.until("cancelled").await;
     tokio::time::sleep(Duration::from_millis(200)).await;
     assert_eq!(log.read(), "cancelled");
+}
+
+/// The test's runtime has one thread, on which the signal to stop must also be seen.
+#[tokio::test]
+async fn handlers_that_compute_leave_the_runtime_free_between_messages() {
+    let (db, calls) = (Db::new().await, Arc::new(AtomicUsize::new(0)));
+    let (counted, (tell, mut told)) = (calls.clone(), tokio::sync::mpsc::unbounded_channel());
+    let handlers = Handlers::new().on_topic("t", move |_| {
+        if counted.fetch_add(1, SeqCst) == 20 {
+            _ = tell.send(());
+        }
+        std::thread::sleep(Duration::from_millis(2));
+        async { Ok(Answer::Done) }
+    });
+    db.run("select sendoff.enqueue('t', '1') from generate_series(1, 500)").await;
+    let running = Running::start(db.relay(|q| q, handlers.unwrap())).await;
+    told.recv().await;
+    let calls = calls.load(SeqCst);
+    assert!(calls < 100, "it came back only after {calls} calls");
+    running.stop().await;
+}
+
+/// The test's runtime has one thread, and is blocked until the other queue is done.
+#[tokio::test]
+async fn a_blocked_runtime_keeps_no_shared_limit_from_another_queue() {
+    let db = Db::new().await;
+    let name = db.text("select current_database()").await;
+    let blocks = Handlers::new().on_topic("t", move |_| {
+        let (sql, start) =
+            ("select delivered from sendoff.backlog where queue = 'other'", Instant::now());
+        while shared().psql(&name, sql).unwrap() != "10" && start.elapsed() < PATIENCE / 4 {}
+        let in_time = start.elapsed() < PATIENCE / 4;
+        async move { Ok(if in_time { Answer::Done } else { Answer::Fail("starved".into()) }) }
+    });
+    let inline = Handlers::new().route("u", Handler::raw(async |_| Ok(Answer::Done)).inline());
+    db.run(
+        "select sendoff.enqueue('t', '1'), sendoff.enqueue('u', '1') from generate_series(1, 10)",
+    )
+    .await;
+    let limit = Limit {
+        name: "both".into(),
+        rate: Some(50.0),
+        burst: 1.try_into().unwrap(),
+        concurrency: None,
+    };
+    let relay = db.relay(|q| q.limit("both"), blocks.unwrap()).limit(limit);
+    let running =
+        Running::start(relay.handle(QueueBuilder::new("other").limit("both"), inline.unwrap()))
+            .await;
+    let settled = "select concat(sum(delivered), ' ', sum(dead)) from sendoff.backlog";
+    eventually("20 0", async || db.text(settled).await).await;
+    running.stop().await;
 }

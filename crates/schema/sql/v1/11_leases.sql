@@ -111,7 +111,7 @@ end $$;
 -- Once a queue's old lanes have read all that they will ever be given, they stop claiming. Once they
 -- claim nothing, they are fenced. No round can reach them after newer lanes exist.
 create function sendoff.close_lanes(queue_id integer) returns void
-language plpgsql as $$
+language plpgsql set enable_seqscan = on as $$
 declare
     old integer[] := array(
         select id from sendoff.lanes
@@ -163,7 +163,8 @@ end $$;
 -- Takes one step towards each queue's next generation of lanes, and says whether a queue is standing
 -- still until the next step.
 create function sendoff.advance_generations() returns boolean
-language plpgsql as $$
+-- A plan that was made for a few lanes would be quadratic for thousands.
+language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     -- The lock on a queue's first old lane keeps other relays from doing the same.
     ready integer := (

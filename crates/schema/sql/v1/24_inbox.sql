@@ -218,13 +218,3 @@ begin
     end if;
     return deleted;
 end $$;
-
--- Lets a role accept and prune. It can read the inbox's two views, and no message.
-create function sendoff.grant_consumer(role name) returns void
-language plpgsql as $$
-begin
-    execute format('grant usage on schema %s to %I',
-        (select relnamespace::regnamespace from pg_class where oid = 'sendoff.log'::regclass), role);
-    execute format('grant execute on function sendoff.inbox_accept, sendoff.inbox_guard, sendoff.inbox_prune to %I', role);
-    execute format('grant select on sendoff.inbox_horizons, sendoff.inbox_too_old to %I', role);
-end $$;

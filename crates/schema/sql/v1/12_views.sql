@@ -202,15 +202,3 @@ lateral (
 
 create view sendoff.audit_log as
 select id, at, actor, database_user, action, queue, reason, details, selected, changed from sendoff.actions;
-
--- Lets a role read the public views, and nothing else.
-create function sendoff.grant_reader(role name) returns void
-language plpgsql as $$
-begin
-    execute format('grant usage on schema %s to %I',
-        (select relnamespace::regnamespace from pg_class where oid = 'sendoff.log'::regclass), role);
-    execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
-        sendoff.audit_log to %I', role);
-    execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.behind,
-        sendoff.oldest_pending_at, sendoff.unsorted_positions to %I', role);
-end $$;
