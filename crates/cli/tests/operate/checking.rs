@@ -42,6 +42,11 @@ fn each_fault_is_named_with_its_remedy() {
     assert_unsatisfied(&app, &with("default_transaction_read_only%3Don"), "primary", "read-only");
     app.sql("create role clerk; select sendoff.grant_producer('clerk')");
     assert_unsatisfied(&app, &with("role%3Dclerk"), "privileges", "clerk");
+    app.sql(
+        "grant all on all tables in schema sendoff to clerk; grant all on all sequences in schema sendoff to clerk;
+         grant all on all functions in schema sendoff to clerk; revoke select on sendoff.log_1 from clerk",
+    );
+    assert_unsatisfied(&app, &with("role%3Dclerk"), "privileges", "log_1");
 
     app.enqueue("t", "", "");
     app.sql("select setval('sendoff.positions', 1)");

@@ -241,4 +241,11 @@ async fn large_batches_to_redis_go_round_eight_connections() {
         assert_eq!(site.destination.send(&batch).await, vec![Delivered; 100]);
     }
     assert_eq!((site.proxy.connections(), site.take().await.len()), (8, 1000));
+
+    // Under hold, each more connection would be one more that can fail.
+    for round in 0..3 {
+        let batch: Vec<_> = (0..100).map(|n| held(&format!("held-{round}-{n}"))).collect();
+        assert_eq!(site.destination.send(&batch).await, vec![Delivered; 100]);
+    }
+    assert_eq!(site.proxy.connections(), 9);
 }

@@ -10,6 +10,7 @@ mod gaps;
 mod handlers;
 mod lanes;
 mod leases;
+mod loads;
 mod rig;
 mod routing;
 mod writes;

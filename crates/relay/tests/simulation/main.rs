@@ -9,6 +9,7 @@ mod ending;
 mod history;
 mod network;
 mod receiver;
+mod resident;
 mod scenario;
 mod world;
 

@@ -13,6 +13,7 @@ use sendoff_core::{
 };
 use sendoff_relay::{Endpoint, Relay, memory::MemoryStore};
 use tokio::{
+    runtime::Handle,
     sync::oneshot,
     task::JoinHandle,
     time::{Instant, sleep},
@@ -23,6 +24,7 @@ use crate::{
     ms,
     network::{Link, Weather},
     receiver::{Receiver, Reply},
+    resident::AtHome,
 };
 
 pub(crate) const LEASE: Duration = Duration::from_secs(3);
@@ -43,6 +45,8 @@ pub(crate) struct Settings {
     pub(crate) weather: Weather,
     /// The destination's batch size, if it takes batches.
     pub(crate) batch: Option<usize>,
+    /// Runners make the attempts, one message at a time.
+    pub(crate) resident: bool,
     pub(crate) reconciles: bool,
     /// Relays die or lose their leases, so messages may repeat.
     pub(crate) crashes: bool,
@@ -240,10 +244,13 @@ impl World {
         let link = Link::new(self.clone());
         let receiver = Arc::new(Receiver(link.clone(), coverage));
         let reconciler = self.settings.reconciles.then(|| receiver.clone() as _);
+        let at_home = || Arc::new(AtHome(receiver.clone(), Handle::current())) as _;
+        let resident = self.settings.resident.then(at_home);
         let endpoint = Endpoint { destination: receiver, reconciler };
         let relay = Relay::new(link.clone()).lease(LEASE).bounds(self.settings.bounds);
-        let deliver =
-            |relay: Relay, queue: &_| relay.deliver(AsRef::as_ref(queue), endpoint.clone());
+        let deliver = |relay: Relay, queue: &_| {
+            relay.deliver_through(AsRef::as_ref(queue), endpoint.clone(), resident.clone())
+        };
         let (stop, stopped) = oneshot::channel();
         let task = tokio::spawn(run(queues.iter().fold(relay, deliver), stopped));
         link.attach(task.abort_handle());

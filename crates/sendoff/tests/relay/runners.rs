@@ -51,8 +51,8 @@ async fn one_handler_that_blocks_holds_up_no_other() {
 struct Mixed {
     running: AtomicUsize,
     most: AtomicUsize,
-    /// The numbers that have ended, by topic and key.
-    ended: Mutex<HashMap<(String, Option<String>), Vec<u32>>>,
+    /// The numbers that have ended, by key.
+    ended: Mutex<HashMap<Option<String>, Vec<u32>>>,
 }
 
 impl Mixed {
@@ -70,7 +70,7 @@ impl Mixed {
             2..6 => tokio::task::yield_now().await,
             _ => {}
         }
-        let key = (message.topic.clone(), message.ordering_key.clone());
+        let key = message.ordering_key.clone();
         self.ended.lock().unwrap().entry(key).or_default().push(number);
         self.running.fetch_sub(1, SeqCst);
         Ok(Answer::Done)

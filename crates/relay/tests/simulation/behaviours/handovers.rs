@@ -14,10 +14,19 @@ use crate::{
 
 #[test]
 fn nothing_runs_past_the_lease_on_a_slow_network() {
-    simulate(|| async {
+    lose_leases(false);
+}
+
+#[test]
+fn no_runner_does_either() {
+    lose_leases(true);
+}
+
+fn lose_leases(resident: bool) {
+    simulate(move || async move {
         let weather = Weather { latency: 480, ..Weather::default() };
         let reply = |_: &_, _: &_, _| if chance(0.3) { Reply::Hang } else { Reply::delivered(1) };
-        let world = World::new(Settings { weather, crashes: true, ..fair() }, reply);
+        let world = World::new(Settings { weather, resident, crashes: true, ..fair() }, reply);
         world.queue("q", Policy::default());
         let relay = world.relay();
         for _ in 0..100 {
