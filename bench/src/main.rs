@@ -15,7 +15,7 @@ mod tally;
 mod tools;
 mod traffic;
 
-use std::{fs, path::PathBuf};
+use std::{fs::File, io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{
@@ -58,7 +58,7 @@ struct Options {
     /// Print JSON, with every run's figures
     #[arg(long)]
     json: bool,
-    /// Also draw the medians, as SVG
+    /// Also draw the medians of the scenarios that had peers, as SVG
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
 }
@@ -82,6 +82,8 @@ async fn main() -> Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("warning: this build is not optimised; use --release for figures that count");
     }
+    let create = |path| File::create(path).with_context(|| format!("cannot write {path:?}"));
+    let chart = options.chart.as_ref().map(create).transpose()?;
     let private_server;
     let server_url = match &options.database_url {
         Some(url) => url.clone(),
@@ -103,9 +105,8 @@ async fn main() -> Result<()> {
     } else {
         print!("{report}");
     }
-    if let Some(file) = &options.chart {
-        fs::write(file, Chart(&report).to_string())
-            .with_context(|| format!("cannot write {}", file.display()))?;
+    if let Some(mut file) = chart {
+        write!(file, "{}", Chart(&report))?;
     }
     ensure!(!report.has_failures(), "the results are incomplete: see the rows marked as failed");
     Ok(())

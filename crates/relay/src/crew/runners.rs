@@ -17,7 +17,10 @@ use sendoff_core::{
     lane::{Ending, Start},
     store::Sequence,
 };
-use tokio::sync::{Notify, oneshot};
+use tokio::{
+    sync::{Notify, oneshot},
+    task::yield_now,
+};
 
 use super::lanes::Lanes;
 use crate::{
@@ -54,6 +57,7 @@ pub(super) struct Floor {
     /// The last start, unless its runner has since left or begun to wait.
     last_start: Option<(Runner, Time)>,
     newest: Runner,
+    added_at: Time,
     /// A runner has a clone of this until its runtime gets to it.
     queued: Arc<()>,
     /// The crew will look in without being rung.
@@ -74,19 +78,18 @@ impl Shared {
         resident: Option<Arc<dyn Resident>>,
         context: Arc<Context>,
     ) -> Arc<Self> {
-        let (unwatched, watched, questions, last_start, newest, queued, looking) =
-            Default::default();
         let floor = Floor {
             lanes,
             resident,
             context,
-            unwatched,
-            watched,
-            questions,
-            last_start,
-            newest,
-            queued,
-            looking,
+            unwatched: FxHashMap::default(),
+            watched: FxHashMap::default(),
+            questions: Vec::new(),
+            last_start: None,
+            newest: 0,
+            added_at: Time(0),
+            queued: Arc::default(),
+            looking: false,
         };
         Arc::new(Self { floor: Mutex::new(Some(floor)), bell: Notify::new() })
     }
@@ -128,7 +131,7 @@ impl Floor {
 
     /// The crew's look at the runners. Returns when it should look again.
     pub(super) fn supervise(&mut self, shared: &Arc<Shared>, now: Time) -> Option<Time> {
-        self.looking = self.staff(shared) || !self.unwatched.is_empty();
+        self.looking = self.staff(shared, true) || !self.unwatched.is_empty();
         self.looking.then(|| now + LOOK)
     }
 
@@ -147,7 +150,10 @@ impl Floor {
     }
 
     /// Says whether a message waits for a runner, and adds one unless another is about to take it.
-    fn staff(&mut self, shared: &Arc<Shared>) -> bool {
+    ///
+    /// A runtime looks at its timers and sockets only when it has no task, or after dozens. So
+    /// where runners follow one another with no wait between, each `defers` to those first.
+    fn staff(&mut self, shared: &Arc<Shared>, defers: bool) -> bool {
         let (Some(resident), Some(Some(hand))) = (&self.resident, self.lanes.hands.first_mut())
         else {
             return false;
@@ -157,10 +163,16 @@ impl Floor {
             return false;
         };
         let attended = self.last_start.is_some_and(|(_, at)| now.since(at) < QUICK);
-        if !attended && Arc::strong_count(&self.queued) == 1 {
-            self.newest += 1;
+        // One that is queued may be stuck behind a blocked worker.
+        let (runtime, queued) = (resident.runtime(), Arc::strong_count(&self.queued) - 1);
+        let stuck = now.since(self.added_at) >= LOOK && queued < runtime.metrics().num_workers();
+        if !attended && (queued == 0 || stuck) {
+            (self.newest, self.added_at) = (self.newest + 1, now);
             let (queued, run) = (self.queued.clone(), shared.clone().run(self.newest));
-            resident.runtime().spawn(async move {
+            runtime.spawn(async move {
+                if defers {
+                    yield_now().await;
+                }
                 drop(queued);
                 run.await
             });
@@ -171,7 +183,7 @@ impl Floor {
     /// A runner's attempt has begun to wait, so the next message needs another.
     fn relieve(&mut self, shared: &Arc<Shared>) {
         self.last_start = None;
-        self.staff(shared);
+        self.staff(shared, false);
     }
 
     /// A runner's next attempt, before the end of its shift. With none, it leaves.

@@ -3,8 +3,8 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Barrier, Mutex,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
@@ -14,11 +14,21 @@ use sendoff_devdb::testing::shared;
 
 use crate::support::*;
 
+/// Keeps its thread. If it gives up, the handler's panic makes the message's outcome unknown.
+fn block_until(done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < PATIENCE / 4);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 5)]
 async fn handlers_that_block_their_threads_run_side_by_side() {
-    let (db, all) = (Db::new().await, Arc::new(Barrier::new(4)));
+    let (db, arrived) = (Db::new().await, Arc::new(AtomicUsize::new(0)));
     let handlers = Handlers::new().on_topic("t", move |_| {
-        all.wait();
+        let group_ends = (arrived.fetch_add(1, SeqCst) + 1).next_multiple_of(4);
+        block_until(|| arrived.load(SeqCst) >= group_ends);
         async { Ok(Answer::Done) }
     });
     db.run("select sendoff.enqueue('t', '1') from generate_series(1, 12)").await;
@@ -30,20 +40,21 @@ async fn handlers_that_block_their_threads_run_side_by_side() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
 async fn one_handler_that_blocks_holds_up_no_other() {
-    let (db, release) = (Db::new().await, Arc::new(Barrier::new(2)));
-    let stuck = release.clone();
+    let (db, release) = (Db::new().await, Arc::new(AtomicBool::new(false)));
+    let released = release.clone();
     let handlers = Handlers::new().on_topic("t", move |message| {
         if message.payload == "100" {
-            stuck.wait();
+            block_until(|| released.load(SeqCst));
         }
         async { Ok(Answer::Done) }
     });
     db.run("select sendoff.enqueue('t', n::text) from generate_series(1, 5000) n").await;
     let running = Running::start(db.relay(|q| q, handlers.unwrap())).await;
     db.await_states("in_flight 1, delivered 4999").await;
-    release.wait();
+    release.store(true, SeqCst);
     db.await_states("delivered 5000").await;
     running.stop().await;
+    assert_eq!(db.text("select max(number) from sendoff.attempts").await, "1");
 }
 
 /// Handlers that end at once, yield, sleep or block, and note what they see.
@@ -123,23 +134,23 @@ async fn dropping_a_relay_cancels_what_has_just_started_and_starts_no_more() {
     assert_eq!(log.read(), "cancelled");
 }
 
-/// The test's runtime has one thread, on which the signal to stop must also be seen.
+/// The test's runtime has one thread, on which a signal to stop would also have to be seen.
 #[tokio::test]
-async fn handlers_that_compute_leave_the_runtime_free_between_messages() {
+async fn handlers_that_compute_leave_the_runtime_its_timers_between_messages() {
     let (db, calls) = (Db::new().await, Arc::new(AtomicUsize::new(0)));
-    let (counted, (tell, mut told)) = (calls.clone(), tokio::sync::mpsc::unbounded_channel());
+    let counted = calls.clone();
     let handlers = Handlers::new().on_topic("t", move |_| {
-        if counted.fetch_add(1, SeqCst) == 20 {
-            _ = tell.send(());
-        }
-        std::thread::sleep(Duration::from_millis(2));
+        counted.fetch_add(1, SeqCst);
+        std::thread::sleep(Duration::from_millis(10));
         async { Ok(Answer::Done) }
     });
-    db.run("select sendoff.enqueue('t', '1') from generate_series(1, 500)").await;
+    db.run("select sendoff.enqueue('t', '1') from generate_series(1, 100)").await;
     let running = Running::start(db.relay(|q| q, handlers.unwrap())).await;
-    told.recv().await;
-    let calls = calls.load(SeqCst);
-    assert!(calls < 100, "it came back only after {calls} calls");
+    while let before @ ..100 = calls.load(SeqCst) {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        let between = calls.load(SeqCst) - before;
+        assert!(between <= 4, "a timer waited for {between} calls");
+    }
     running.stop().await;
 }
 
@@ -149,11 +160,9 @@ async fn a_blocked_runtime_keeps_no_shared_limit_from_another_queue() {
     let db = Db::new().await;
     let name = db.text("select current_database()").await;
     let blocks = Handlers::new().on_topic("t", move |_| {
-        let (sql, start) =
-            ("select delivered from sendoff.backlog where queue = 'other'", Instant::now());
-        while shared().psql(&name, sql).unwrap() != "10" && start.elapsed() < PATIENCE / 4 {}
-        let in_time = start.elapsed() < PATIENCE / 4;
-        async move { Ok(if in_time { Answer::Done } else { Answer::Fail("starved".into()) }) }
+        let sql = "select delivered from sendoff.backlog where queue = 'other'";
+        block_until(|| shared().psql(&name, sql).unwrap() == "10");
+        async { Ok(Answer::Done) }
     });
     let inline = Handlers::new().route("u", Handler::raw(async |_| Ok(Answer::Done)).inline());
     db.run(
@@ -170,7 +179,7 @@ async fn a_blocked_runtime_keeps_no_shared_limit_from_another_queue() {
     let running =
         Running::start(relay.handle(QueueBuilder::new("other").limit("both"), inline.unwrap()))
             .await;
-    let settled = "select concat(sum(delivered), ' ', sum(dead)) from sendoff.backlog";
-    eventually("20 0", async || db.text(settled).await).await;
+    let attempts = "select concat(count(*), ' ', max(number)) from sendoff.attempts";
+    eventually("20 1", async || db.text(attempts).await).await;
     running.stop().await;
 }
