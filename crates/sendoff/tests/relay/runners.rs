@@ -160,7 +160,7 @@ async fn a_blocked_runtime_keeps_no_shared_limit_from_another_queue() {
     let db = Db::new().await;
     let name = db.text("select current_database()").await;
     let blocks = Handlers::new().on_topic("t", move |_| {
-        let sql = "select delivered from sendoff.backlog where queue = 'other'";
+        let sql = "select delivered from sendoff.backlog where queue = 'rest'";
         block_until(|| shared().psql(&name, sql).unwrap() == "10");
         async { Ok(Answer::Done) }
     });
@@ -177,7 +177,7 @@ async fn a_blocked_runtime_keeps_no_shared_limit_from_another_queue() {
     };
     let relay = db.relay(|q| q.limit("both"), blocks.unwrap()).limit(limit);
     let running =
-        Running::start(relay.handle(QueueBuilder::new("other").limit("both"), inline.unwrap()))
+        Running::start(relay.handle(QueueBuilder::new("rest").limit("both"), inline.unwrap()))
             .await;
     let attempts = "select concat(count(*), ' ', max(number)) from sendoff.attempts";
     eventually("20 1", async || db.text(attempts).await).await;
