@@ -6,6 +6,7 @@ mod brokers;
 mod bulk;
 mod cloud_tasks;
 mod console;
+mod cost;
 mod drain;
 mod due;
 mod endurance;
@@ -51,6 +52,7 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(bulk::Bulk),
         Box::new(latency::Latency),
         Box::new(wal::Wal),
+        Box::new(cost::Cost),
         Box::new(Wide::Tiny),
         Box::new(Wide::Big),
         Box::new(Wide::Huge),
