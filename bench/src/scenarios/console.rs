@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    ops::Range,
     time::{Duration, SystemTime},
 };
 
@@ -21,6 +20,8 @@ use crate::{
 
 const QUEUES: usize = 1000;
 const ROUNDS: usize = 11;
+/// What a drain loses for this long after a poll is put down to the poll.
+const AFTERMATH: Duration = Duration::from_millis(500);
 
 /// How long each page and a scrape take.
 pub(super) struct Pages;
@@ -91,7 +92,8 @@ impl Scenario for Pages {
     }
 }
 
-/// One drain, during which the overview is open half of the time.
+/// What polling the overview costs a drain. A page polls so seldom that a drain's own ups and downs
+/// would hide that. So this polls more often, and spreads the loss to one poll over the page's wait.
 pub(super) struct Watched;
 
 #[async_trait(?Send)]
@@ -99,10 +101,11 @@ impl Scenario for Watched {
     fn plan(&self) -> Plan {
         Plan {
             name: "drain-watched",
-            title: "drain to an HTTP receiver, with the console open and closed by turns",
+            title: "what an open console costs a drain to an HTTP receiver",
             figures: &[
-                Figure { unit: "open, messages/s", decimals: 0 },
-                Figure { unit: "closed", decimals: 0 },
+                Figure::RATE,
+                Figure { unit: "ms a poll takes", decimals: 0 },
+                Figure { unit: "ms of the drain lost to it", decimals: 0 },
                 Figure { unit: "% lost", decimals: 1 },
             ],
             messages: 10_000_000,
@@ -124,24 +127,30 @@ impl Scenario for Watched {
         while run.count(sorted).await? < 2 * run.messages as i64 {
             sleep(Duration::from_millis(500)).await;
         }
-        let (first, mut open) = (SystemTime::now(), Vec::new());
+        let (first, mut polls) = (SystemTime::now(), Vec::new());
         let mut arrivals = tokio::select! {
             arrivals = run.finish(Site::consumer(serve)) => arrivals?,
-            Err(error) = watch(&site, &mut open) => return Err(error),
+            Err(error) = watch(&site, &mut polls) => return Err(error),
         };
         arrivals.retain(|&arrival| arrival >= first);
         arrivals.sort_unstable();
         let last = arrivals.last().copied().unwrap_or(first);
-        let (mut count, mut seconds) = (0.0, 0.0);
-        for Range { start, end } in open {
-            let [start, end] = [start, end].map(|time| time.clamp(first, last));
-            let before = |time| arrivals.partition_point(|&arrival| arrival < time);
-            count += (before(end) - before(start)) as f64;
-            seconds += end.duration_since(start)?.as_secs_f64();
+        polls.retain(|&(began, took)| began + took + AFTERMATH <= last);
+
+        let before = |time| arrivals.partition_point(|&arrival| arrival < time);
+        let (mut count, mut seconds, mut polling, mut open) = (0.0, 0.0, 0.0, 0.0);
+        for &(began, took) in &polls {
+            count += (before(began + took + AFTERMATH) - before(began)) as f64;
+            seconds += (took + AFTERMATH).as_secs_f64();
+            polling += took.as_secs_f64();
+            // As the page's script waits.
+            open += (took + (took * 40).clamp(Duration::from_secs(5), Duration::from_secs(30)))
+                .as_secs_f64();
         }
-        let rest = last.duration_since(first)?.as_secs_f64() - seconds;
-        let (open, closed) = (count / seconds, (arrivals.len() as f64 - count) / rest);
-        Ok(vec![open, closed, 100.0 * (1.0 - open / closed)])
+        let rate =
+            (arrivals.len() as f64 - count) / (last.duration_since(first)?.as_secs_f64() - seconds);
+        let (lost, millis_each) = (seconds - count / rate, 1e3 / polls.len() as f64);
+        Ok(vec![rate, polling * millis_each, lost * millis_each, 100.0 * lost / open])
     }
 }
 
@@ -196,16 +205,11 @@ fn names(run: &Run) -> impl Iterator<Item = String> + use<> {
     (0..QUEUES.min(run.messages.div_ceil(100))).map(|n| format!("q{n}"))
 }
 
-/// Polls the overview as its script does, and notes each poll with the wait after it. A random
-/// pause comes before each, as long on average, so that nothing periodic falls on one side.
-async fn watch(site: &Site, open: &mut Vec<Range<SystemTime>>) -> Result<Infallible> {
-    let mut wait = Duration::from_secs(5);
+/// Polls the overview, and notes when and for how long. The pauses are random, so that nothing
+/// periodic keeps step with them.
+async fn watch(site: &Site, polls: &mut Vec<(SystemTime, Duration)>) -> Result<Infallible> {
     loop {
-        sleep(wait.mul_f64(0.5 + fastrand::f64())).await;
-        let began = SystemTime::now();
-        let took = site.get("/", "no such customer").await?;
-        wait = (took * 40).clamp(Duration::from_secs(5), Duration::from_secs(30));
-        open.push(began..SystemTime::now() + wait);
-        sleep(wait).await;
+        sleep(AFTERMATH + Duration::from_millis(fastrand::u64(1000..2000))).await;
+        polls.push((SystemTime::now(), site.get("/", "no such customer").await?));
     }
 }

@@ -2,15 +2,16 @@
 
 mod server;
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, future::pending, sync::Arc};
 
 use async_nats::{
     Client, HeaderMap, HeaderName, Message, Request, RequestError, RequestErrorKind,
     header::NATS_MESSAGE_ID,
-    jetstream::{ErrorCode, publish::PublishAck, response::Response},
+    jetstream::{self, ErrorCode},
 };
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use sendoff_core::{Delivery, Destination, Outcome};
+use serde::{Deserialize, de::IgnoredAny};
 use tokio::sync::mpsc;
 
 use self::server::{Cluster, Connection};
@@ -78,18 +79,32 @@ impl Publisher for Nats {
             parcel.sending();
         }
         // A request is some twenty allocations, which are much cheaper on the thread that frees them.
-        let (count, (tell, mut answers)) = (letters.len(), mpsc::unbounded_channel());
-        connection.runtime.spawn(send(
-            connection.client.clone(),
-            self.format,
-            letters,
-            tell.clone(),
-        ));
-        for _ in 0..count {
-            let (index, outcome) = answers.recv().await.expect("this keeps a sender");
-            parcels[index].answer(outcome?);
+        let (tell, told) = mpsc::unbounded_channel();
+        let _answers = Answers { parcels, told };
+        match connection
+            .runtime
+            .spawn(send(connection.client.clone(), self.format, letters, tell))
+            .await
+        {
+            Ok(ended) => ended,
+            // The line has been cut, and says why.
+            Err(error) if error.is_cancelled() => pending().await,
+            Err(_) => Err("the client failed".into()),
         }
-        Ok(())
+    }
+}
+
+/// Gives parcels their answers once the call ends or is given up. Waking for each would cost more.
+struct Answers<'a, 'b> {
+    parcels: &'a mut [Parcel<'b>],
+    told: mpsc::UnboundedReceiver<(usize, Outcome)>,
+}
+
+impl Drop for Answers<'_, '_> {
+    fn drop(&mut self) {
+        while let Ok((index, outcome)) = self.told.try_recv() {
+            self.parcels[index].answer(outcome);
+        }
     }
 }
 
@@ -97,15 +112,16 @@ async fn send(
     client: Client,
     format: Format,
     letters: Vec<(usize, String, Delivery)>,
-    tell: mpsc::UnboundedSender<(usize, Result<Outcome, String>)>,
-) {
+    tell: mpsc::UnboundedSender<(usize, Outcome)>,
+) -> Result<(), String> {
     let send = |(index, subject, delivery)| {
         client.send_request(subject, request(format, &delivery)).map(move |reply| (index, reply))
     };
     let mut replies: FuturesUnordered<_> = letters.into_iter().map(send).collect();
     while let Some((index, reply)) = replies.next().await {
-        _ = tell.send((index, judge(reply)));
+        _ = tell.send((index, judge(reply)?));
     }
+    Ok(())
 }
 
 fn request(format: Format, delivery: &Delivery) -> Request {
@@ -139,22 +155,30 @@ fn fault(subject: &str) -> Option<&'static str> {
     }
 }
 
+/// What a stream answers. The client's own type for this is several times slower to read.
+#[derive(Deserialize)]
+struct Ack {
+    error: Option<Box<jetstream::Error>>,
+    stream: Option<IgnoredAny>,
+    seq: Option<u64>,
+}
+
 fn judge(reply: Result<Message, RequestError>) -> Result<Outcome, String> {
     let too_large =
         [ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM, ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM];
-    Ok(match reply.map(|reply| serde_json::from_slice::<Response<PublishAck>>(&reply.payload)) {
-        // A 2.10 cluster remembers an id before it stores the message, and even if it never does.
-        Ok(Ok(Response::Ok(PublishAck { sequence: 0, .. }))) => {
-            Outcome::Unknown("the stream has seen its id, and may not have stored it".into())
-        }
-        Ok(Ok(Response::Ok(_))) => Outcome::Delivered,
-        Ok(Ok(Response::Err { error })) if too_large.contains(&error.error_code()) => {
+    Ok(match reply.map(|reply| serde_json::from_slice(&reply.payload)) {
+        Ok(Ok(Ack { error: Some(error), .. })) if too_large.contains(&error.error_code()) => {
             Outcome::Rejected(format!("it is too large for the stream: {error}"))
         }
-        Ok(Ok(Response::Err { error })) => {
+        Ok(Ok(Ack { error: Some(error), .. })) => {
             Outcome::Failed(format!("the stream refused it: {error}"))
         }
-        Ok(Err(_)) => Outcome::Unknown("a subscriber answered, and not a stream".into()),
+        // A 2.10 cluster remembers an id before it stores the message, and even if it never does.
+        Ok(Ok(Ack { stream: Some(_), seq: Some(0), .. })) => {
+            Outcome::Unknown("the stream has seen its id, and may not have stored it".into())
+        }
+        Ok(Ok(Ack { stream: Some(_), seq: Some(_), .. })) => Outcome::Delivered,
+        Ok(_) => Outcome::Unknown("a subscriber answered, and not a stream".into()),
         Err(error) => match error.kind() {
             RequestErrorKind::NoResponders => {
                 Outcome::Failed("no stream takes its subject; create one that does".into())
