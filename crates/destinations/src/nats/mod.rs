@@ -155,7 +155,7 @@ fn fault(subject: &str) -> Option<&'static str> {
     }
 }
 
-/// What a stream answers. The client's own type for this is several times slower to read.
+/// What a stream answers. The client's own type is untagged, so serde would buffer each reply first.
 #[derive(Deserialize)]
 struct Ack {
     error: Option<Box<jetstream::Error>>,
