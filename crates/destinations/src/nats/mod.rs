@@ -1,18 +1,18 @@
 //! Publishes to NATS JetStream. A message is delivered once a stream has acknowledged it.
 
+mod inbox;
 mod server;
 
 use std::{borrow::Cow, future::pending, sync::Arc};
 
 use async_nats::{
-    Client, HeaderMap, HeaderName, Message, Request, RequestError, RequestErrorKind,
+    HeaderMap, HeaderName, Message, PublishError, StatusCode,
+    client::PublishErrorKind,
     header::NATS_MESSAGE_ID,
     jetstream::{self, ErrorCode},
 };
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use sendoff_core::{Delivery, Destination, Outcome};
 use serde::{Deserialize, de::IgnoredAny};
-use tokio::sync::mpsc;
 
 use self::server::{Cluster, Connection};
 use crate::{
@@ -53,6 +53,7 @@ impl Brokers {
     }
 }
 
+#[derive(Clone)]
 struct Nats {
     subject: Template,
     format: Format,
@@ -68,72 +69,62 @@ impl Publisher for Nats {
         connection: &Connection,
         parcels: &mut [Parcel<'_>],
     ) -> Result<(), String> {
-        let mut letters = Vec::with_capacity(parcels.len());
-        for (index, parcel) in parcels.iter_mut().enumerate() {
-            let subject = self.subject.fill(&parcel.delivery.envelope.topic);
-            if let Some(fault) = fault(&subject) {
-                parcel.answer(Outcome::Rejected(fault.into()));
-                continue;
-            }
-            letters.push((index, subject.into_owned(), parcel.delivery.clone()));
-            parcel.sending();
-        }
-        // A request is some twenty allocations, which are much cheaper on the thread that frees them.
-        let (tell, told) = mpsc::unbounded_channel();
-        let _answers = Answers { parcels, told };
-        match connection
-            .runtime
-            .spawn(send(connection.client.clone(), self.format, letters, tell))
-            .await
-        {
-            Ok(ended) => ended,
+        let deliveries = parcels.iter().map(|parcel| parcel.delivery.clone()).collect();
+        parcels.iter_mut().for_each(Parcel::sending);
+        let call = connection.inbox.open(parcels);
+        // A message is some twenty allocations, which are much cheaper on the thread that frees them.
+        let send = self.clone().send(connection.clone(), call.number, deliveries);
+        match connection.runtime.spawn(send).await {
+            Ok(sent) => sent.map_err(explain)?,
             // The line has been cut, and says why.
             Err(error) if error.is_cancelled() => pending().await,
-            Err(_) => Err("the client failed".into()),
+            Err(_) => return Err("the client failed".into()),
         }
+        call.complete().await;
+        Ok(())
     }
 }
 
-/// Gives parcels their answers once the call ends or is given up. Waking for each would cost more.
-struct Answers<'a, 'b> {
-    parcels: &'a mut [Parcel<'b>],
-    told: mpsc::UnboundedReceiver<(usize, Outcome)>,
-}
-
-impl Drop for Answers<'_, '_> {
-    fn drop(&mut self) {
-        while let Ok((index, outcome)) = self.told.try_recv() {
-            self.parcels[index].answer(outcome);
+impl Nats {
+    async fn send(
+        self,
+        Connection { client, inbox, .. }: Connection,
+        call: u64,
+        deliveries: Vec<Delivery>,
+    ) -> Result<(), PublishError> {
+        for (index, delivery) in deliveries.into_iter().enumerate() {
+            let reject = |why| _ = inbox.answer(call, index, Outcome::Rejected(why));
+            let subject = self.subject.fill(&delivery.envelope.topic).into_owned();
+            if let Some(fault) = fault(&subject) {
+                reject(fault.into());
+                continue;
+            }
+            let (content_type, body) = self.format.encode(&delivery);
+            let (reply, headers) =
+                (inbox.address(call, index), self.headers(&delivery, content_type));
+            match client.publish_with_reply_and_headers(subject, reply, headers, body).await {
+                Err(error) if error.kind() == PublishErrorKind::MaxPayloadExceeded => {
+                    reject(format!("it is too large for the server: {}", explain(error)));
+                }
+                published => published?,
+            }
         }
+        Ok(())
     }
-}
 
-async fn send(
-    client: Client,
-    format: Format,
-    letters: Vec<(usize, String, Delivery)>,
-    tell: mpsc::UnboundedSender<(usize, Outcome)>,
-) -> Result<(), String> {
-    let send = |(index, subject, delivery)| {
-        client.send_request(subject, request(format, &delivery)).map(move |reply| (index, reply))
-    };
-    let mut replies: FuturesUnordered<_> = letters.into_iter().map(send).collect();
-    while let Some((index, reply)) = replies.next().await {
-        _ = tell.send((index, judge(reply)?));
+    fn headers(&self, delivery: &Delivery, content_type: &str) -> HeaderMap {
+        let mut all = HeaderMap::new();
+        all.insert(
+            NATS_MESSAGE_ID,
+            disarmed(text::encoded(&Parcel::new(delivery).dedupe_id()).into()),
+        );
+        let add = |name, value: Cow<'_, str>| match name {
+            Cow::Borrowed(name) => all.insert(HeaderName::from_static(name), disarmed(value)),
+            Cow::Owned(_) => all.insert(disarmed(name), disarmed(value)),
+        };
+        headers::each(delivery, self.format, content_type, Charset::PrintableAscii, add);
+        all
     }
-    Ok(())
-}
-
-fn request(format: Format, delivery: &Delivery) -> Request {
-    let (content_type, body) = format.encode(delivery);
-    let mut all = HeaderMap::new();
-    all.insert(NATS_MESSAGE_ID, disarmed(text::encoded(&Parcel::new(delivery).dedupe_id()).into()));
-    let add = |name, value: Cow<'_, str>| match name {
-        Cow::Borrowed(name) => all.insert(HeaderName::from_static(name), disarmed(value)),
-        Cow::Owned(_) => all.insert(disarmed(name), disarmed(value)),
-    };
-    headers::each(delivery, format, content_type, Charset::PrintableAscii, add);
-    Request::new().headers(all).payload(body).timeout(None)
 }
 
 /// A server searches the whole block for its own headers, so a user's text could pass for one, such
@@ -163,30 +154,24 @@ struct Ack {
     seq: Option<u64>,
 }
 
-fn judge(reply: Result<Message, RequestError>) -> Result<Outcome, String> {
+fn judge(reply: &Message) -> Outcome {
+    if reply.status == Some(StatusCode::NO_RESPONDERS) {
+        return Outcome::Failed("no stream takes its subject; create one that does".into());
+    }
     let too_large =
         [ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM, ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM];
-    Ok(match reply.map(|reply| serde_json::from_slice(&reply.payload)) {
-        Ok(Ok(Ack { error: Some(error), .. })) if too_large.contains(&error.error_code()) => {
+    match serde_json::from_slice(&reply.payload) {
+        Ok(Ack { error: Some(error), .. }) if too_large.contains(&error.error_code()) => {
             Outcome::Rejected(format!("it is too large for the stream: {error}"))
         }
-        Ok(Ok(Ack { error: Some(error), .. })) => {
+        Ok(Ack { error: Some(error), .. }) => {
             Outcome::Failed(format!("the stream refused it: {error}"))
         }
         // A 2.10 cluster remembers an id before it stores the message, and even if it never does.
-        Ok(Ok(Ack { stream: Some(_), seq: Some(0), .. })) => {
+        Ok(Ack { stream: Some(_), seq: Some(0), .. }) => {
             Outcome::Unknown("the stream has seen its id, and may not have stored it".into())
         }
-        Ok(Ok(Ack { stream: Some(_), seq: Some(_), .. })) => Outcome::Delivered,
-        Ok(_) => Outcome::Unknown("a subscriber answered, and not a stream".into()),
-        Err(error) => match error.kind() {
-            RequestErrorKind::NoResponders => {
-                Outcome::Failed("no stream takes its subject; create one that does".into())
-            }
-            RequestErrorKind::MaxPayloadExceeded => {
-                Outcome::Rejected(format!("it is too large for the server: {}", explain(error)))
-            }
-            _ => return Err(explain(error)),
-        },
-    })
+        Ok(Ack { stream: Some(_), seq: Some(_), .. }) => Outcome::Delivered,
+        _ => Outcome::Unknown("a subscriber answered, and not a stream".into()),
+    }
 }

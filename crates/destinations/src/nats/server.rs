@@ -10,9 +10,13 @@ use std::{
 };
 
 use async_nats::{Client, ConnectOptions, Event, ServerAddr};
-use tokio::{runtime, sync::oneshot};
+use futures_util::StreamExt;
+use tokio::{
+    runtime,
+    sync::{Semaphore, oneshot},
+};
 
-use super::Options;
+use super::{Options, inbox::Inbox, judge};
 use crate::broker::{Brokers, Error, Hidden, Line, Login, Server, Tls, Url, explain};
 
 const SCHEMES: [&str; 2] = ["nats", "tls"];
@@ -56,6 +60,8 @@ impl Cluster {
 
     fn options(&self, line: Line) -> Result<ConnectOptions, String> {
         let options = ConnectOptions::new().name("sendoff").ping_interval(Duration::from_secs(10));
+        // The client would drop replies past its capacity. Those in flight are bounded already.
+        let options = options.subscription_capacity(Semaphore::MAX_PERMITS);
         let options = match &self.proof {
             Proof::None => options,
             Proof::Password(user, password) => {
@@ -113,10 +119,27 @@ impl Proof {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Connection {
     pub(super) client: Client,
+    pub(super) inbox: Arc<Inbox>,
     /// The client's own, which ends when its line is cut.
     pub(super) runtime: runtime::Handle,
+}
+
+impl Connection {
+    /// Subscribes to its replies, on the runtime that calls it.
+    async fn new(client: Client) -> Result<Self, String> {
+        let inbox = Arc::new(Inbox::new(client.new_inbox()));
+        let mut replies = client.subscribe(inbox.pattern()).await.map_err(explain)?;
+        let connection = Self { client, inbox: inbox.clone(), runtime: runtime::Handle::current() };
+        tokio::spawn(async move {
+            while let Some(reply) = replies.next().await {
+                inbox.receive(&reply.subject, judge(&reply));
+            }
+        });
+        Ok(connection)
+    }
 }
 
 impl Server for Cluster {
@@ -134,9 +157,7 @@ impl Server for Cluster {
             tokio::spawn(async move {
                 let client = options.connect(servers).await;
                 _ = connected.set(());
-                _ = tell.send(
-                    client.map(|client| Connection { client, runtime: runtime::Handle::current() }),
-                );
+                _ = tell.send(async { Connection::new(client.map_err(explain)?).await }.await);
             });
             line.ended().await
         };
@@ -144,6 +165,6 @@ impl Server for Cluster {
             runtime::Builder::new_current_thread().enable_all().build().map(|own| own.block_on(run))
         });
         spawned.map_err(explain)?;
-        told.await.map_err(|_| "the client did not start")?.map_err(explain)
+        told.await.map_err(|_| "the client did not start")?
     }
 }
