@@ -8,7 +8,7 @@ use tokio_postgres::types::Json;
 
 use super::{
     row,
-    wire::{column, literal, sparse_column},
+    wire::{literal, sparse},
 };
 use crate::pool::Pool;
 
@@ -145,10 +145,10 @@ fn left_chunks(unblocked: &[(Key, Slot)]) -> Value {
 fn chunk(entries: &[Entry]) -> Value {
     json!({
         "key": entries[0].key.map(|key| key.0),
-        "sequences": column(entries, |entry| entry.sequence),
-        "positions": column(entries, |entry| entry.position),
-        "sizes": column(entries, |entry| entry.size.into()),
-        "dues": sparse_column(entries, |entry| Some(entry.due?.0)),
+        "sequences": numbers(entries, |entry| entry.sequence),
+        "positions": numbers(entries, |entry| entry.position),
+        "sizes": numbers(entries, |entry| entry.size),
+        "dues": sparse(entries.iter(), |entry| Some(entry.due?.0)).map(literal),
     })
 }
 

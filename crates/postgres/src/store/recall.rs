@@ -6,7 +6,7 @@ use tokio_postgres::Row;
 
 use super::{
     row, rows,
-    wire::{key, ranges},
+    wire::{key, list, positions, ranges},
 };
 use crate::pool::Pool;
 
@@ -126,7 +126,7 @@ async fn command(pool: &Pool, lane: LaneId) -> Result<Option<Command>> {
         }
     };
     let sequences: Vec<Sequence> = row.get("sequences");
-    let dues = row.get::<_, Option<Vec<Option<i64>>>>("dues").unwrap_or_default();
+    let dues = list::<Option<i64>>(row, "dues");
     let due = |sequence| dues.get(sequences.binary_search(&sequence).ok()?)?.map(Time);
     let targets = whereabouts(pool, lane, &sequences).await?;
     let targets = targets.into_iter().map(|target| (target, due(target.entry.sequence))).collect();
@@ -146,7 +146,7 @@ async fn whereabouts(pool: &Pool, lane: LaneId, sequences: &[Sequence]) -> Resul
 }
 
 fn batch(lane: LaneId, row: &Row) -> Batch {
-    let list = |column| row.get::<_, Option<Vec<i64>>>(column).unwrap_or_default();
+    let list = |column| list::<i64>(row, column);
     let (first, sizes): (Sequence, Vec<i32>) = (row.get("first"), row.get("sizes"));
     let (keys, dues) = (list("keys"), list("dues"));
     let moved: FxHashMap<_, _> = list("rescheduled").into_iter().zip(list("new_dues")).collect();
@@ -157,7 +157,7 @@ fn batch(lane: LaneId, row: &Row) -> Batch {
         size: i32::cast_unsigned(sizes[at]),
         due: moved.get(&position).or(dues.get(at)).copied().filter(|&due| due != 0).map(Time),
     };
-    let entries = list("positions").into_iter().enumerate().map(entry).collect();
+    let entries = positions(row, sizes.len()).into_iter().enumerate().map(entry).collect();
     Batch { lane, offset: row.get("before"), entries }
 }
 

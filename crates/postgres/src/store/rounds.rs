@@ -1,12 +1,14 @@
 //! The sorter's reads and writes.
 
+use std::iter::zip;
+
 use rustc_hash::FxHashMap;
 use sendoff_core::store::*;
-use tokio_postgres::{Row, types::FromSql};
+use tokio_postgres::Row;
 
 use super::{
     json, row,
-    wire::{Moment, column, literal, ranges, sparse_column},
+    wire::{Moment, list, literal, positions, ranges, sparse},
 };
 use crate::pool::Pool;
 
@@ -53,9 +55,12 @@ fn unpack_heads(row: &Row, scanned: &mut Scanned) {
         let joined = row.get::<_, Option<&[u8]>>(column).unwrap_or_default();
         str::from_utf8(joined).expect("the connection is UTF-8").split('\0')
     };
-    let heads = list(row, "positions").zip(list::<i32>(row, "sizes"));
-    let mut dues = list::<i64>(row, "scheduled").zip(list::<Moment>(row, "dues")).peekable();
-    let (mut created, mut indexes) = (list::<Moment>(row, "created"), FxHashMap::default());
+    let sizes = list::<i32>(row, "sizes");
+    scanned.heads.reserve(sizes.len());
+    let heads = zip(positions(row, sizes.len()), sizes);
+    let mut dues = zip(list::<i64>(row, "scheduled"), list::<Moment>(row, "dues")).peekable();
+    let (mut created, mut indexes) =
+        (list::<Moment>(row, "created").into_iter(), FxHashMap::default());
     for ((position, size), (topic, key)) in heads.zip(texts("topics").zip(texts("keys"))) {
         let topic = *indexes.entry(topic).or_insert_with(|| {
             scanned.topics.push(topic.to_owned());
@@ -70,11 +75,6 @@ fn unpack_heads(row: &Row, scanned: &mut Scanned) {
             created: created.next().map(|created| created.0).unwrap_or_default(),
         });
     }
-}
-
-/// An aggregate of no rows is null.
-fn list<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> impl Iterator<Item = T> + use<T> {
-    row.get::<_, Option<Vec<T>>>(column).unwrap_or_default().into_iter()
 }
 
 pub(super) async fn earlier(pool: &Pool, wanted: &Earlier, limit: usize) -> Result<Page> {
@@ -97,9 +97,15 @@ pub(super) async fn earlier(pool: &Pool, wanted: &Earlier, limit: usize) -> Resu
 }
 
 pub(super) async fn commit(pool: &Pool, round: &Round) -> Result<Vec<i64>> {
-    fn each<T>(round: &Round, part: impl Fn(&Batch) -> T) -> Vec<T> {
-        round.batches.iter().map(part).collect()
-    }
+    let entries = || round.batches.iter().flat_map(|batch| &batch.entries);
+    let mut stop = 0;
+    let (lanes, firsts, starts, stops): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = (round.batches.iter())
+        .map(|Batch { lane, entries, .. }| {
+            let start = stop + 1;
+            stop += entries.len() as i32;
+            (*lane, entries[0].sequence, start, stop)
+        })
+        .collect();
     let unrouted =
         round.unrouted.iter().map(|(topic, list)| (topic, literal(list.iter().copied())));
     let (unrouted_topics, unrouted_positions): (Vec<_>, Vec<_>) = unrouted.unzip();
@@ -119,12 +125,14 @@ pub(super) async fn commit(pool: &Pool, round: &Round) -> Result<Vec<i64>> {
         round.sorted as i32 => INT4,
         round.closed.to_string() => TEXT,
         round.open.as_ref().map(ToString::to_string) => TEXT,
-        each(round, |batch| batch.lane) => INT4_ARRAY,
-        each(round, |batch| batch.entries[0].sequence) => INT8_ARRAY,
-        each(round, |batch| column(&batch.entries, |e| e.position)) => TEXT_ARRAY,
-        each(round, |batch| column(&batch.entries, |e| e.size.into())) => TEXT_ARRAY,
-        each(round, |batch| sparse_column(&batch.entries, |e| Some(e.key?.0.get()))) => TEXT_ARRAY,
-        each(round, |batch| sparse_column(&batch.entries, |e| Some(e.due?.0))) => TEXT_ARRAY,
+        lanes => INT4_ARRAY,
+        firsts => INT8_ARRAY,
+        starts => INT4_ARRAY,
+        stops => INT4_ARRAY,
+        Vec::from_iter(entries().map(|entry| entry.position)) => INT8_ARRAY,
+        Vec::from_iter(entries().map(|entry| entry.size.cast_signed())) => INT4_ARRAY,
+        sparse(entries(), |entry| Some(entry.key?.0.get())) => INT8_ARRAY,
+        sparse(entries(), |entry| Some(entry.due?.0)) => INT8_ARRAY,
         unrouted_topics => TEXT_ARRAY,
         unrouted_positions => TEXT_ARRAY,
         adopted => TEXT_ARRAY,
@@ -133,6 +141,6 @@ pub(super) async fn commit(pool: &Pool, round: &Round) -> Result<Vec<i64>> {
         progress.map(|progress| progress.done) => BOOL,
     ];
     let sql = "select sendoff.commit_round($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, \
-        $14, $15, $16, $17, $18, $19, $20, $21)";
+        $14, $15, $16, $17, $18, $19, $20, $21, $22, $23)";
     row(pool, sql, params).await?.get::<_, Option<_>>(0).ok_or(StoreError::Lost)
 }

@@ -4,9 +4,12 @@ use std::{error::Error, num::NonZeroI64};
 
 use sendoff_core::{
     RangeSet, Time,
-    store::{Entry, Key},
+    store::{Entry, Key, Position},
 };
-use tokio_postgres::types::{FromSql, Type};
+use tokio_postgres::{
+    Row,
+    types::{FromSql, Type},
+};
 
 /// A `timestamptz`, read without a calendar.
 #[derive(Clone, Copy)]
@@ -32,7 +35,7 @@ pub(super) fn key(stored: i64) -> Option<Key> {
     NonZeroI64::new(stored).map(Key)
 }
 
-/// An array literal, since an array parameter cannot hold arrays of different lengths.
+/// An array literal, for inside JSON or another array.
 pub(super) fn literal(numbers: impl IntoIterator<Item = i64>) -> String {
     let (mut text, mut digits) = (String::from("{"), itoa::Buffer::new());
     for number in numbers {
@@ -43,13 +46,22 @@ pub(super) fn literal(numbers: impl IntoIterator<Item = i64>) -> String {
     text + "}"
 }
 
-/// One field of each entry, as an array literal.
-pub(super) fn column(entries: &[Entry], field: fn(&Entry) -> i64) -> String {
-    literal(entries.iter().map(field))
+/// An aggregate of no rows is null.
+pub(super) fn list<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> Vec<T> {
+    row.get::<_, Option<_>>(column).unwrap_or_default()
 }
 
-/// As [`column`], with 0 for a missing value, and no array at all if every one is missing.
-pub(super) fn sparse_column(entries: &[Entry], field: fn(&Entry) -> Option<i64>) -> Option<String> {
-    let any = entries.iter().any(|entry| field(entry).is_some());
-    any.then(|| literal(entries.iter().map(|entry| field(entry).unwrap_or(0))))
+/// The positions of `count` messages. Where they have no gap, the row has only the lowest.
+pub(super) fn positions(row: &Row, count: usize) -> Vec<Position> {
+    let run = || row.get::<_, Option<Position>>("low").map_or(0..0, |low| low..low + count as i64);
+    row.get::<_, Option<_>>("positions").unwrap_or_else(|| run().collect())
+}
+
+/// One field of each entry, with 0 for a missing value, and no list at all if every one is missing.
+pub(super) fn sparse<'a>(
+    entries: impl Iterator<Item = &'a Entry> + Clone,
+    field: impl Fn(&Entry) -> Option<i64>,
+) -> Option<Vec<i64>> {
+    let any = entries.clone().any(|entry| field(entry).is_some());
+    any.then(|| entries.map(|entry| field(entry).unwrap_or(0)).collect())
 }

@@ -173,7 +173,7 @@ end $$;
 create function sendoff.scan(
     lows bigint[], highs bigint[], most bigint, marked bigint, dated boolean,
     out drawn bigint, out xmax bigint, out running bigint[], out mark bigint, out routing bigint, out now timestamptz,
-    out positions bigint[], out sizes integer[], out topics bytea, out keys bytea,
+    out low bigint, out positions bigint[], out sizes integer[], out topics bytea, out keys bytea,
     out scheduled bigint[], out dues timestamptz[], out created timestamptz[]
 )
 language plpgsql as $$
@@ -187,6 +187,11 @@ begin
         from sendoff.read_heads(lows, highs, most, dated, drawn, now);
     else
         select pg_current_snapshot(), v.routing into snapshot, routing from sendoff.versions v where single;
+    end if;
+    -- Of positions with no gap, only the lowest is sent.
+    low := positions[1];
+    if positions[cardinality(positions)] - low < cardinality(positions) then
+        positions := null;
     end if;
     xmax := pg_snapshot_xmax(snapshot)::text;
     running := string_to_array(split_part(snapshot::text, ':', 3), ',');
@@ -287,11 +292,12 @@ begin
 end $$;
 
 -- Returns how many messages each batch's lane had before it, or null if the round is refused.
--- Each of positions, sizes, keys and dues has an array literal for each batch.
+-- Positions, sizes, keys and dues hold the batches' entries end to end, each batch from its start to its stop.
 create function sendoff.commit_round(
     token bigint, previous_nonce bigint, round_number bigint, round_nonce bigint, round_routing bigint,
     next_sequence bigint, sorted integer, closed text, open text,
-    lanes integer[], firsts bigint[], positions text[], sizes text[], keys text[], dues text[],
+    lanes integer[], firsts bigint[], starts integer[], stops integer[],
+    positions bigint[], sizes integer[], keys bigint[], dues bigint[],
     unrouted_topics text[], unrouted_positions text[],
     adopted_topics text[], caught_up_queue text, through bigint, done boolean
 ) returns bigint[]
@@ -319,16 +325,16 @@ begin
             case when open is null then newest.base else round_number end,
             default, sorted, lanes, closed::int8multirange, open::int8multirange);
         insert into sendoff.batches
-        select b.first, b.first + cardinality(places) - 1,
-            cardinality(places) + greatest(0, (select given from sendoff.forgotten where lane = b.lane),
+        select b.first, b.first + stop - start,
+            stop - start + 1 + greatest(0, (select given from sendoff.forgotten where lane = b.lane),
                 (select given from sendoff.batches where lane = b.lane order by last_sequence desc limit 1)),
             b.lane, (select queue from sendoff.lanes l where l.id = b.lane),
-            int8range(places[1], places[cardinality(places)], '[]'),
-            places, b.sizes::integer[], b.keys::bigint[], b.dues::bigint[]
+            int8range(positions[start], positions[stop], '[]'), positions[start : stop], sizes[start : stop],
+            case when 0 <> any(keys[start : stop]) then keys[start : stop] end,
+            case when 0 <> any(dues[start : stop]) then dues[start : stop] end
         from (
-            select unnest(lanes) as lane, unnest(firsts) as first, unnest(positions)::bigint[] as places,
-                unnest(sizes) as sizes, unnest(keys) as keys, unnest(dues) as dues
-            offset 0) b;
+            select unnest(lanes) as lane, unnest(firsts) as first,
+                unnest(starts) as start, unnest(stops) as stop) b;
 
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches

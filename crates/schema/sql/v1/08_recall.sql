@@ -129,7 +129,7 @@ end $$;
 -- Whole batches from a sequence on, with what has been done to their messages in the meantime.
 create function sendoff.recall_batches(of_lane integer, from_sequence bigint, most integer)
 returns table (
-    first bigint, before bigint, positions bigint[], sizes integer[], keys bigint[], dues bigint[],
+    first bigint, before bigint, low bigint, positions bigint[], sizes integer[], keys bigint[], dues bigint[],
     parked bigint[], rescheduled bigint[], new_dues bigint[])
 language plpgsql as $$
 declare
@@ -145,7 +145,9 @@ begin
         order by last_sequence limit 1), 9223372036854775807);
 
     return query
-    select b.first_sequence, b.given - (b.last_sequence - b.first_sequence + 1), b.positions, b.sizes, b.keys, b.dues,
+    select b.first_sequence, b.given - (b.last_sequence - b.first_sequence + 1), lower(b.span),
+        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 then b.positions end,
+        b.sizes, b.keys, b.dues,
         array(select sequence from sendoff.parked p
             where p.queue = b.queue and p.sequence between b.first_sequence and b.last_sequence),
         moved.positions, moved.dues
