@@ -97,7 +97,7 @@ impl Database {
             client.batch_execute(&schema.migration_sql(found)).await?;
         }
         session.commit().await?;
-        session.query(&schema.sql("select sendoff.repair_positions()"), &[]).await?;
+        session.query(&schema.sql("select sendoff.repair_positions()"), &[], drop).await?;
         Ok(found)
     }
 }

@@ -1,6 +1,6 @@
 //! Connections, and running one statement on one of them.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::identity, sync::Arc, time::Duration};
 
 use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
 use tokio::time::{sleep, timeout};
@@ -100,11 +100,26 @@ impl Pool {
     /// Runs a statement in a READ COMMITTED transaction of its own. It may take any time, unless the
     /// pool has a limit or its connection is retired meanwhile.
     pub(crate) async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
-        let Some(limit) = self.limit else { return self.run(sql, params).await };
-        within(limit, Box::pin(self.run(sql, params))).await
+        self.query_each(sql, params, identity).await
     }
 
-    async fn run(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
+    /// As [`query`](Self::query), with each row read while it is still in the processor's cache.
+    pub(crate) async fn query_each<T>(
+        &self,
+        sql: &str,
+        params: &Params<'_>,
+        read: fn(Row) -> T,
+    ) -> Result<Vec<T>, Error> {
+        let Some(limit) = self.limit else { return self.run(sql, params, read).await };
+        within(limit, Box::pin(self.run(sql, params, read))).await
+    }
+
+    async fn run<T>(
+        &self,
+        sql: &str,
+        params: &Params<'_>,
+        read: fn(Row) -> T,
+    ) -> Result<Vec<T>, Error> {
         let held = self.connections.get().await.map_err(|error| match error {
             PoolError::Backend(error) => error,
             other => {
@@ -120,7 +135,7 @@ impl Pool {
         };
         let answer = tokio::select! {
             biased;
-            answer = session.query(&sql, params) => answer,
+            answer = session.query(&sql, params, read) => answer,
             () = given_up => return Err(Error::Timeout(PATIENCE)),
         };
         vigil.answered();

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Delivery, Limiter, State, Time,
-    store::{Action, Amendment, Content, Position, Sequence},
+    store::{Action, Amendment, Content, Place, Position, Sequence},
 };
 
 /// A key whose attempts take longer than this is claimed one message at a time.
@@ -210,18 +210,18 @@ impl Lane {
             return;
         }
         let items = &self.window.items;
-        let lines = self.window.lines.values().filter(|line| {
-            (1..line.items.len()).contains(&line.claimed) && !line.slow && {
-                let head = &items[&line.items[0]];
-                let slow = matches!(head.stage, Stage::Started(at, _) if now.since(at) > SLOW);
-                !slow && !head.is_suspect()
-            }
+        let lines = self.window.lines.values().filter_map(|line| {
+            let open = (1..line.items.len()).contains(&line.claimed) && !line.slow;
+            let head = open.then(|| &items[&line.items[0]])?;
+            let slow = matches!(head.stage, Stage::Started(at, _) if now.since(at) > SLOW);
+            (!slow && !head.is_suspect()).then_some((line, head.message.place == Place::Batch))
         });
         let lines: Vec<_> = lines.collect();
         let each = most.div_ceil(lines.len().max(1));
-        let followers = lines.iter().flat_map(|line| {
+        // Only a parked line can hold a suspect, and a look at each message is dear.
+        let followers = lines.iter().flat_map(|&(line, fresh)| {
             let unclaimed = line.items.range(line.claimed..).take(each);
-            unclaimed.take_while(|sequence| !items[*sequence].is_suspect())
+            unclaimed.take_while(move |sequence| fresh || !items[*sequence].is_suspect())
         });
         let mut followers: Vec<_> = followers.copied().collect();
         followers.sort_unstable();

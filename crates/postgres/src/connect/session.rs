@@ -1,10 +1,10 @@
 //! A connection that runs under Sendoff's own settings, and leaves none behind in a pooler.
 
-use futures_util::future::join3;
+use futures_util::{TryFutureExt, TryStreamExt, future::join3};
 use rustc_hash::FxHashMap;
 use tokio::task::JoinSet;
 use tokio_postgres::{
-    Client, Error as DriverError, Row, SimpleQueryMessage, Statement, error::SqlState,
+    Client, Error as DriverError, Row, RowStream, SimpleQueryMessage, Statement, error::SqlState,
 };
 
 use super::Target;
@@ -144,21 +144,23 @@ impl Session {
         self.client.batch_execute("commit").await
     }
 
-    /// Runs a statement in a transaction of its own.
-    pub(crate) async fn query(
+    /// Runs a statement in a transaction of its own, and has `read` take each row as it arrives.
+    pub(crate) async fn query<T>(
         &mut self,
         sql: &str,
         params: &Params<'_>,
-    ) -> Result<Vec<Row>, DriverError> {
+        read: fn(Row) -> T,
+    ) -> Result<Vec<T>, DriverError> {
+        let all = |rows: RowStream| rows.map_ok(read).try_collect();
         if let Some(prepared) = &mut self.prepared {
             if !prepared.contains_key(sql) {
                 let types: Vec<_> = params.iter().map(|(_, kind)| kind.clone()).collect();
                 prepared.insert(sql.into(), self.client.prepare_typed(sql, &types).await?);
             }
             let values: Vec<_> = params.iter().map(|&(value, _)| value).collect();
-            return self.client.query(&prepared[sql], &values).await;
+            return all(self.client.query_raw(&prepared[sql], values).await?).await;
         }
-        let statement = self.client.query_typed(sql, params);
+        let statement = self.client.query_typed_raw(sql, params.to_vec()).and_then(all);
         if !self.setup.pooled {
             return statement.await;
         }

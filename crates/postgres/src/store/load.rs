@@ -9,13 +9,20 @@ use tokio_postgres::{Row, types::Json};
 use uuid::Uuid;
 
 use super::{row, rows, wire::Moment};
-use crate::pool::Pool;
+use crate::pool::{PATIENCE, Params, Pool, within};
 
 const LOAD: &str = include_str!("../../sql/load.sql");
 
 /// Walking a range is several times cheaper than a lookup for each position, up to this many
 /// positions in the range for each that is wanted.
 const DENSE: i64 = 4;
+
+/// A row of `load.sql`.
+struct Found {
+    position: Position,
+    content: Content,
+    locked: bool,
+}
 
 pub(super) async fn load(
     pool: &Pool,
@@ -28,26 +35,22 @@ pub(super) async fn load(
     }
     if found.len() < positions.len() {
         // Retention moves a message only this way, so one of the two reads sees it.
-        let position = |row: &Row| row.get::<_, Position>(0);
+        let position = |found: &Found| found.position;
         let is_missing = |at: &Position| found.binary_search_by_key(at, position).is_err();
         let missing: Vec<_> = positions.iter().copied().filter(is_missing).collect();
         found.append(&mut read(pool, lease, "kept", &missing).await?);
-        found.sort_by_cached_key(position);
+        found.sort_by_key(position);
     }
     if found.len() < positions.len() {
         let params = params![lease.lane => INT4, lease.token => INT8];
         row(pool, "select where sendoff.holds($1, $2)", params).await?;
     }
 
-    let (mut found, mut locked) = (found.iter().peekable(), Vec::new());
+    let (mut found, mut locked) = (found.into_iter().peekable(), Vec::new());
     let content = |(at, &position)| {
-        let Some(row) = found.next_if(|row| row.get::<_, i64>(0) == position) else {
-            return Content::default();
-        };
-        if row.get::<_, Option<bool>>(13).is_some() {
-            locked.push(at);
-        }
-        Content { envelope: envelope(row), amendment: amendment(row.get(12), row.get(11)) }
+        let found = found.next_if(|found| found.position == position);
+        locked.extend(found.as_ref().filter(|found| found.locked).map(|_| at));
+        found.map(|found| found.content).unwrap_or_default()
     };
     let mut contents: Vec<_> = positions.iter().enumerate().map(content).collect();
 
@@ -77,22 +80,29 @@ async fn read(
     lease: Lease,
     partition: &str,
     positions: &[Position],
-) -> Result<Vec<Row>> {
-    let sql = |wanted| {
-        format!(
+) -> Result<Vec<Found>> {
+    let select = async |wanted: &str, params: &Params<'_>| {
+        let sql = format!(
             "{LOAD} sendoff.{partition} where (select sendoff.holds($1, $2)) and {wanted} order by position"
-        )
+        );
+        Ok(within(PATIENCE, pool.query_each(&sql, params, found)).await?)
     };
     let (low, high) = (positions[0], positions[positions.len() - 1]);
     if high - low >= positions.len() as i64 * DENSE {
         let params = params![lease.lane => INT4, lease.token => INT8, positions => INT8_ARRAY];
-        return rows(pool, &sql("position = any($3)"), params).await;
+        return select("position = any($3)", params).await;
     }
     let mut mask = vec![0_u8; (high - low) as usize / 8 + 1];
     positions.iter().map(|at| (at - low) as usize).for_each(|bit| mask[bit / 8] |= 1 << (bit % 8));
     let params =
         params![lease.lane => INT4, lease.token => INT8, low => INT8, high => INT8, mask => BYTEA];
-    rows(pool, &sql("position between $3 and $4 and get_bit($5, position - $3) = 1"), params).await
+    select("position between $3 and $4 and get_bit($5, position - $3) = 1", params).await
+}
+
+fn found(row: Row) -> Found {
+    let content =
+        Content { envelope: envelope(&row), amendment: amendment(row.get(12), row.get(11)) };
+    Found { position: row.get(0), content, locked: row.get::<_, Option<bool>>(13).is_some() }
 }
 
 /// A reschedule changes `available_at` in place, so any that is set may be a new one.

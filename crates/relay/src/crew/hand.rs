@@ -16,7 +16,7 @@ use sendoff_core::{
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
-    attempt::Receipt,
+    attempt::{Attempt, Receipt},
     context::{Context, Lost, lock},
     endpoint::Outlet,
 };
@@ -69,6 +69,29 @@ impl Hand {
     pub(super) fn owe(&mut self, receipt: Receipt) {
         self.receipts.push(receipt);
         self.lane.flush();
+    }
+
+    /// Adds attempts for up to `allowed` messages. `index` is its own in the crew.
+    pub(super) fn start(
+        &mut self,
+        index: usize,
+        allowed: usize,
+        now: Time,
+        attempts: &mut Vec<Attempt>,
+    ) {
+        let timeout = self.lane.setup().policy.timeout;
+        let mut start = |most: usize| self.lane.poll_start(allowed.min(most), now);
+        match &self.outlet {
+            Outlet::Push { endpoint, .. } => {
+                let start = start(endpoint.destination.max_batch());
+                attempts
+                    .extend(start.map(|start| Attempt::new(index, start, endpoint, timeout, now)));
+            }
+            Outlet::Pull(source) => {
+                attempts.extend(source.offer(index, &self.context, now, start).unwrap_or_default());
+            }
+            Outlet::Closed => {}
+        }
     }
 
     /// The lane's next store call, if it has one. `claims` is what a shared limit leaves for it.

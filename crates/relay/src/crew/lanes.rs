@@ -9,6 +9,7 @@ use sendoff_core::{
 };
 
 use super::{Turn, hand::Hand};
+use crate::attempt::Attempt;
 
 pub(super) struct Lanes {
     /// A lane that is lost leaves a hole, so that the others keep their indexes.
@@ -20,29 +21,24 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    /// Offers each lane in turn to `start`, with its index and what the shared limit allows it,
-    /// until that starts something and says for how many messages.
+    /// Fills `attempts`, which is empty, from the first lane in turn that can start something.
     ///
     /// A slot is kept for each lane that has waited longer. Otherwise a lane that claims ahead
     /// would take every one from a lane that claims only what starts now.
-    pub(super) fn start_next<T>(
-        &mut self,
-        now: Time,
-        mut start: impl FnMut(usize, &mut Hand, usize) -> Option<(usize, T)>,
-    ) -> Option<(usize, T)> {
+    pub(super) fn start_next(&mut self, now: Time, attempts: &mut Vec<Attempt>) {
         let mut allowed = self.shared.as_ref().map_or(usize::MAX, |shared| shared.available(now));
         for (place, &index) in self.turns.iter().enumerate() {
             let Some(hand) = &mut self.hands[index] else { continue };
-            if let Some((count, started)) = start(index, hand, allowed) {
+            hand.start(index, allowed, now, attempts);
+            if !attempts.is_empty() {
+                let count = attempts.iter().map(Attempt::len).sum();
                 self.shared.iter_mut().for_each(|shared| shared.start(count, now));
                 self.turns[place..].rotate_left(1);
-                self.turn.started(now);
-                return Some((count, started));
+                return self.turn.started(now);
             }
             let waits = hand.lane.wants_slot(now) && hand.outlet.wanted() > 0;
             allowed = allowed.saturating_sub(waits.into());
         }
-        None
     }
 
     pub(super) fn end(&mut self, hand: usize, sequence: Sequence, ending: Ending, now: Time) {

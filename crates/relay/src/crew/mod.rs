@@ -185,33 +185,20 @@ impl Crew {
 
     /// Starts what the limits allow. Returns whether more could start.
     fn start(&mut self, lanes: &mut Lanes) -> bool {
-        let mut started = 0;
+        let (mut started, mut attempts) = (0, Vec::new());
         while started < STRETCH {
             let Some(now) = self.context.clock.now_if_leased() else { return false };
-            let next = lanes.start_next(now, |index, Hand { lane, outlet, .. }, allowed| {
-                let timeout = lane.setup().policy.timeout;
-                let mut start = |most: usize| lane.poll_start(allowed.min(most), now);
-                match outlet {
-                    Outlet::Push { endpoint, .. } => {
-                        let start = start(endpoint.destination.max_batch())?;
-                        let attempt = Attempt::new(index, start, endpoint, timeout, now);
-                        Some((attempt.len(), (Some(attempt), Vec::new())))
-                    }
-                    Outlet::Pull(source) => {
-                        let attempts = source.offer(index, &self.context, now, start)?;
-                        Some((attempts.len(), (None, attempts)))
-                    }
-                    Outlet::Closed => None,
-                }
-            });
-            let Some((count, (pushed, pulled))) = next else { return false };
-            for mut attempt in pushed.into_iter().chain(pulled) {
+            lanes.start_next(now, &mut attempts);
+            if attempts.is_empty() {
+                return false;
+            }
+            for mut attempt in attempts.drain(..) {
+                started += attempt.len();
                 match (&mut attempt).now_or_never() {
                     Some(ended) => self.end(lanes, ended),
                     None => self.attempts.push(attempt),
                 }
             }
-            started += count;
         }
         true
     }

@@ -106,9 +106,9 @@ impl Shared {
     }
 
     async fn run(self: Arc<Self>, me: Runner) -> Option<()> {
-        let mut until = None;
+        let (mut until, mut ended) = (None, None);
         loop {
-            let mut work = self.lock().as_mut()?.begin(me, &mut until, &self.bell)?;
+            let mut work = self.lock().as_mut()?.next(me, ended, &mut until, &self.bell)?;
             let mut waited = false;
             let outcome = poll_fn(|task| {
                 let poll = work.poll_unpin(task);
@@ -117,9 +117,7 @@ impl Shared {
                 }
                 poll
             });
-            let outcome = outcome.await;
-            drop(work);
-            self.lock().as_mut()?.finish(me, outcome, &self.bell)?;
+            ended = Some(outcome.await);
         }
     }
 }
@@ -186,9 +184,19 @@ impl Floor {
         self.staff(shared, false);
     }
 
-    /// A runner's next attempt, before the end of its shift. With none, it leaves.
-    fn begin(&mut self, me: Runner, until: &mut Option<Time>, bell: &Notify) -> Option<Work> {
-        while let Some(now) = self.context.clock.now_if_leased()
+    /// Takes in how a runner's last attempt ended, and gives it another. With none, it leaves.
+    fn next(
+        &mut self,
+        me: Runner,
+        ended: Option<Outcome>,
+        until: &mut Option<Time>,
+        bell: &Notify,
+    ) -> Option<Work> {
+        let mut leased = self.context.clock.now_if_leased();
+        if let Some(outcome) = ended {
+            self.finish(me, outcome, leased.unwrap_or_else(|| self.context.clock.now()), bell)?;
+        }
+        while let Some(now) = leased.take().or_else(|| self.context.clock.now_if_leased())
             && now < *until.get_or_insert(now + SHIFT)
             && let Some(hand) = &mut self.lanes.hands[0]
             && let Some(start) = hand.lane.poll_start(1, now)
@@ -222,12 +230,11 @@ impl Floor {
     }
 
     /// Takes in a runner's outcome. With `None`, it leaves: another is keeping up alone.
-    fn finish(&mut self, me: Runner, outcome: Outcome, bell: &Notify) -> Option<()> {
+    fn finish(&mut self, me: Runner, outcome: Outcome, now: Time, bell: &Notify) -> Option<()> {
         let Some(Unwatched { sequence, began, .. }) = self.unwatched.remove(&me) else {
             _ = self.watched.remove(&me)?.send(outcome);
             return Some(());
         };
-        let now = self.context.clock.now();
         self.lanes.end(0, sequence, Ending::Sent(outcome), now);
         let spare = now.since(began) < QUICK && self.last_start.is_some_and(|(last, _)| last != me);
         if spare {
