@@ -22,6 +22,19 @@ use crate::{consumer::Consumer, contestants::sendoff::QUEUE, receiver::Receiver,
 
 pub(crate) const TOKEN: &str = "the-token-of-the-benchmark";
 
+/// A receiver for the run's tally, and a folder whose `sendoff.toml` posts the run's queue and `others` to it.
+pub(crate) fn configure(
+    run: &Run<'_>,
+    others: impl IntoIterator<Item = String>,
+) -> Result<(Receiver, TempDir)> {
+    let (receiver, folder) = (Receiver::start(run.tally.clone())?, tempfile::tempdir()?);
+    let queue =
+        |name| format!("[queues.{name}]\ntopics = '{name}'\nhttp.url = '{}'\n", receiver.url);
+    let config: String = others.into_iter().chain([QUEUE.into()]).map(queue).collect();
+    fs::write(folder.path().join("sendoff.toml"), config)?;
+    Ok((receiver, folder))
+}
+
 /// The address of a relay that delivers to the run's tally over HTTP.
 pub(crate) struct Site {
     pub(crate) address: String,
@@ -35,11 +48,7 @@ impl Site {
         run: &Run<'_>,
         others: impl IntoIterator<Item = String>,
     ) -> Result<(Serve, Self)> {
-        let (receiver, folder) = (Receiver::start(run.tally.clone())?, tempfile::tempdir()?);
-        let queue =
-            |name| format!("[queues.{name}]\ntopics = '{name}'\nhttp.url = '{}'\n", receiver.url);
-        let config: String = others.into_iter().chain([QUEUE.into()]).map(queue).collect();
-        fs::write(folder.path().join("sendoff.toml"), config)?;
+        let (receiver, folder) = configure(run, others)?;
         let (serve, address) = Serve::listening(folder.path(), &run.database.url, TOKEN).await?;
         // Until it has every lane, it is still starting.
         while run.count("select count(*) from sendoff.lanes where owner is null").await? > 0 {

@@ -11,8 +11,8 @@ use super::{Figure, Plan, Scenario};
 use crate::{
     consumer::Consumer,
     contestants::sendoff::QUEUE,
-    receiver::Receiver,
     run::{Run, Workload},
+    site,
 };
 
 const MEBIBYTE: usize = 1 << 20;
@@ -46,10 +46,7 @@ impl Scenario for Memory {
             Self::Large => enqueue_large(run).await?,
             Self::Deep => _ = run.enqueue(run.batches(None)).await?,
         }
-        let (receiver, folder) = (Receiver::start(run.tally.clone())?, tempfile::tempdir()?);
-        let url = &receiver.url;
-        let config = format!("[queues.{QUEUE}]\ntopics = '{QUEUE}'\nhttp.url = '{url}'");
-        fs::write(folder.path().join("sendoff.toml"), config)?;
+        let (_receiver, folder) = site::configure(run, [])?;
 
         let (since, (tell, peak)) = (SystemTime::now(), tokio::sync::oneshot::channel());
         let mut relay = Serve::start(folder.path(), &run.database.url, "log")?;

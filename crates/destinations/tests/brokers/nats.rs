@@ -1,8 +1,13 @@
 //! What is NATS's own.
 
-use async_nats::jetstream::{Context, stream::Config};
+use std::{sync::Arc, time::Duration};
+
+use async_nats::{
+    Subject, Subscriber,
+    jetstream::{Context, stream::Config},
+};
 use futures_util::StreamExt;
-use sendoff_core::{Delivery, Outcome::Delivered};
+use sendoff_core::{Delivery, Destination, Outcome::Delivered};
 use sendoff_destinations::{
     Format,
     broker::{Brokers, Hidden},
@@ -26,6 +31,22 @@ async fn change_stream(site: &Site, change: impl FnOnce(&mut Config)) {
     let mut config = nats.get_stream(&site.name).await.unwrap().cached_info().config.clone();
     change(&mut config);
     nats.update_stream(config).await.unwrap();
+}
+
+/// A destination whose subject no stream takes, with a subscriber to it and that subscriber's client.
+async fn plain_subscriber(
+    site: &Site,
+    brokers: &mut Brokers,
+) -> (async_nats::Client, Subscriber, Arc<dyn Destination>) {
+    let (nats, subject) = (client(site).await, format!("{}-plain", site.name));
+    let subscriber = nats.client().subscribe(format!("{subject}.>")).await.unwrap();
+    // The server has the subscription once it has answered this.
+    nats.get_stream(&site.name).await.unwrap();
+    (
+        nats.client(),
+        subscriber,
+        destination(brokers, Kind::Nats, &site.url, &subject, Default::default()),
+    )
 }
 
 #[tokio::test]
@@ -106,12 +127,8 @@ async fn the_streams_size_limit_is_final_and_a_full_stream_is_not() {
 async fn a_queue_that_gets_no_answers_leaves_the_others_connection_alone() {
     let broker = shared(Kind::Nats).read().await;
     let (site, mut brokers) = (Site::on(&broker).await, Brokers::default());
-    // A plain subscriber takes the subject, and never acknowledges.
-    let (nats, subject) = (client(&site).await, format!("{}-plain", site.name));
-    let _subscriber = nats.client().subscribe(format!("{subject}.>")).await.unwrap();
-    nats.get_stream(&site.name).await.unwrap();
+    let (_, _subscriber, mute) = plain_subscriber(&site, &mut brokers).await;
     let good = site.at(&mut brokers, &site.url);
-    let mute = destination(&mut brokers, Kind::Nats, &site.url, &subject, Default::default());
     assert_eq!(good.check().await, Ok(()));
     assert_outcome(&send(&*mute, &impatient(delivery("m1"))).await, "unknown", "no answer");
 
@@ -138,19 +155,44 @@ async fn a_queue_that_holds_has_a_connection_of_its_own() {
 async fn a_duplicate_of_nothing_is_not_delivered() {
     let broker = shared(Kind::Nats).read().await;
     let site = Site::on(&broker).await;
-    let (nats, subject) = (client(&site).await, format!("{}-plain", site.name));
-    let mut subscriber = nats.client().subscribe(format!("{subject}.>")).await.unwrap();
-    nats.get_stream(&site.name).await.unwrap();
+    let (nats, mut subscriber, to) = plain_subscriber(&site, &mut Brokers::default()).await;
     let answer = async {
         let inbox = subscriber.next().await.unwrap().reply.unwrap();
         let ack = r#"{"stream":"S","seq":0,"duplicate":true}"#;
-        nats.client().publish(inbox, ack.into()).await.unwrap();
+        nats.publish(inbox, ack.into()).await.unwrap();
     };
-    let to =
-        destination(&mut Brokers::default(), Kind::Nats, &site.url, &subject, Default::default());
     let sent = delivery("m1");
     let (outcome, ()) = tokio::join!(send(&*to, &sent), answer);
     assert_outcome(&outcome, "unknown", "may not have stored it");
+}
+
+#[tokio::test]
+async fn a_second_or_a_late_reply_answers_for_no_other_message() {
+    let broker = shared(Kind::Nats).read().await;
+    let site = Site::on(&broker).await;
+    let (nats, mut subscriber, to) = plain_subscriber(&site, &mut Brokers::default()).await;
+    let stored = r#"{"stream":"S","seq":1}"#;
+    let answer = async {
+        let mut next = async || subscriber.next().await.unwrap().reply.unwrap();
+        let reply = async |to: &Subject, text: &'static str| {
+            nats.publish(to.clone(), text.into()).await.unwrap();
+        };
+        let (first, second) = (next().await, next().await);
+        reply(&first, stored).await;
+        reply(&first, "hello").await;
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        reply(&second, stored).await;
+        let third = next().await;
+        reply(&first, stored).await;
+        reply(&third, "hello").await;
+    };
+    let send = async {
+        let mut outcomes = to.send(&[delivery("m1"), delivery("m2")]).await;
+        outcomes.push(send(&*to, &delivery("m3")).await);
+        outcomes
+    };
+    let (outcomes, ()) = tokio::join!(send, answer);
+    assert_eq!(names(&outcomes), ["delivered", "delivered", "unknown"]);
 }
 
 #[tokio::test]
