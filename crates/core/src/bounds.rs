@@ -34,7 +34,7 @@ impl Default for Bounds {
             gaps: 4096,
             window: 32_768,
             relay_window: 131_072,
-            parked: 32_768,
+            parked: 8192,
             claims: 4096,
             chunk: 1024,
             lane_bytes: 32 << 20,

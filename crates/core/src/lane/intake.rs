@@ -101,10 +101,18 @@ impl Lane {
         if self.setup.paused { 0 } else { self.capacity }.clamp(most.div_ceil(128), most)
     }
 
+    /// How many parked messages the lane may hold, besides those in flight.
+    fn parked_size(&self) -> usize {
+        self.setup.bounds.parked.min(self.window_size())
+    }
+
+    fn parked_left(&self) -> usize {
+        (self.parked_size() + self.limiter.in_flight()).saturating_sub(self.window.parked())
+    }
+
     /// Room counts only once there is plenty, so that reads are few and large.
     fn parked_room(&self) -> usize {
-        let most = self.setup.bounds.parked.min(self.window_size());
-        let room = (most + self.limiter.in_flight()).saturating_sub(self.window.parked());
+        let (most, room) = (self.parked_size(), self.parked_left());
         if room >= most / 2 { room.min(most) } else { 0 }
     }
 
@@ -148,12 +156,22 @@ impl Lane {
     }
 
     pub(super) fn take_in(&mut self, recall: &Recall, recalled: Recalled, now: Time) {
+        // Other lanes may have taken the room during the read. What is left out is read again.
         for line in recalled.lines.chunk_by(|a, b| a.entry.key == b.entry.key) {
-            self.admit_line(line, now);
+            match line[0].entry.key {
+                Some(key) if self.parked_left() == 0 => self.wake(key, 0),
+                _ => self.admit_line(line, now),
+            }
         }
         if recall.due.is_some() {
             self.intake.next_due = recalled.next_due;
-            recalled.due.into_iter().for_each(|row| self.admit_due(row, now));
+            for row in recalled.due {
+                if self.parked_left() == 0 {
+                    self.intake.next_due = row.entry.due;
+                    break;
+                }
+                self.admit_due(row, now);
+            }
         }
         let count: usize = recalled.batches.iter().map(|batch| batch.entries.len()).sum();
         if self.sweep.scouting.is_some() {

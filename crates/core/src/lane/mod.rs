@@ -13,6 +13,8 @@ mod ledger;
 mod outage;
 mod outcomes;
 mod sweep;
+#[cfg(test)]
+mod tests;
 mod unhandled;
 mod window;
 

@@ -53,7 +53,6 @@ impl Brokers {
     }
 }
 
-#[derive(Clone)]
 struct Nats {
     subject: Template,
     format: Format,
@@ -69,11 +68,21 @@ impl Publisher for Nats {
         connection: &Connection,
         parcels: &mut [Parcel<'_>],
     ) -> Result<(), String> {
-        let deliveries = parcels.iter().map(|parcel| parcel.delivery.clone()).collect();
+        let deliveries: Vec<_> = parcels.iter().map(|parcel| parcel.delivery).collect();
         parcels.iter_mut().for_each(Parcel::sending);
         let call = connection.inbox.open(parcels);
+        let mut letters = Vec::with_capacity(deliveries.len());
+        for (index, delivery) in deliveries.into_iter().enumerate() {
+            let subject = self.subject.fill(&delivery.envelope.topic);
+            match fault(&subject) {
+                Some(fault) => {
+                    _ = connection.inbox.answer(call.number, index, Outcome::Rejected(fault.into()))
+                }
+                None => letters.push((index, subject.into_owned(), delivery.clone())),
+            }
+        }
         // A message is some twenty allocations, which are much cheaper on the thread that frees them.
-        let send = self.clone().send(connection.clone(), call.number, deliveries);
+        let send = send(connection.clone(), self.format, call.number, letters);
         match connection.runtime.spawn(send).await {
             Ok(sent) => sent.map_err(explain)?,
             // The line has been cut, and says why.
@@ -85,46 +94,36 @@ impl Publisher for Nats {
     }
 }
 
-impl Nats {
-    async fn send(
-        self,
-        Connection { client, inbox, .. }: Connection,
-        call: u64,
-        deliveries: Vec<Delivery>,
-    ) -> Result<(), PublishError> {
-        for (index, delivery) in deliveries.into_iter().enumerate() {
-            let reject = |why| _ = inbox.answer(call, index, Outcome::Rejected(why));
-            let subject = self.subject.fill(&delivery.envelope.topic).into_owned();
-            if let Some(fault) = fault(&subject) {
-                reject(fault.into());
-                continue;
+async fn send(
+    Connection { client, inbox, .. }: Connection,
+    format: Format,
+    call: u64,
+    letters: Vec<(usize, String, Delivery)>,
+) -> Result<(), PublishError> {
+    for (index, subject, delivery) in letters {
+        let (content_type, body) = format.encode(&delivery);
+        let (reply, headers) =
+            (inbox.address(call, index), header_map(&delivery, format, content_type));
+        match client.publish_with_reply_and_headers(subject, reply, headers, body).await {
+            Err(error) if error.kind() == PublishErrorKind::MaxPayloadExceeded => {
+                let why = format!("it is too large for the server: {}", explain(error));
+                inbox.answer(call, index, Outcome::Rejected(why));
             }
-            let (content_type, body) = self.format.encode(&delivery);
-            let (reply, headers) =
-                (inbox.address(call, index), self.headers(&delivery, content_type));
-            match client.publish_with_reply_and_headers(subject, reply, headers, body).await {
-                Err(error) if error.kind() == PublishErrorKind::MaxPayloadExceeded => {
-                    reject(format!("it is too large for the server: {}", explain(error)));
-                }
-                published => published?,
-            }
+            published => published?,
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    fn headers(&self, delivery: &Delivery, content_type: &str) -> HeaderMap {
-        let mut all = HeaderMap::new();
-        all.insert(
-            NATS_MESSAGE_ID,
-            disarmed(text::encoded(&Parcel::new(delivery).dedupe_id()).into()),
-        );
-        let add = |name, value: Cow<'_, str>| match name {
-            Cow::Borrowed(name) => all.insert(HeaderName::from_static(name), disarmed(value)),
-            Cow::Owned(_) => all.insert(disarmed(name), disarmed(value)),
-        };
-        headers::each(delivery, self.format, content_type, Charset::PrintableAscii, add);
-        all
-    }
+fn header_map(delivery: &Delivery, format: Format, content_type: &str) -> HeaderMap {
+    let mut all = HeaderMap::new();
+    all.insert(NATS_MESSAGE_ID, disarmed(text::encoded(&Parcel::new(delivery).dedupe_id()).into()));
+    let add = |name, value: Cow<'_, str>| match name {
+        Cow::Borrowed(name) => all.insert(HeaderName::from_static(name), disarmed(value)),
+        Cow::Owned(_) => all.insert(disarmed(name), disarmed(value)),
+    };
+    headers::each(delivery, format, content_type, Charset::PrintableAscii, add);
+    all
 }
 
 /// A server searches the whole block for its own headers, so a user's text could pass for one, such

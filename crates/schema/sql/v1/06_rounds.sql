@@ -190,7 +190,7 @@ begin
     end if;
     -- Of positions with no gap, only the lowest is sent.
     low := positions[1];
-    if positions[cardinality(positions)] - low < cardinality(positions) then
+    if positions[cardinality(positions)] - low + 1 = cardinality(positions) then
         positions := null;
     end if;
     xmax := pg_snapshot_xmax(snapshot)::text;
@@ -325,16 +325,18 @@ begin
             case when open is null then newest.base else round_number end,
             default, sorted, lanes, closed::int8multirange, open::int8multirange);
         insert into sendoff.batches
-        select b.first, b.first + stop - start,
-            stop - start + 1 + greatest(0, (select given from sendoff.forgotten where lane = b.lane),
+        select b.first, b.first + cardinality(places) - 1,
+            cardinality(places) + greatest(0, (select given from sendoff.forgotten where lane = b.lane),
                 (select given from sendoff.batches where lane = b.lane order by last_sequence desc limit 1)),
             b.lane, (select queue from sendoff.lanes l where l.id = b.lane),
-            int8range(positions[start], positions[stop], '[]'), positions[start : stop], sizes[start : stop],
-            case when 0 <> any(keys[start : stop]) then keys[start : stop] end,
-            case when 0 <> any(dues[start : stop]) then dues[start : stop] end
+            int8range(places[1], places[cardinality(places)], '[]'), places, b.sizes,
+            case when 0 <> any(b.keys) then b.keys end, case when 0 <> any(b.dues) then b.dues end
         from (
-            select unnest(lanes) as lane, unnest(firsts) as first,
-                unnest(starts) as start, unnest(stops) as stop) b;
+            -- A slice of an argument would copy all of it for each batch. A subquery copies it once.
+            select *, (select positions[:])[start : stop] as places, (select sizes[:])[start : stop] as sizes,
+                (select keys[:])[start : stop] as keys, (select dues[:])[start : stop] as dues
+            from unnest(lanes, firsts, starts, stops) m (lane, first, start, stop)
+            offset 0) b;
 
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches
