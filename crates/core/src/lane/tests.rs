@@ -58,3 +58,15 @@ fn lines_that_no_longer_fit_are_read_again() {
     let floors = next.lines.iter().map(|&(_, floor, _)| floor);
     assert!(floors.eq(LEAST as Sequence + 1..=1000));
 }
+
+#[test]
+fn a_suspect_is_not_claimed_along_with_the_head_of_its_line() {
+    let key = Key::of("k");
+    let mut lane = lane(vec![HeldKey { key, count: 4, first: 1, stalled: true }]);
+    let mut lines: Vec<_> = (1..=4).map(|sequence| row(sequence, Some(key))).collect();
+    lines[2].past.crashes = window::SUSPECT_AFTER;
+    let recall = lane.recall(NOW);
+    lane.handle_recalled(&recall, Recalled { lines, ..Recalled::default() }, NOW);
+    let allowance = Allowance { claims: 4, bytes: 4, suspect: true, shared_full_at: NOW };
+    assert_eq!(lane.claim(allowance, true, NOW).unwrap().positions, [1, 2]);
+}

@@ -108,3 +108,23 @@ async fn a_message_that_was_cancelled_while_unrouted_does_not_wait_for_its_time(
     rig.db.database.declare(&[queue("new")], &[]).await.unwrap();
     assert_eq!(rig.sort().await[0].due, None);
 }
+
+#[tokio::test]
+async fn each_lane_reads_back_its_own_part_of_a_round() {
+    let mut rig = Rig::new().await;
+    let queues = [queue("keyed"), queue("run"), queue("timed")];
+    rig.db.database.declare(&queues, &[]).await.unwrap();
+    let mixed = "select sendoff.enqueue(topic, repeat('1', n::integer), case topic when 'keyed' then n::text end,
+            available_at => case topic when 'timed' then now() + n * interval '1 hour' end)
+        from unnest('{keyed,timed,keyed,q,timed,timed,run,run}'::text[]) with ordinality m (topic, n)";
+    rig.db.text(mixed).await;
+    let rounds = rig.sorting.drain(&rig.hand).await;
+    assert_eq!(rounds[0].batches.len(), 4);
+    for batch in &rounds[0].batches {
+        let lease = Lease { lane: batch.lane, token: 0 };
+        let all = Recall { batches: Some(0), limit: 10, ..Recall::default() };
+        assert_eq!(rig.hand.recall(lease, &all).await.unwrap().batches[0].entries, batch.entries);
+    }
+    let lists = "select count(keys), count(dues) from sendoff.batches";
+    assert_eq!(rig.db.text(lists).await, "1|1");
+}
