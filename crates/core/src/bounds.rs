@@ -14,7 +14,7 @@ pub struct Bounds {
     pub window: usize,
     /// Messages that a relay holds in memory, past which each lane has a 128th of its window.
     pub relay_window: usize,
-    /// Parked messages that a lane holds in memory, besides its concurrency.
+    /// Parked messages that a lane holds in memory, besides its concurrency, and rows in one commit.
     pub parked: usize,
     /// Messages that one checkpoint claims.
     pub claims: usize,

@@ -61,7 +61,8 @@ impl<'a> Term<'a> {
         id: RelayId,
         tally: Arc<Mutex<Counts>>,
     ) -> Result<Self, Lost> {
-        let (commits, committer) = Commits::new(relay.store.clone(), relay.monitor.clone());
+        let (commits, committer) =
+            Commits::new(relay.store.clone(), relay.monitor.clone(), relay.bounds.parked);
         let context = Arc::new(Context {
             store: relay.store.clone(),
             monitor: relay.monitor.clone(),

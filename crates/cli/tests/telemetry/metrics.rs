@@ -90,6 +90,23 @@ fn a_scrape_has_the_work_and_the_backlog_and_no_text_of_a_message() {
 }
 
 #[test]
+fn a_timer_waits_from_its_time_and_not_before() {
+    let receiver = Receiver::new(|_| Reply::ok());
+    let app = App::with(&[receiver.queue("late", ""), receiver.queue("early", "")].concat());
+    let relay = app.listen();
+    await_values(|| scrape(&relay), [("relay_leased", 1), ("queue_unserved{queue=late}", 0)]);
+    app.run(&["queues", "pause", "late"]).ok();
+    for (queue, wait) in [("late", "3 seconds"), ("early", "1 minute")] {
+        let times = format!("created_at => '2020-01-01Z', available_at => now() + '{wait}'");
+        app.enqueue_with(queue, "", "", &times);
+        app.await_states(queue, "scheduled 1");
+    }
+    let wait = |queue| series(&scrape(&relay))[&format!("oldest_wait_seconds{{queue={queue}}}")];
+    eventually_eq(|| (0.5..60.0).contains(&wait("late")), true);
+    assert_eq!(wait("early"), 0.0);
+}
+
+#[test]
 fn a_scrape_answers_while_the_database_is_down() {
     let mut server = Server::temporary().start().unwrap();
     let app = App::at(server.url()).migrated();

@@ -93,7 +93,7 @@ impl Lane {
 
     /// How many messages the lane has in memory. A distant timer counts for little, as it is small.
     pub fn messages_in_memory(&self) -> usize {
-        self.window.items.len() + self.distant.len() / 16
+        self.window.items.len() + self.ledger.unwritten() + self.distant.len() / 16
     }
 
     pub(super) fn window_size(&self) -> usize {
@@ -134,6 +134,7 @@ impl Lane {
             self.sweep.scouting = None;
             self.intake.behind = false;
             recall.batches = Some(self.ledger.read);
+            recall.limit = recall.limit.min(self.window_size());
         } else {
             recall.batches = self.sweep.scouting;
         }
@@ -186,8 +187,8 @@ impl Lane {
         }
     }
 
-    /// Stops part of the way only if the window is well over its size, so that a batch is seldom
-    /// read twice.
+    /// Stops part of the way only if the window, or what is to be parked, is well over its size, so
+    /// that a batch is seldom read twice.
     fn admit_batches(&mut self, batches: Vec<Batch>, parked: &RangeSet, now: Time) {
         let most = 2 * self.window_size() + self.limiter.in_flight();
         for Batch { offset, entries, .. } in batches {
@@ -196,7 +197,7 @@ impl Lane {
             for entry in
                 &entries[entries.partition_point(|entry| entry.sequence < self.ledger.read)..]
             {
-                if self.window.fresh >= most {
+                if self.window.fresh >= most || self.ledger.unwritten() >= 2 * self.parked_size() {
                     (self.intake.behind, self.intake.next_offset) = (true, None);
                     return;
                 }

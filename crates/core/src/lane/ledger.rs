@@ -26,6 +26,10 @@ pub(super) struct Ledger {
     rows: BTreeMap<Sequence, Option<(Tracked, Option<String>)>>,
     /// The messages that have arrived for each held key.
     arrivals: FxHashMap<Key, Vec<Entry>>,
+    /// How many of those there are.
+    arrived: usize,
+    /// The rows and arrivals of the checkpoint that is being committed.
+    committing: usize,
     chunk: usize,
     dirty: bool,
 }
@@ -49,6 +53,8 @@ impl Ledger {
             held: held.iter().map(entry).collect(),
             rows: BTreeMap::new(),
             arrivals: FxHashMap::default(),
+            arrived: 0,
+            committing: 0,
             chunk,
             dirty: false,
         }
@@ -57,6 +63,15 @@ impl Ledger {
     /// Whether there is anything to commit.
     pub(super) fn is_dirty(&self) -> bool {
         self.dirty
+    }
+
+    /// How many messages are in memory only until their rows or chunks are durable.
+    pub(super) fn unwritten(&self) -> usize {
+        self.rows.len() + self.arrived + self.committing
+    }
+
+    pub(super) fn committed(&mut self) {
+        self.committing = 0;
     }
 
     /// Whether the store's copy of this parked row is out of date.
@@ -114,6 +129,7 @@ impl Ledger {
         self.leave(&Tracked::pending(entry), State::Blocked);
         self.hold(key, entry.sequence, 1);
         self.arrivals.entry(key).or_default().push(entry);
+        self.arrived += 1;
     }
 
     /// Parks messages from the window, in order. They come before whatever the key has in chunks,
@@ -138,6 +154,7 @@ impl Ledger {
 
     pub(super) fn take_changes(&mut self) -> Changes {
         self.dirty = false;
+        self.committing = self.rows.len() + std::mem::take(&mut self.arrived);
         let mut changes = std::mem::take(&mut self.changes);
         for (sequence, row) in std::mem::take(&mut self.rows) {
             match row {

@@ -204,6 +204,7 @@ impl Lane {
     /// The checkpoint is durable, so its claims may start.
     pub fn handle_committed(&mut self) {
         self.suspect_claimed[0] = self.suspect_claimed[1];
+        self.ledger.committed();
         self.requests.extend(self.after_commit.take().into_iter().flatten());
     }
 

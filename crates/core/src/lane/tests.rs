@@ -2,13 +2,14 @@
 
 use super::*;
 use crate::{
-    State,
-    store::{HeldKey, Key, Place, Tracked},
+    RangeSet, State,
+    store::{Batch, HeldKey, Key, Place, Tracked},
 };
 
 const NOW: Time = Time(1000);
 /// The window of a lane whose relay is full.
 const LEAST: usize = 256;
+const ALLOWANCE: Allowance = Allowance { claims: 4, bytes: 4, suspect: true, shared_full_at: NOW };
 
 fn lane(held: Vec<HeldKey>) -> Lane {
     let setup = Setup {
@@ -67,6 +68,25 @@ fn a_suspect_is_not_claimed_along_with_the_head_of_its_line() {
     lines[2].past.crashes = window::SUSPECT_AFTER;
     let recall = lane.recall(NOW);
     lane.handle_recalled(&recall, Recalled { lines, ..Recalled::default() }, NOW);
-    let allowance = Allowance { claims: 4, bytes: 4, suspect: true, shared_full_at: NOW };
-    assert_eq!(lane.claim(allowance, true, NOW).unwrap().positions, [1, 2]);
+    assert_eq!(lane.claim(ALLOWANCE, true, NOW).unwrap().positions, [1, 2]);
+}
+
+#[test]
+fn timers_count_as_memory_until_their_rows_are_durable() {
+    let timer = |sequence| Entry { due: Some(Time(2000)), ..row(sequence, None).entry };
+    let batches = vec![Batch { lane: 1, offset: 0, entries: (1..=1000).map(timer).collect() }];
+    let mut lane = lane(Vec::new());
+    lane.ledger.standing.unread = RangeSet::starting_at(0);
+    lane.handle_crowding(usize::MAX);
+    let recall = lane.recall(NOW);
+    lane.handle_recalled(&recall, Recalled { batches, ..Recalled::default() }, NOW);
+    let commit = lane.poll_request(ALLOWANCE, NOW);
+    assert!(matches!(commit, Some(Request::Commit(it)) if it.changes.rows.len() == 2 * LEAST));
+    assert_eq!(lane.messages_in_memory(), 2 * LEAST);
+    lane.handle_committed();
+    assert_eq!(lane.messages_in_memory(), 0);
+    let rest = Some(2 * LEAST as Sequence + 1);
+    assert!(
+        matches!(lane.poll_request(ALLOWANCE, NOW), Some(Request::Recall(it)) if it.batches == rest)
+    );
 }

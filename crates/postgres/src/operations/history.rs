@@ -71,7 +71,7 @@ pub struct Point {
     pub depth: i64,
     /// Messages that were then dead.
     pub dead: i64,
-    /// How long ago the first pending message had then been enqueued.
+    /// How long the oldest message that was pending or past its time had then waited.
     pub oldest_wait_seconds: Option<f64>,
     /// During the step.
     #[serde(flatten)]

@@ -57,7 +57,7 @@ pub struct QueueStatus {
     /// Whether its receiver has made it slow down.
     #[serde(flatten)]
     pub backoff: Backoff,
-    /// When the first of its pending messages was enqueued.
+    /// When its first pending message was enqueued or, if that is earlier, when one fell due that still waits.
     pub oldest_pending_at: Option<Moment>,
     /// Its messages in each state.
     #[serde(flatten, deserialize_with = "counts")]

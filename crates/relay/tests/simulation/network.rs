@@ -20,6 +20,8 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Weather {
+    /// What each parked row adds to a commit.
+    pub(crate) per_row: Duration,
     /// The most milliseconds that a call takes each way.
     pub(crate) latency: u64,
     /// How often a call fails before it arrives, and how often its reply is lost.
@@ -256,7 +258,9 @@ impl Store for Link {
         if self.status().refusing_until > self.store().now() {
             return Err(StoreError::Unavailable("the disk is full".into()));
         }
-        let jam = self.status().jammed_until.since(self.store().now());
+        let rows: usize = checkpoints.iter().map(|checkpoint| checkpoint.changes.rows.len()).sum();
+        let writing = self.world.settings.weather.per_row * rows as u32;
+        let jam = self.status().jammed_until.since(self.store().now()) + writing;
         if !jam.is_zero() {
             sleep(jam).await;
         }

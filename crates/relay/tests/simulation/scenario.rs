@@ -82,6 +82,7 @@ pub(crate) async fn run() {
         strays: if kills { pick(&[0.0, 0.05]) } else { 0.0 },
         stalls: pick(&[0.0, 0.0, 0.03, 0.2]),
         lost_hints: pick(&[0.0, 0.3, 1.0]),
+        ..Weather::default()
     };
     let settings = Settings {
         bounds: if chance(0.2) { Bounds::default() } else { tiny_bounds() },

@@ -49,12 +49,20 @@ begin
     return (select id from sendoff.envelopes where slot = sendoff.slot(place) and position = place and first < of_sequence);
 end $$;
 
--- When the first of a queue's pending messages was enqueued.
+-- When the first of a queue's pending messages was enqueued or, if that is earlier, when a scheduled or
+-- retrying one fell due that still waits.
 create function sendoff.oldest_pending_at(queue_id integer) returns timestamptz
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan as $$
 declare
     place bigint;
     created timestamptz;
+    overdue constant timestamptz := (
+        select sendoff.moment(min(first.due)) from sendoff.lanes l, sendoff.standing(l.id) s, lateral (
+            select due from sendoff.parked p
+            where lane = l.id and state <> 'blocked' and due <= sendoff.micros(now())
+                and state::text in ('scheduled', 'retrying') and not s.claimed @> sequence
+            order by due limit 1) first
+        where l.queue = queue_id);
 begin
     select position into place from (
         (select sequence, position from sendoff.parked p
@@ -73,12 +81,12 @@ begin
         where l.queue = queue_id) fronts
     order by sequence limit 1;
     if place is null then
-        return null;
+        return overdue;
     end if;
     -- A generic plan on the log would lock every slot, and keep them from being recycled.
     execute format('select created_at from %s where position = $1', sendoff.slot_table(sendoff.slot(place)::integer))
     into created using place;
-    return coalesce(created, (select created_at from sendoff.kept where position = place));
+    return least(overdue, coalesce(created, (select created_at from sendoff.kept where position = place)));
 end $$;
 
 create function sendoff.unsorted_positions() returns setof int8range
@@ -122,7 +130,8 @@ select q.name as queue, q.paused,
     sum(s.counts[3])::bigint as scheduled, sum(s.counts[4])::bigint as retrying, sum(s.counts[5])::bigint as blocked,
     sum(s.counts[6])::bigint as unknown, sum(s.counts[7])::bigint as dead, sum(s.counts[8])::bigint as delivered,
     sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
-    case when sum(s.counts[1] + s.given) > 0 then sendoff.oldest_pending_at(q.id) end as oldest_pending_at,
+    case when sum(s.counts[1] + s.given + s.counts[3] + s.counts[4]) > 0 then sendoff.oldest_pending_at(q.id) end
+        as oldest_pending_at,
     bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until
 from sendoff.subscriptions q
 join sendoff.standings s on s.queue = q.id

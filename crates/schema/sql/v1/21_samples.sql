@@ -82,7 +82,8 @@ begin
             (present.depth, present.read_through) is distinct from (coalesce(last.depth, 0), last.read_through)
                 and coalesce(last.at < tick, true) as changed
         from (
-            select queue, sum(counts[1] + given) as pending, sum(counts[1] + given + counts[2] + counts[4] + counts[5]) as depth,
+            select queue, sum(counts[1] + given + counts[3] + counts[4]) as waiting,
+                sum(counts[1] + given + counts[2] + counts[4] + counts[5]) as depth,
                 sum(counts[7]) as dead, sum(counts[8]) as delivered,
                 jsonb_object_agg(lane, number) filter (where number > 0) as read_through
             from sendoff.standings group by queue) present
@@ -90,7 +91,7 @@ begin
     loop
         oldest := q.oldest_pending_at;
         if q.changed then
-            oldest := case when q.pending > 0 then sendoff.oldest_pending_at(q.queue) end;
+            oldest := case when q.waiting > 0 then sendoff.oldest_pending_at(q.queue) end;
             fresh := sendoff.add_up(array(
                 select unnest(c.activity) from jsonb_each(q.read_through) l (lane, number), lateral (
                     select activity from sendoff.checkpoints

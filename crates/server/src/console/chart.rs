@@ -84,7 +84,12 @@ impl Charts {
                 throughput,
             ),
             Chart::new("Depth", [now.depth.grouped(), "waiting".into()], Unit::Count, depth),
-            Chart::new("Oldest wait", [oldest, "of a pending message".into()], Unit::Seconds, wait),
+            Chart::new(
+                "Oldest wait",
+                [oldest, "of a pending or due message".into()],
+                Unit::Seconds,
+                wait,
+            ),
             Chart::new("Latency", [median, tail], Unit::Seconds, latencies),
         ];
         Self {

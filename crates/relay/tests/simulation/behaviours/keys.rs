@@ -6,6 +6,7 @@ use tokio::time::sleep;
 use super::{attempts, fair, n, secs, simulate, world};
 use crate::{
     ms,
+    network::Weather,
     receiver::Reply,
     world::{Settings, World},
 };
@@ -79,6 +80,33 @@ fn queues_that_fill_the_relays_memory_leave_another_its_concurrency() {
         sleep(secs(1)).await;
         world.fill("q", None, "x", 50);
         world.reach("q", State::Delivered, 50, secs(2)).await;
+    });
+}
+
+#[test]
+fn queues_that_park_a_flood_of_timers_leave_another_its_commits() {
+    simulate(|| async {
+        let bounds = Bounds { parked: 50, ..Bounds::default() };
+        let weather = Weather { per_row: ms(2), ..fair().weather };
+        let world =
+            World::new(Settings { bounds, weather, ..fair() }, |_, _, _| Reply::delivered(0));
+        world.queue("q", Policy::default());
+        let floods: Vec<_> = (0..20).map(|nth| format!("flood{nth}")).collect();
+        for queue in &floods {
+            world.queue(queue, Policy::default());
+            let mut timers: Vec<_> =
+                (0..150).map(|_| (world.message(queue, None, ""), ms(0))).collect();
+            timers.iter_mut().for_each(|(timer, _)| timer.available_at += secs(20));
+            world.produce(timers, true).await;
+        }
+        let _relay = world.relay();
+        sleep(secs(1)).await;
+        world.fill("q", None, "", 1);
+        world.reach("q", State::Delivered, 1, secs(1)).await;
+        for queue in &floods {
+            world.reach(queue, State::Delivered, 150, secs(30)).await;
+        }
+        world.check_history();
     });
 }
 

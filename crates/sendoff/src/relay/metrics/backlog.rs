@@ -73,7 +73,7 @@ impl Backlog {
         let waits = each().map(|(labels, queues)| {
             (labels, queues.filter_map(|queue| queue.oldest_wait_seconds).fold(0.0, f64::max))
         });
-        page.gauges("oldest_wait_seconds", "The age of the first pending message.", waits)?;
+        page.gauges("oldest_wait_seconds", "The longest wait of a pending or due message.", waits)?;
         let count = |is: fn(&QueueOverview) -> bool| {
             each().map(move |(labels, queues)| (labels, queues.filter(|it| is(it)).count() as f64))
         };
