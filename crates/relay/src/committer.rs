@@ -25,8 +25,14 @@ struct Job {
 
 impl Job {
     fn rows(&self) -> usize {
-        let Changes { rows, unparked, attempts, chunks, follow_ups, .. } = &self.checkpoint.changes;
-        rows.len() + unparked.len() + attempts.len() + chunks.len() + follow_ups.len()
+        let Changes { rows, unparked, attempts, chunks, unblocked, follow_ups, .. } =
+            &self.checkpoint.changes;
+        rows.len()
+            + unparked.len()
+            + attempts.len()
+            + chunks.len()
+            + unblocked.len()
+            + follow_ups.len()
     }
 }
 

@@ -90,20 +90,34 @@ fn a_scrape_has_the_work_and_the_backlog_and_no_text_of_a_message() {
 }
 
 #[test]
-fn a_timer_waits_from_its_time_and_not_before() {
-    let receiver = Receiver::new(|_| Reply::ok());
-    let app = App::with(&[receiver.queue("late", ""), receiver.queue("early", "")].concat());
+fn a_timer_waits_from_when_only_its_turn_is_left() {
+    let receiver = Receiver::new(|_| Reply::status(500).after(std::time::Duration::from_secs(1)));
+    let queues = ["late", "early", "held"];
+    let app =
+        App::with(&queues.map(|queue| receiver.queue(queue, "retry.max_attempts = 1")).concat());
     let relay = app.listen();
     await_values(|| scrape(&relay), [("relay_leased", 1), ("queue_unserved{queue=late}", 0)]);
     app.run(&["queues", "pause", "late"]).ok();
-    for (queue, wait) in [("late", "3 seconds"), ("early", "1 minute")] {
+    let timer = |queue, wait| {
         let times = format!("created_at => '2020-01-01Z', available_at => now() + '{wait}'");
-        app.enqueue_with(queue, "", "", &times);
-        app.await_states(queue, "scheduled 1");
-    }
+        app.enqueue_with(queue, "k", "", &times)
+    };
+    // Its timer gets a row while the message before it is still being sent.
+    app.enqueue("held", "k", "dies");
+    timer("held", "3 seconds");
+    timer("early", "1 minute");
+    timer("late", "4 seconds");
+    app.await_states("late", "scheduled 1");
+    app.sql("select sendoff.sample(now() + interval '1 hour')");
+
     let wait = |queue| series(&scrape(&relay))[&format!("oldest_wait_seconds{{queue={queue}}}")];
     eventually_eq(|| (0.5..60.0).contains(&wait("late")), true);
-    assert_eq!(wait("early"), 0.0);
+    assert_eq!((wait("early"), wait("held")), (0.0, 0.0));
+    let charted = || {
+        app.sql("select sendoff.sample(now() + interval '2 hours')");
+        app.number("select count(oldest_pending_at) from sendoff.sample_at(0, 'infinity')")
+    };
+    eventually_eq(charted, 1);
 }
 
 #[test]

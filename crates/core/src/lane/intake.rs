@@ -188,7 +188,7 @@ impl Lane {
     }
 
     /// Stops part of the way only if the window, or what is to be parked, is well over its size, so
-    /// that a batch is seldom read twice.
+    /// that only a crowded lane reads a batch more than twice.
     fn admit_batches(&mut self, batches: Vec<Batch>, parked: &RangeSet, now: Time) {
         let most = 2 * self.window_size() + self.limiter.in_flight();
         for Batch { offset, entries, .. } in batches {

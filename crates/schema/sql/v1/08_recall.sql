@@ -149,7 +149,7 @@ begin
         case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 then b.positions end,
         b.sizes, b.keys, b.dues,
         array(select sequence from sendoff.parked p
-            where p.queue = b.queue and p.sequence between b.first_sequence and b.last_sequence),
+            where p.queue = b.queue and p.sequence between greatest(b.first_sequence, from_sequence) and b.last_sequence),
         moved.positions, moved.dues
     from sendoff.batches b, lateral (
         select array_agg(r.position) as positions, array_agg(r.due) as dues from sendoff.reschedules r

@@ -50,7 +50,7 @@ begin
 end $$;
 
 -- When the first of a queue's pending messages was enqueued or, if that is earlier, when a scheduled or
--- retrying one fell due that still waits.
+-- retrying one fell due that now waits only for its turn.
 create function sendoff.oldest_pending_at(queue_id integer) returns timestamptz
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp set plan_cache_mode = force_generic_plan as $$
 declare
@@ -60,9 +60,12 @@ declare
         select sendoff.moment(min(first.due)) from sendoff.lanes l, sendoff.standing(l.id) s, lateral (
             select due from sendoff.parked p
             where lane = l.id and state <> 'blocked' and due <= sendoff.micros(now())
-                and state::text in ('scheduled', 'retrying') and not s.claimed @> sequence
+                -- A pending row has waited longer than this says, and ends the search.
+                and state::text in ('pending', 'scheduled', 'retrying') and not s.claimed @> sequence
+                and not (in_line and exists (
+                    select from sendoff.parked where lane = l.id and key = p.key and in_line and sequence < p.sequence offset 0))
             order by due limit 1) first
-        where l.queue = queue_id);
+        where l.queue = queue_id and s.counts[3] + s.counts[4] > 0);
 begin
     select position into place from (
         (select sequence, position from sendoff.parked p

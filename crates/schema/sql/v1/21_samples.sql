@@ -79,7 +79,9 @@ begin
 
     for q in
         select present.*, last.at as last_at, last.oldest_pending_at, last.read_through as last_through, last.activity,
-            (present.depth, present.read_through) is distinct from (coalesce(last.depth, 0), last.read_through)
+            ((present.depth, present.read_through) is distinct from (coalesce(last.depth, 0), last.read_through)
+                -- A timer that falls due in a paused queue writes nothing.
+                or waiting > 0 and last.oldest_pending_at is null and sendoff.oldest_pending_at(present.queue) is not null)
                 and coalesce(last.at < tick, true) as changed
         from (
             select queue, sum(counts[1] + given + counts[3] + counts[4]) as waiting,
