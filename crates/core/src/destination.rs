@@ -5,7 +5,10 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use crate::{Envelope, Policy};
+use crate::{
+    Envelope, Policy,
+    store::{AttemptState, Token},
+};
 
 /// Where a queue's messages go.
 ///
@@ -46,6 +49,12 @@ pub trait Destination: Send + Sync + 'static {
     /// queues' concurrency within the process's limit on open files.
     fn connects_for_each_attempt(&self) -> bool {
         false
+    }
+
+    /// The [statuses](Reply::status) by which its receiver says that it will settle the message later.
+    /// If there are any, each delivery has a [`claim`](Delivery::claim) to pass on.
+    fn async_on(&self) -> &[u16] {
+        &[]
     }
 
     /// The topics that it handles, or `None` for all of them. The relay asks only once.
@@ -104,6 +113,9 @@ pub struct Delivery {
     pub timeout: Duration,
     /// The W3C `traceparent` of this attempt's span, if the relay records one.
     pub traceparent: Option<String>,
+    /// The token with which the receiver can extend and settle this attempt, if the destination has
+    /// [`async_on`](Destination::async_on).
+    pub claim: Option<Token>,
 }
 
 impl Delivery {
@@ -112,8 +124,28 @@ impl Delivery {
 
     /// An attempt with sequence 1 in a queue with the default policy, for a destination's tests.
     pub fn new(queue: &str, envelope: Envelope) -> Self {
-        let (queue, timeout, traceparent) = (queue.into(), Policy::default().timeout, None);
-        Self { envelope, queue, sequence: 1, hold: false, in_doubt: false, timeout, traceparent }
+        let past = AttemptState { attempts: envelope.attempts, ..AttemptState::default() };
+        Self::after(past, envelope, queue.into(), 1, false, Policy::default().timeout)
+    }
+
+    /// The attempt that follows those in `past`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn after(
+        past: AttemptState,
+        mut envelope: Envelope,
+        queue: Arc<str>,
+        sequence: i64,
+        hold: bool,
+        timeout: Duration,
+    ) -> Self {
+        envelope.attempts = past.attempts;
+        if let Some(began) = past.first_attempt.filter(|_| past.replayed) {
+            let began = Timestamp::from_microsecond(began.0).unwrap_or(Timestamp::MAX);
+            envelope.metadata.insert(Self::REPLAYED_AT.into(), format!("{began:.6}"));
+        }
+        let (in_doubt, traceparent, claim) = (past.in_doubt, None, None);
+        Self { envelope, queue, sequence, hold, in_doubt, timeout, traceparent, claim }
     }
 
     /// The attempt's number for the receiver. It is 1 only if nothing was sent before, even in an
@@ -181,7 +213,8 @@ impl Outcome {
         }
     }
 
-    pub(crate) fn reason(&self) -> Option<&str> {
+    /// Why it was not delivered, if that was said.
+    pub fn reason(&self) -> Option<&str> {
         match self {
             Self::Delivered | Self::Snoozed(_) => None,
             Self::Failed(why)

@@ -167,6 +167,11 @@ impl Limiter {
         };
     }
 
+    /// Counts attempts that the last owner started, and that are still in flight.
+    pub fn adopt(&mut self, count: usize) {
+        self.in_flight += count;
+    }
+
     /// Counts an attempt as finished. While the receiver recovers, each success adds a slot.
     pub fn finish(&mut self, success: bool) {
         self.in_flight -= 1;

@@ -72,6 +72,9 @@ pub struct Policy {
     pub dead_letter_topic: Option<String>,
     /// The topic under which a delivered message is enqueued again.
     pub delivered_topic: Option<String>,
+    /// Workers claim its messages, through any relay.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pull: bool,
 }
 
 impl Default for Policy {
@@ -91,6 +94,7 @@ impl Default for Policy {
             retry: Retry::default(),
             dead_letter_topic: None,
             delivered_topic: None,
+            pull: false,
         }
     }
 }

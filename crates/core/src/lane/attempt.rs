@@ -17,7 +17,7 @@ pub enum Dispatch {
 }
 
 /// How a [`Dispatch`] ended for one message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AttemptEnd {
     /// The destination answered, or the timeout passed.
     Sent(Outcome, Reply),
@@ -27,6 +27,8 @@ pub enum AttemptEnd {
     Abandoned(&'static str),
     /// The message was given back untried.
     Released,
+    /// A worker's claim ran out. The outcome is unknown, but that says nothing of the other workers.
+    TimedOut,
 }
 
 impl From<Outcome> for AttemptEnd {

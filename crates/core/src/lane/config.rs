@@ -46,7 +46,8 @@ impl LaneConfig {
         limiter::share_of(self.policy.concurrency.get(), self.share) as usize
     }
 
-    pub(super) fn holds(&self) -> bool {
+    /// Whether an unknown outcome waits for an operator.
+    pub fn holds(&self) -> bool {
         self.policy.on_unknown == OnUnknown::Hold
     }
 }

@@ -10,6 +10,7 @@
 //! `commands`, `unhandled` and `congestion` take a message off that path. [`Lane`] passes each input
 //! to the part that needs it, and no part refers back to `Lane`.
 
+mod adoption;
 mod attempt;
 mod backlog;
 mod commands;
@@ -42,7 +43,7 @@ use unhandled::Unhandled;
 use crate::{
     Time,
     store::{
-        Batch, Checkpoint, Fetch, Fetched, Flow, LaneStart, LoadedMessage, QueueSettings, Sequence,
+        Batch, Checkpoint, Fetch, Fetched, Flow, LaneStart, LoadedMessage, QueueSettings, Sequence, TrackedMessage,
     },
 };
 
@@ -99,13 +100,15 @@ pub struct Lane {
 impl Lane {
     /// Goes on from where the last owner stopped.
     pub fn new(config: LaneConfig, start: LaneStart, now: Time, seed: u64) -> Self {
-        let LaneStart { cursor, orphans, held, spilled, flows, tenants, unhandled_topics } = start;
-        let unhandled = Unhandled::new(config.coverage.as_deref(), unhandled_topics);
+        let LaneStart { cursor, mut orphans, offers, held, spilled, flows, tenants, .. } = start;
+        let unhandled = Unhandled::new(config.coverage.as_deref(), start.unhandled_topics);
         let mut backlog = Backlog::new(config, cursor, &held, seed);
         backlog.window.flows.has_tenants =
             !tenants.settings.is_empty() || spilled.iter().any(|(flow, _)| *flow != Flow::NONE);
+        let claimed_flows = orphans.iter().map(|it| it.entry.flow).collect();
+        adoption::adopt(&mut backlog, &mut orphans, &offers, now);
         let mut lane = Self {
-            scheduler: Scheduler::new(&mut backlog, tenants, &flows, &orphans, now),
+            scheduler: Scheduler::new(&mut backlog, tenants, &flows, claimed_flows, now),
             unhandled,
             backlog,
             intake: Intake::new(&spilled),
@@ -187,11 +190,18 @@ impl Lane {
         }
     }
 
-    /// Whether the lane has recorded everything, and has nothing more to do for now.
-    pub fn is_idle(&self, now: Time) -> bool {
+    /// A message that is in flight.
+    pub fn in_flight(&self, sequence: Sequence) -> Option<&TrackedMessage> {
+        self.backlog.window.get(sequence).filter(|it| it.is_started()).map(|it| &it.message)
+    }
+
+    /// Whether the lane has recorded everything, and has nothing more to do for now. Of its attempts
+    /// in flight, `offered` are workers', which the next owner can wait for instead.
+    pub fn is_idle(&self, offered: usize, now: Time) -> bool {
         let Backlog { config, window, ledger, .. } = &self.backlog;
-        let recorded = self.between_steps() && !ledger.is_dirty() && window.counts().started == 0;
-        let is_empty = || window.len() == 0 && !self.intake.refills.has_work();
+        let recorded =
+            self.between_steps() && !ledger.is_dirty() && window.counts().started == offered;
+        let is_empty = || window.len() == offered && !self.intake.refills.has_work();
         let drained = || (config.paused || is_empty()) && self.intake.far_timers.is_empty();
         recorded && (self.scheduler.is_stopped() || drained() && !self.wants_fetch(now))
     }

@@ -51,6 +51,10 @@ pub(super) fn record(backlog: &mut Backlog, started: Started, end: AttemptEnd, n
                 _ => resolved,
             }
         }
+        AttemptEnd::TimedOut => {
+            let unknown = Outcome::Unknown("the claim ran out before it was settled".into());
+            return record(backlog, started, unknown.into(), now);
+        }
         AttemptEnd::Released => {
             backlog.journal.released();
             Transition::until(message.due_state(), now)

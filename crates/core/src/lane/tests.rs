@@ -10,7 +10,7 @@ const NOW: Time = Time(1000);
 /// The window of a lane whose relay is full.
 const LEAST: usize = 256;
 const BUDGET: ClaimBudget =
-    ClaimBudget { claims: 4, bytes: 4, slots: 64, suspect: true, shared_full_at: NOW };
+    ClaimBudget { claims: 4, heads_only: false, bytes: 4, slots: 64, suspect: true, shared_full_at: NOW };
 
 fn lane(held: Vec<HeldKey>) -> Lane {
     let config = LaneConfig {

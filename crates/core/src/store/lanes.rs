@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, num::NonZeroI64, ops::Range, time::Duration};
 
 use super::{
-    Batch, Flow, FlowState, LaneId, Lease, Position, Revision, Sequence, SpilledFlow, TenantChanges,
+    Batch, Flow, FlowState, LaneId, Lease, Offer, OfferId, Position, Revision, Sequence, SpilledFlow, TenantChanges,
 };
 use crate::{Activity, Counts, Envelope, RangeSet, Resolution, State, Time};
 
@@ -175,6 +175,8 @@ pub struct LaneStart {
     pub cursor: LaneCursor,
     /// The messages that were claimed and not settled, in order.
     pub orphans: Vec<TrackedMessage>,
+    /// The claims among those that workers were given, and whose outcomes no checkpoint has.
+    pub offers: Vec<Offer>,
     /// Every key that has parked messages in its key queue.
     pub held: Vec<HeldKey>,
     /// Every flow that has spilled messages.
@@ -244,6 +246,8 @@ pub struct Changes {
     pub follow_ups: Vec<FollowUp>,
     /// A command that is done, with how many messages it changed.
     pub command: Option<(i64, usize)>,
+    /// The places of each offer whose outcomes this checkpoint records.
+    pub closed: BTreeMap<OfferId, RangeSet>,
 }
 
 /// A delivery at the first try. It is small, since a lane makes one for nearly every message.

@@ -3,16 +3,23 @@
 mod flows;
 mod lanes;
 mod leases;
+mod offers;
 mod rounds;
+
+use std::time::Duration;
 
 use async_trait::async_trait;
 pub use flows::*;
 pub use lanes::*;
 pub use leases::*;
+pub use offers::*;
 pub use rounds::*;
 
-use crate::Time;
-pub use crate::resize::{Resize, ResizeStage};
+use crate::{Envelope, Time};
+pub use crate::{
+    lane::AttemptEnd,
+    resize::{Resize, ResizeStage},
+};
 
 /// A message's place in the log. Producers draw it before they commit, so positions appear out of order.
 pub type Position = i64;
@@ -51,7 +58,7 @@ impl Revision {
 }
 
 /// A hint that there is something to look at. Signals can be lost, so a relay also polls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Signal {
     /// A producer enqueued while the sorter slept.
     Enqueued,
@@ -59,6 +66,10 @@ pub enum Signal {
     Sorted,
     /// The cluster state changed, or an operator gave a command.
     Changed,
+    /// A lane has new settlements, or its turn at a new ask.
+    Exchange(LaneId),
+    /// A relay has a new offer from this queue.
+    Offered(RelayId, String),
 }
 
 /// Durable state, as a relay sees it.
@@ -143,4 +154,35 @@ pub trait Store: Send + Sync + 'static {
     ) -> Result<(Vec<Result<()>>, Option<Vec<LoadedMessage>>)> {
         Ok((self.commit(checkpoints).await?, None))
     }
+
+    /// Writes a lane's offer, expires its claims, and reads its settlements and any ask. Only a store
+    /// whose queues are pulled needs this call and the four below.
+    async fn exchange(&self, _lease: Lease, _exchange: &Exchange) -> Result<Exchanged> {
+        Err(keeps_no_offers())
+    }
+    /// Reads a relay's new offers or, if it has none, stores its ask.
+    async fn ask(&self, _ask: Ask<'_>) -> Result<Asked> {
+        Err(keeps_no_offers())
+    }
+    /// Reads offered messages, one for each of `positions`, which are in order. An erased one is `None`.
+    async fn read(&self, _positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
+        Err(keeps_no_offers())
+    }
+    /// Keeps open claims for at least `time` from now, or their offer's timeout. Returns those that are open.
+    async fn extend(
+        &self,
+        _by: Holder<'_>,
+        _tokens: &[Token],
+        _time: Option<Duration>,
+    ) -> Result<Vec<Token>> {
+        Err(keeps_no_offers())
+    }
+    /// Ends open claims durably. A claim is open until it is settled, even if its time has run out.
+    async fn settle(&self, _by: Holder<'_>, _claims: &[(Token, AttemptEnd)]) -> Result<Settled> {
+        Err(keeps_no_offers())
+    }
+}
+
+fn keeps_no_offers() -> StoreError {
+    StoreError::Unavailable("this store cannot keep claims for workers".into())
 }

@@ -96,6 +96,7 @@ fn exceptions(changes: &Changes) -> Option<String> {
         part("flows", &Vec::from_iter(&changes.flows), |flows| flows.iter().map(flow).collect()),
         part("attempts", attempts, outcomes),
         part("follow_ups", follow_ups, |follow_ups| follow_ups.iter().map(follow_up).collect()),
+        part("closed", &Vec::from_iter(&changes.closed), |all| all.iter().map(closed).collect()),
         command.map(|(id, _)| ("command", id.into())),
         command.map(|(_, changed)| ("changed", changed.into())),
     ];
@@ -209,11 +210,15 @@ fn flow(&(flow, state): &(&Flow, &Option<FlowState>)) -> Value {
     })
 }
 
+fn closed((offer, places): &(&OfferId, &RangeSet)) -> Value {
+    json!({ "offer": offer, "places": places.to_string() })
+}
+
 fn follow_up(FollowUp { position, topic, outcome, in_doubt }: &FollowUp) -> Value {
     json!({ "position": position, "topic": topic, "outcome": outcome, "doubt": in_doubt })
 }
 
 /// A reason comes from a destination. One NUL in it would make the whole checkpoint unsavable.
-fn clean(reason: &str) -> String {
+pub(super) fn clean(reason: &str) -> String {
     reason.chars().take(MAX_REASON_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

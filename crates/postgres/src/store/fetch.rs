@@ -5,7 +5,7 @@ use sendoff_core::{Counts, Resolution, State, Time, store::*};
 use tokio_postgres::Row;
 
 use super::{
-    flows, row, rows,
+    flows, offers, row, rows,
     wire::{key, list, positions, ranges},
 };
 use crate::pool::Pool;
@@ -36,6 +36,9 @@ pub(super) async fn resume(pool: &Pool, Lease { lane, token }: Lease) -> Result<
     let unhandled_topics = topics.iter().map(|row| (row.get(0), row.get(1)..row.get(2))).collect();
     let mut start = LaneStart { cursor, orphans, held, unhandled_topics, ..LaneStart::default() };
     start.tenants.complete = true;
+    if !start.orphans.is_empty() {
+        start.offers = offers::unrecorded(pool, lane).await?;
+    }
     if row.get("has_spilled") {
         start.spilled = flows::spilled_flows(pool, lane).await?;
     }

@@ -87,6 +87,17 @@ enum Ended {
     Pooled,
 }
 
+fn parse(payload: &str) -> Option<Signal> {
+    let mut words = payload.splitn(3, ' ');
+    Some(match words.next()? {
+        "enqueued" => Signal::Enqueued,
+        "sorted" => Signal::Sorted,
+        "exchange" => Signal::Exchange(words.next()?.parse().ok()?),
+        "offered" => Signal::Offered(words.next()?.parse().ok()?, words.next()?.into()),
+        _ => return None,
+    })
+}
+
 /// Passes on signals until the connection fails.
 async fn subscribe(store: &PostgresStore, signal: OnSignal<'_>) -> Result<Ended, Error> {
     let target = store.listener.direct.as_ref().unwrap_or(&store.target);
@@ -94,11 +105,7 @@ async fn subscribe(store: &PostgresStore, signal: OnSignal<'_>) -> Result<Ended,
     let read = async {
         while let Some(message) = poll_fn(|context| connection.poll_message(context)).await {
             if let AsyncMessage::Notification(notification) = message? {
-                signal(match notification.payload() {
-                    "enqueued" => Signal::Enqueued,
-                    "sorted" => Signal::Sorted,
-                    _ => Signal::Changed,
-                });
+                signal(parse(notification.payload()).unwrap_or(Signal::Changed));
             }
         }
         Ok(Ended::Closed)

@@ -11,6 +11,9 @@ use super::{row, rows, wire::Moment};
 use crate::pool::{PATIENCE, Params, Pool, Query, within};
 
 const LOAD: &str = include_str!("../../sql/load.sql");
+/// The columns that [`envelope`] reads.
+const ENVELOPE: &str = "select position, payload, topic, generated_id, given_id, ordering_key, idempotency_key,
+    metadata, content_type, payload_version, created_at, available_at, tenant";
 const LISTED: &str = "position = any($3)";
 
 /// Scanning a range of the log beats a lookup for each position if one in so many is wanted.
@@ -96,7 +99,7 @@ pub(super) async fn after(
 }
 
 /// The partition of the log that a position is in, as `sendoff.slot` works it out.
-fn slot(position: Position) -> i64 {
+pub(super) fn slot(position: Position) -> i64 {
     (position >> 32) & 15
 }
 
@@ -127,6 +130,11 @@ fn statement(partition: &str, wanted: &str) -> String {
     format!(
         "{LOAD} sendoff.{partition} where (select sendoff.owns_lane($1, $2)) and {wanted} order by position"
     )
+}
+
+/// A statement that reads the envelopes at the positions in `$1`, for a relay that does not own their lane.
+pub(super) fn without_lease(partition: &str) -> String {
+    format!("{ENVELOPE} from sendoff.{partition} where position = any($1) order by position")
 }
 
 fn found(row: Row) -> Found {

@@ -7,17 +7,21 @@ mod fetch;
 mod flows;
 mod listen;
 mod load;
+mod offers;
 mod rounds;
 mod wire;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use checkpoints::Commit;
 use copies::LastSeen;
 use listen::Listener;
 pub(crate) use load::envelope;
-use sendoff_core::{Time, store::*};
+use sendoff_core::{Envelope, Time, store::*};
 use tokio_postgres::{
     Row,
     types::{FromSql, Json},
@@ -41,6 +45,8 @@ pub struct PostgresStore {
     leases: Pool,
     writes: Pool,
     reads: Pool,
+    /// For workers' claims, so that their calls cannot starve the others.
+    claims: Pool,
     listener: Listener,
     /// The server allows two-phase commit, so producers send no signals.
     has_two_phase: AtomicBool,
@@ -63,6 +69,7 @@ impl PostgresStore {
             leases: pool(2, Planning::EachTime),
             writes: pool(2, Planning::Once),
             reads: pool(4, Planning::Once),
+            claims: pool(4, Planning::Once),
             listener: Listener::new(direct),
             application_name,
             has_two_phase: AtomicBool::new(false),
@@ -248,5 +255,30 @@ impl Store for PostgresStore {
 
     async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<LoadedMessage>> {
         load::load(&self.reads, lease, positions).await
+    }
+
+    async fn exchange(&self, lease: Lease, exchange: &Exchange) -> Result<Exchanged> {
+        offers::exchange(&self.reads, lease, exchange).await
+    }
+
+    async fn ask(&self, ask: Ask<'_>) -> Result<Asked> {
+        offers::ask(&self.claims, ask).await
+    }
+
+    async fn read(&self, positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
+        offers::read(&self.reads, positions).await
+    }
+
+    async fn extend(
+        &self,
+        by: Holder<'_>,
+        tokens: &[Token],
+        time: Option<Duration>,
+    ) -> Result<Vec<Token>> {
+        offers::extend(&self.claims, by, tokens, time).await
+    }
+
+    async fn settle(&self, by: Holder<'_>, claims: &[(Token, AttemptEnd)]) -> Result<Settled> {
+        offers::settle(&self.claims, by, claims).await
     }
 }

@@ -90,6 +90,15 @@ begin
     execute format('grant select on sendoff.inbox_horizons, sendoff.inbox_too_old to %I', role);
 end $$;
 
+-- Lets a role complete the claims whose tokens it has. It can read nothing.
+create or replace function sendoff.grant_worker(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.revoke_public();
+    execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
+    execute format('grant execute on function sendoff.complete to %I', role);
+end $$;
+
 -- Gives the holders of some privileges the same ones on another object, such as 'table sendoff.lanes'.
 create or replace function sendoff.copy_grants(privileges aclitem[], object text) returns void
 language plpgsql as $$

@@ -5,6 +5,15 @@ language sql stable as $$
     select * from sendoff.checkpoints where lane = of_lane order by number desc limit 1
 $$;
 
+-- A claim must be durable before its messages start, and a worker's outcome before it is answered.
+create or replace function sendoff.commit_durably() returns void
+language plpgsql as $$
+begin
+    if current_setting('synchronous_commit') = 'off' then
+        perform set_config('synchronous_commit', 'on', true);
+    end if;
+end $$;
+
 -- Enqueues the next steps: copies of messages under a delivered_topic or dead_letter_topic, each naming its cause.
 create or replace function sendoff.follow_up(queue_id integer, follow_ups json) returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -87,7 +96,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint);
+        unhandled_topics json, flows json, command bigint, changed bigint, closed json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -152,6 +161,9 @@ begin
     if parts.follow_ups is not null then
         perform sendoff.follow_up(queue_id, parts.follow_ups);
     end if;
+    if parts.closed is not null then
+        perform sendoff.close_claims(parts.closed);
+    end if;
     if parts.command is not null then
         perform sendoff.finish_command(lane_id, parts.command, parts.changed);
     end if;
@@ -169,10 +181,7 @@ declare
     nth integer := 0;
     refused integer[] := '{}';
 begin
-    -- A claim must be durable before its messages start.
-    if current_setting('synchronous_commit') = 'off' then
-        perform set_config('synchronous_commit', 'on', true);
-    end if;
+    perform sendoff.commit_durably();
     -- This lock keeps out sendoff.erase. It comes before any other lock, since an erase might be waiting for that.
     if array_remove(changes, null) <> '{}' then
         lock table sendoff.erasures in row share mode;

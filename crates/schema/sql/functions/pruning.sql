@@ -169,6 +169,9 @@ begin
                 select from sendoff.envelopes where slot = sendoff.slot(d.position) and position = d.position offset 0)',
                 cursor, max_count);
     end case;
+    if what = 'checkpoints' and cursor is null then
+        perform sendoff.prune_offers();
+    end if;
     perform sendoff.save_sweep_cursor(what, cursor);
     done := cursor is null;
 end $$;

@@ -107,7 +107,7 @@ impl Ledger {
         self.dirty = true;
     }
 
-    pub(super) fn claim(&mut self, message: &TrackedMessage) {
+    pub(crate) fn claim(&mut self, message: &TrackedMessage) {
         self.cursor.claimed.insert(message.entry.sequence..message.entry.sequence + 1);
         self.count(message.state, State::InFlight);
     }

@@ -10,7 +10,6 @@ pub(super) mod window;
 use std::time::Duration;
 
 use flow_table::FlowId;
-use jiff::Timestamp;
 use ledger::Ledger;
 use window::{Head, Item, Window};
 
@@ -53,22 +52,10 @@ impl Backlog {
 
     /// Starts an attempt for a loaded head.
     pub(super) fn start(&mut self, sequence: Sequence, now: Time) -> Delivery {
-        let (past, mut envelope) = self.window.start(sequence, now);
-        envelope.attempts = past.attempts;
-        if let Some(began) = past.first_attempt.filter(|_| past.replayed) {
-            let began = Timestamp::from_microsecond(began.0).unwrap_or(Timestamp::MAX);
-            envelope.metadata.insert(Delivery::REPLAYED_AT.into(), format!("{began:.6}"));
-        }
+        let (past, envelope) = self.window.start(sequence, now);
         self.journal.started(sequence, &envelope);
-        Delivery {
-            envelope,
-            queue: self.config.queue.clone(),
-            sequence,
-            hold: self.config.holds(),
-            in_doubt: past.in_doubt,
-            timeout: self.config.policy.timeout,
-            traceparent: None,
-        }
+        let LaneConfig { queue, policy, .. } = &self.config;
+        Delivery::after(past, envelope, queue.clone(), sequence, self.config.holds(), policy.timeout)
     }
 
     /// Gives up the `chosen` flows' claims that have not started. Returns the heads among them, in order.

@@ -226,6 +226,15 @@ impl Window {
         self.items.insert(sequence, item);
     }
 
+    /// Adds a head whose attempt `began` under an earlier owner.
+    pub(crate) fn admit_started(&mut self, message: TrackedMessage, began: Time, now: Time) {
+        let (sequence, heads) = (message.entry.sequence, self.new_heads.len());
+        self.admit(message, now);
+        self.new_heads.truncate(heads);
+        self.claim(sequence, 0);
+        self.mark_started(sequence, began, began);
+    }
+
     pub(crate) fn mark_screened(&mut self, sequence: Sequence) {
         if let Some(item) = self.items.get_mut(sequence) {
             item.screened = true;
@@ -277,13 +286,19 @@ impl Window {
             unreachable!("only a loaded head starts")
         };
         let due = Time(envelope.available_at.max(envelope.created_at).as_microsecond());
+        (self.mark_started(sequence, at, due), *envelope)
+    }
+
+    #[inline]
+    fn mark_started(&mut self, sequence: Sequence, at: Time, due: Time) -> AttemptState {
+        let item = self.items.get_mut(sequence).expect("it is claimed");
         item.stage = Stage::Started { at, due };
         count(&mut self.counts, &mut self.flows[item.flow], |it| {
             it.unstarted -= 1;
             it.unstarted_heads -= 1;
             it.started += 1;
         });
-        (item.message.past, *envelope)
+        item.message.past
     }
 
     /// Gives up the `chosen` flows' claims that have not started. Returns the heads among them, in order.

@@ -21,6 +21,8 @@ const KEY_HORIZON: Duration = Duration::from_millis(50);
 pub struct ClaimBudget {
     /// How many more messages, under a shared limit or for a caller who pulls them.
     pub claims: usize,
+    /// The lane may claim only heads, so that each outcome is durable before its key's next message starts.
+    pub heads_only: bool,
     /// How many bytes, counting those that the lane has claimed already.
     pub bytes: usize,
     /// The concurrency of a shared limit.
@@ -42,7 +44,8 @@ impl Scheduler {
         now: Time,
     ) -> Vec<(Position, Sequence)> {
         let (Backlog { config, window, .. }, claimed) = (&*backlog, self.claimed_heads(backlog));
-        let (bounds, holds, counts) = (config.bounds, config.holds(), window.counts());
+        let (bounds, counts) = (config.bounds, window.counts());
+        let heads_only = config.holds() || budget.heads_only;
         self.flows.slots = config.concurrency().min(budget.slots);
         self.limit_doubted(now);
         let room = self.queue_gate.room(config, now).min(bounds.claims * 4);
@@ -71,7 +74,7 @@ impl Scheduler {
         });
         // Looking behind the heads takes a pass over every key, so it is skipped if heads are plenty.
         let counts = claims.backlog.window.counts();
-        if !holds && claims.list.len() < most_heads && counts.unstarted_heads < bounds.claims {
+        if !heads_only && claims.list.len() < most_heads && counts.unstarted_heads < bounds.claims {
             let most = (most - claims.list.len()).min(room.saturating_sub(counts.unstarted));
             claims.add_behind_heads(most);
         }

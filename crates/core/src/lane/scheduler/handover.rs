@@ -6,21 +6,23 @@ use super::{
 use crate::{
     Time,
     lane::backlog::{Backlog, flow_table::NO_TENANT},
-    store::{Flow, FlowState, Slowdown, TenantChanges, TrackedMessage},
+    store::{Flow, FlowState, Slowdown, TenantChanges},
 };
 
 impl Scheduler {
-    /// Goes on from the last owner's `states`. What it may have started of `orphans` is not in those.
+    /// Goes on from the last owner's `states`. Those leave out what it may have started in the
+    /// `crashed` flows, which had claims.
     pub(in crate::lane) fn new(
         backlog: &mut Backlog,
         settings: TenantChanges,
         states: &[(Flow, FlowState)],
-        orphans: &[TrackedMessage],
+        mut crashed: Vec<Flow>,
         now: Time,
     ) -> Self {
         let (config, cursor) = (&backlog.config, &backlog.ledger.cursor);
-        let full_at = cursor.claimed.is_empty().then_some(cursor.full_at);
+        let full_at = crashed.is_empty().then_some(cursor.full_at);
         let mut queue_gate = QueueGate::new(config, full_at, now);
+        queue_gate.limiter.adopt(backlog.window.counts().started);
         // The cursor shows the trouble of the flow with no tenant as the whole lane's.
         let own = states.iter().find(|(flow, _)| *flow == Flow::NONE).map(|&(_, state)| state);
         let own = own.unwrap_or_default();
@@ -35,7 +37,6 @@ impl Scheduler {
         tenants.update(settings);
         let mut flows = Flows::new(tenants, config.concurrency(), now);
         flows.wake(NO_TENANT, backlog, now);
-        let mut crashed: Vec<_> = orphans.iter().map(|it| it.entry.flow).collect();
         crashed.sort_unstable();
         crashed.dedup();
         let unsaved = crashed.iter().map(|&flow| (flow, FlowState::default()));

@@ -1,0 +1,145 @@
+-- A lane's side of the claims that workers hold. Times are in microseconds.
+
+-- Settles an offer's claims whose time has run out. Returns when the next one does, or null if none is open.
+create or replace function sendoff.expire_claims(offer_id bigint) returns bigint
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    late int4multirange;
+    next bigint;
+begin
+    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
+    from sendoff.offers where id = offer_id and not isempty(open) for no key update;
+    select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
+        min(expiry) filter (where expiry > moment)
+    into late, next from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    if late is null then
+        return next;
+    end if;
+    it.open := it.open - sendoff.add_settlement(offer_id, it.lane, late, '{"outcome": "timed_out"}');
+    update sendoff.offers set open = it.open where id = offer_id;
+    -- A late claim stays open while a transaction is completing it, and that may yet roll back.
+    return case when it.open && late then least(next, moment + 1000000) else next end;
+end $$;
+
+-- One call of Store::exchange. Returns no row if the lease is gone.
+create or replace function sendoff.exchange(
+    lane_id integer, lane_token bigint, ready boolean, seen pg_snapshot, expire bigint[],
+    offered json, sequences bigint[], positions bigint[], secrets bigint[]
+) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
+language plpgsql as $$
+declare
+    mine record;
+    given record;
+    old sendoff.asks;
+    new sendoff.asks;
+    taken integer := cardinality(sequences);
+begin
+    if not (case when offered is null and expire = '{}' then sendoff.owns_lane(lane_id, lane_token)
+        else sendoff.fence(lane_id, lane_token) end)
+    then
+        return;
+    end if;
+    select queue, owner into mine from sendoff.lanes where id = lane_id;
+    if ready is not null or offered is not null then
+        old := sendoff.lock_asks(mine.queue);
+        new := old;
+    end if;
+
+    select * into given from json_to_record(offered) o (
+        id bigint, serial bigint, relay bigint, began_at bigint, timeout bigint, hold boolean, pasts json);
+    -- The serial shows a repeat, even one that arrives after its offer has gone.
+    if offered is not null and ((old.last_offers -> lane_id::text ->> 0)::bigint = lane_token
+        and (old.last_offers -> lane_id::text ->> 1)::bigint >= given.serial) is not true
+    then
+        perform sendoff.commit_durably();
+        new.last_offers := old.last_offers || jsonb_build_object(lane_id, array[lane_token, given.serial]);
+        if given.relay is not null then
+            taken := least(taken, coalesce(old.wanted[array_position(old.relays, given.relay)], 0));
+            new := sendoff.with_ask(new, given.relay, 0);
+            new.lanes := array_remove(new.lanes, lane_id);
+            perform sendoff.signal(format('offered %s %s', given.relay, name))
+            from sendoff.subscriptions where id = mine.queue and given.relay <> mine.owner;
+        end if;
+        insert into sendoff.offers (
+            id, relay, number, began_at, timeout, expires_at, queue, lane, hold, open, unrecorded,
+            sequences, positions, secrets, pasts)
+        values (given.id, given.relay, old.number + 1, given.began_at, given.timeout,
+            sendoff.micros(clock_timestamp()) + given.timeout, mine.queue, lane_id, given.hold,
+            int4multirange(int4range(1, taken + 1)), int4multirange(int4range(1, cardinality(sequences) + 1)),
+            sequences, positions, secrets, given.pasts);
+        if taken < cardinality(sequences) then
+            perform sendoff.add_settlement(given.id, lane_id,
+                int4multirange(int4range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
+        end if;
+    end if;
+
+    if ready is not null then
+        while new.relays <> '{}' and not exists (select from sendoff.running_relays where id = new.relays[1]) loop
+            new := sendoff.with_ask(new, new.relays[1], 0);
+        end loop;
+        if not ready then
+            new.lanes := array_remove(new.lanes, lane_id);
+        elsif lane_id <> all(new.lanes) then
+            new.lanes := new.lanes || lane_id;
+        end if;
+        if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
+            and old.since < clock_timestamp() - interval '1 second'
+        then
+            new.lanes := new.lanes[2 : 2147483647];
+        end if;
+        if new.lanes[1] = lane_id then
+            select new.relays[1], new.wanted[1] into asker, wanted;
+        elsif new.relays <> '{}' and new.lanes[1] is distinct from old.lanes[1] then
+            next_lane := new.lanes[1];
+            perform sendoff.wake_lane(next_lane, mine.owner);
+        end if;
+    end if;
+    if old.queue is not null then
+        perform sendoff.save_asks(old, new);
+    end if;
+
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
+    -- This is one statement, so the snapshot that it returns is the one that it reads with.
+    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
+        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status from (
+            select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
+            union all
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+    return next;
+end $$;
+
+-- Forgets the claims whose outcomes a checkpoint records.
+create or replace function sendoff.close_claims(closed json) returns void
+language plpgsql as $$
+declare
+    it record;
+begin
+    for it in select * from json_to_recordset(closed) c (offer bigint, places int4multirange) order by offer loop
+        -- A transaction that has completed one of the claims may still be open, and a checkpoint must not wait for it.
+        delete from sendoff.offers where id = (
+            select id from sendoff.offers where id = it.offer and unrecorded <@ it.places for update skip locked);
+        if found then
+            delete from sendoff.settlements where offer = it.offer;
+        else
+            update sendoff.offers set open = open - it.places, unrecorded = unrecorded - it.places where id = it.offer;
+            -- The rows must stay for their keys. Their text may quote a payload, and an erase does not look here.
+            update sendoff.settlements set reason = null where offer = it.offer and reason is not null and places <@ it.places;
+        end if;
+    end loop;
+end $$;
+
+-- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.
+create or replace function sendoff.prune_offers() returns void
+language plpgsql as $$
+begin
+    with gone as (
+        delete from sendoff.offers where id in (
+            select id from sendoff.offers o
+            where isempty(unrecorded) or not exists (select from sendoff.subscriptions where id = o.queue)
+            for update skip locked)
+        returning id)
+    delete from sendoff.settlements where offer in (select id from gone);
+    delete from sendoff.asks a where not exists (select from sendoff.subscriptions where id = a.queue);
+end $$;

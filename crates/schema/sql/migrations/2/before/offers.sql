@@ -1,0 +1,3 @@
+{define offers}
+{define settlements}
+{define asks}
