@@ -5,7 +5,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use crate::{Envelope, Policy};
+use crate::{Envelope, Policy, Reply};
 
 /// Where a queue's messages go.
 ///
@@ -192,25 +192,6 @@ impl Outcome {
             | Self::Unknown(why)
             | Self::Discarded(why) => Some(why),
         }
-    }
-}
-
-/// What the receiver said in one attempt, besides its [`Outcome`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Reply {
-    pub(crate) status: Option<u16>,
-}
-
-impl Reply {
-    /// An HTTP reply. A status that does not have three digits is left out.
-    pub fn http(status: u16) -> Self {
-        Self { status: (100..1000).contains(&status).then_some(status) }
-    }
-
-    /// The HTTP status, if there was one.
-    pub fn status(&self) -> Option<u16> {
-        self.status
     }
 }
 

@@ -10,6 +10,13 @@ use serde::{Serialize, Serializer};
 /// The content type of a text or JSON payload that names none.
 pub const JSON: &str = "application/json";
 
+/// Whether a media type is JSON, or is based on it.
+pub fn is_json(content_type: &str) -> bool {
+    let media_type = content_type.split_once(';').map_or(content_type, |(before, _)| before);
+    let last = media_type.trim().rsplit_once(['/', '+']);
+    last.is_some_and(|(_, syntax)| syntax.eq_ignore_ascii_case("json"))
+}
+
 /// A message with everything that travels with it.
 ///
 /// Serializing it gives the canonical JSON, so the order of the fields is part of the format.
@@ -88,7 +95,7 @@ impl fmt::Debug for Envelope {
     }
 }
 
-fn base64<S: Serializer>(payload: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn base64<S: Serializer>(payload: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&Base64Display::new(payload, &BASE64_STANDARD))
 }
 

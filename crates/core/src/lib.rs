@@ -9,12 +9,14 @@ mod activity;
 mod bounds;
 mod destination;
 mod envelope;
+mod follow_up;
 pub mod lane;
 mod limiter;
 mod message;
 mod observer;
 mod policy;
 mod ranges;
+mod reply;
 mod resize;
 mod retention;
 pub mod shares;
@@ -28,8 +30,9 @@ mod validate;
 
 pub use activity::{Activity, Timing};
 pub use bounds::Bounds;
-pub use destination::{Coverage, Delivery, Destination, Outcome, Reconciler, Reply, Resolution};
-pub use envelope::{Envelope, JSON};
+pub use destination::{Coverage, Delivery, Destination, Outcome, Reconciler, Resolution};
+pub use envelope::{Envelope, JSON, is_json};
+pub use follow_up::DeliveredPayload;
 pub use limiter::{Limiter, Quota};
 pub use message::{DecodeError, Message};
 pub use observer::{Event, Observer, Step};
@@ -38,6 +41,7 @@ pub use policy::{
     TenantSettings, family,
 };
 pub use ranges::RangeSet;
+pub use reply::{KeptReply, Reply};
 pub use retention::{
     Archive, Archived, ArchivedAttempt, ArchivedDelivery, InvalidRetention, Retention, archive_fn,
 };

@@ -5,6 +5,8 @@ use std::{num::NonZeroU32, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::DeliveredPayload;
+
 /// A subscription to topics, with a delivery policy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Queue {
@@ -72,6 +74,9 @@ pub struct Policy {
     pub dead_letter_topic: Option<String>,
     /// The topic under which a delivered message is enqueued again.
     pub delivered_topic: Option<String>,
+    /// What that message carries.
+    #[serde(skip_serializing_if = "DeliveredPayload::is_original")]
+    pub delivered_payload: DeliveredPayload,
 }
 
 impl Default for Policy {
@@ -91,6 +96,7 @@ impl Default for Policy {
             retry: Retry::default(),
             dead_letter_topic: None,
             delivered_topic: None,
+            delivered_payload: DeliveredPayload::Original,
         }
     }
 }

@@ -185,4 +185,7 @@ pub struct ArchivedAttempt {
     /// The receiver's HTTP status, if there was one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
+    /// The body of its reply, if that was kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply: Option<crate::KeptReply>,
 }

@@ -155,6 +155,11 @@ fn check_topics(queue: &Queue) -> Result<(), Fault> {
     for (field, topic) in follow_up_topics(&queue.policy) {
         require!(!topic.contains('*'), field, "is one topic and not a pattern; remove the *");
     }
+    require!(
+        queue.policy.delivered_payload.is_original() || queue.policy.delivered_topic.is_some(),
+        "delivered_payload",
+        "needs a delivered_topic beside it; add one, or remove delivered_payload"
+    );
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use base64::prelude::*;
 use bytes::Bytes;
 use jiff::Timestamp;
-use sendoff_core::{Delivery, JSON};
+use sendoff_core::{Delivery, JSON, is_json};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -94,10 +94,4 @@ impl<'a> CloudEvent<'a> {
             data_base64: data.is_none().then(|| BASE64_STANDARD.encode(&envelope.payload)),
         }
     }
-}
-
-fn is_json(content_type: &str) -> bool {
-    let media_type = content_type.split_once(';').map_or(content_type, |(before, _)| before);
-    let last = media_type.trim().rsplit_once(['/', '+']);
-    last.is_some_and(|(_, syntax)| syntax.eq_ignore_ascii_case("json"))
 }

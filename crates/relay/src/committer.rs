@@ -28,14 +28,17 @@ struct Job {
 
 impl Job {
     fn rows(&self) -> usize {
-        let Changes { rows, unparked, attempts, chunks, unblocked, follow_ups, .. } =
+        let Changes { rows, unparked, attempts, chunks, unblocked, follow_ups, replies, .. } =
             &self.checkpoint.changes;
+        // A kibibyte of a reply takes about as long to write as a row.
+        let replies = replies.iter().filter_map(|it| it.reply.kept());
         rows.len()
             + unparked.len()
             + attempts.len()
             + chunks.len()
             + unblocked.len()
             + follow_ups.len()
+            + replies.map(|kept| kept.body.len().div_ceil(1024)).sum::<usize>()
     }
 }
 

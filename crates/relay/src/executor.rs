@@ -1,7 +1,7 @@
 //! The contract between a relay and the application's own handlers.
 
 use futures_util::future::BoxFuture;
-use sendoff_core::{Delivery, Outcome};
+use sendoff_core::{Delivery, Outcome, Reply};
 use tokio::{runtime::Handle, sync::oneshot};
 
 /// Makes attempts that run the application's code, which may block its thread at any time. So each
@@ -18,9 +18,8 @@ pub trait HandlerExecutor: Send + Sync + 'static {
 }
 
 /// The attempt itself. It must not panic.
-pub type Work = BoxFuture<'static, Outcome>;
+pub type Work = BoxFuture<'static, (Outcome, Reply)>;
 
 /// Is called only if the [`Work`] does not end quickly, with the channel for its outcome. The future
 /// enforces the timeout. Dropping that future, even unpolled, cancels the work.
-pub type Watchdog =
-    Box<dyn FnOnce(oneshot::Receiver<Outcome>) -> BoxFuture<'static, Outcome> + Send>;
+pub type Watchdog = Box<dyn FnOnce(oneshot::Receiver<(Outcome, Reply)>) -> Work + Send>;

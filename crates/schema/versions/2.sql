@@ -189,6 +189,22 @@ begin
 end $$;
 call sendoff.pack('sendoff.batches', 'sequences');
 call sendoff.pack('sendoff.checkpoints', 'durations', 'statuses', 'earlier_by');
+-- An attempt in sendoff.outcomes or sendoff.first_attempts has the same queue, sequence and ended_at as its reply.
+create table sendoff.kept_replies (
+    position bigint,
+    sequence bigint,
+    ended_at bigint,
+    queue integer,
+    number integer not null,
+    status smallint,
+    truncated boolean not null,
+    content_type text,
+    body bytea not null,
+    primary key (position, queue, sequence, ended_at)
+);
+call sendoff.pack('sendoff.kept_replies', 'body');
+-- What a follow-up carries in place of its cause's payload. `lacks` says why that has no reply: 'none' or 'truncated'.
+create type sendoff.content as (payload bytea, content_type text, lacks text);
 drop procedure sendoff.pack;
 -- The last checkpoint and batch of each lane that packing has read. For lane 0 the number is that of a round.
 create table sendoff.packed_through (
@@ -1792,6 +1808,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
+        'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;
 
@@ -2137,24 +2154,32 @@ begin
     perform sendoff.check_sequence();
     with wanted as (
         select *, sendoff.draw() as pos
-        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)),
+        from json_to_recordset(follow_ups) f (
+            position bigint, topic text, outcome text, doubt boolean, carries text, body text, content_type text, truncated boolean)),
     first_time as (
         insert into sendoff.followed (position, queue, delivered, effect)
         select position, queue_id, outcome = 'delivered', pos from wanted on conflict do nothing returning effect),
     written as (
         insert into sendoff.log (
             position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
-        select pos, clock_timestamp(), cause.payload_version, sendoff.generate_id(pos), next.topic, cause.ordering_key,
-            cause.content_type, coalesce(cause.metadata, '{}') || jsonb_build_object(
+        select pos, clock_timestamp(), case when next.carries is distinct from 'reply' then cause.payload_version end,
+            sendoff.generate_id(pos), next.topic, cause.ordering_key, coalesce((made).content_type, cause.content_type),
+            coalesce(cause.metadata, '{}') - 'cause-reply' || jsonb_strip_nulls(jsonb_build_object(
                 'cause-id', coalesce(cause.given_id, cause.generated_id::text), 'cause-topic', cause.topic,
-                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
-            cause.payload, cause.tenant
+                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text,
+                'cause-reply', (made).lacks)),
+            coalesce((made).payload, cause.payload), cause.tenant
         from (select * from wanted where (pos in (select effect from first_time)) is true) next,
         lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
                 and sendoff.slot(position) = any(slots) and payload is not null
-            offset 0) cause
+            offset 0) cause,
+        lateral (
+            select case when next.carries is not null then sendoff.follow_up_content(
+                next.carries, cause.payload, cause.content_type, decode(next.body, 'base64'), next.content_type, next.truncated)
+            end as made
+            offset 0) content
         returning position)
     select array_agg(pos), array_agg(position) into positions, sources
     from wanted where (pos in (select position from written)) is true;
@@ -2207,7 +2232,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint);
+        unhandled_topics json, flows json, command bigint, changed bigint, replies json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -2265,6 +2290,9 @@ begin
         from json_to_record(parts.attempts) a (
             sequence bigint[], ended_at bigint[], duration bigint[], number integer[], outcome text[], reason text[],
             status smallint[]);
+    end if;
+    if parts.replies is not null then
+        perform sendoff.record_replies(lane_id, queue_id, parts.replies);
     end if;
     if erased is not null then
         perform sendoff.erase_again(lane_id, queue_id, erased);
@@ -3377,11 +3405,12 @@ select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p
     p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
     coalesce(r.names, '{}') as served_by, q.created_at, q.pause_reason, coalesce(p.weight, 1) as weight,
     (p.tenants ->> 'rate')::float8 as tenant_rate, (p.tenants ->> 'burst')::bigint as tenant_burst,
-    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency
+    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency, coalesce(p.delivered_payload, 'original') as delivered_payload
 from sendoff.subscriptions q
 cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
-    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb)
+    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb,
+    delivered_payload text)
 left join (
     select served.name as queue, array_agg(relay.name order by relay.name) as names
     from sendoff.running_relays relay, unnest(relay.queues) listed (name) join (
@@ -3532,6 +3561,119 @@ select id, at, actor, database_user, action, queue, reason,
         as details,
     selected, changed
 from sendoff.actions;
+
+-- Keeping receivers' replies, and passing them on to the next step.
+
+-- Stores the replies of the checkpoint that a lane has just written. One for a message that was erased while it was in
+-- flight is left out.
+create or replace function sendoff.record_replies(lane_id integer, queue_id integer, replies json) returns void
+language plpgsql as $$
+declare
+    -- A delivery at the first try counts as ending when it is recorded.
+    recorded_at constant bigint := (select sendoff.micros(committed_at) from sendoff.newest_checkpoint(lane_id));
+begin
+    insert into sendoff.kept_replies (position, sequence, ended_at, queue, number, status, truncated, content_type, body)
+    select r.position, sequence, coalesce(ended_at, recorded_at), queue_id, number, status, truncated, content_type,
+        decode(body, 'base64')
+    from json_to_recordset(replies) r (
+        position bigint, sequence bigint, ended_at bigint, number integer, status smallint, truncated boolean,
+        content_type text, body text)
+    where not exists (select from sendoff.erasures where position = r.position offset 0)
+    on conflict do nothing;
+end $$;
+
+create or replace function sendoff.base64(bytes bytea) returns text
+language sql immutable parallel safe return replace(encode(bytes, 'base64'), e'\n', '');
+
+-- A member of a JSON object. JSON goes in as it is, other text as a string, and the rest as base64.
+create or replace function sendoff.json_member(name text, bytes bytea, content_type text) returns text
+language plpgsql stable as $$
+declare
+    content text;
+begin
+    content := convert_from(bytes, 'UTF8');
+    -- Many servers send JSON under another type.
+    if content_type ~* '^[^;]*[/+]json\s*(;|$)' or left(ltrim(left(content, 1000), e' \t\r\n'), 1) in ('{', '[') then
+        return format('"%s": %s', name, content::json);
+    end if;
+    return format('"%s": %s', name, to_json(content));
+exception when data_exception or statement_too_complex then
+    return case when content is null then format('"%s_base64": "%s"', name, sendoff.base64(bytes))
+        else format('"%s": %s', name, to_json(content)) end;
+end $$;
+
+-- The content of a follow-up that carries the 'reply' or 'both'. A reply that is not whole is left out, and so is one
+-- that would take the payload past its limit.
+create or replace function sendoff.follow_up_content(
+    carries text, message bytea, message_type text, reply bytea, reply_type text, truncated boolean
+) returns sendoff.content
+language plpgsql stable as $$
+declare
+    payload bytea;
+    content_type text;
+    lacks text;
+begin
+    lacks := case when truncated then 'truncated' when reply is null then 'none' end;
+    payload := case when lacks is null then reply else 'null' end;
+    content_type := case when lacks is null then coalesce(reply_type, 'application/octet-stream') else 'application/json' end;
+    if carries = 'both' then
+        payload := convert_to(format('{%s, %s}',
+            sendoff.json_member('message', message, coalesce(message_type, 'application/json')),
+            sendoff.json_member('reply', payload, content_type)), 'UTF8');
+        content_type := 'application/json';
+    end if;
+    if lacks is null and octet_length(payload) > sendoff.envelope_limit('payload_bytes') then
+        return sendoff.follow_up_content(carries, message, message_type, null, null, true);
+    end if;
+    return (payload, content_type, lacks);
+end $$;
+
+-- The reply to one attempt, as a part of that attempt's JSON, or null. Its content is there only on request.
+create or replace function sendoff.reply_json(
+    pos bigint, queue_id integer, of_sequence bigint, attempt_ended_at bigint, with_content boolean
+) returns jsonb
+language plpgsql stable as $$
+begin
+    return (
+        select jsonb_build_object('reply_bytes', octet_length(body), 'reply', case when with_content and sendoff.sees_content()
+            then jsonb_build_object('content_type', content_type, 'truncated', truncated, 'body', sendoff.base64(body)) end)
+        from sendoff.kept_replies
+        where position = pos and queue = queue_id and sequence = of_sequence and ended_at = attempt_ended_at);
+end $$;
+
+-- The bytes of the replies to the messages at some positions.
+create or replace function sendoff.reply_bytes(ranges int8multirange) returns bigint
+language sql stable
+return (
+    select coalesce(sum(bytes), 0) from unnest(ranges) part, lateral (
+        select octet_length(body) as bytes from sendoff.kept_replies
+        where position >= lower(part) and position < upper(part) offset 0) r);
+
+create or replace function sendoff.delete_replies(ranges int8multirange) returns void
+language sql as $$
+    delete from sendoff.kept_replies where ctid = any(array(
+        select r.ctid from unnest(ranges) part, lateral (
+            select ctid from sendoff.kept_replies where position >= lower(part) and position < upper(part) offset 0) r))
+$$;
+
+-- Every kept reply. Unlike the public views, this is only for roles that can read payloads.
+create or replace view sendoff.replies as
+select q.name as queue, (m).id, (m).topic, (m).ordering_key, (m).tenant, r.sequence, r.number,
+    sendoff.moment(r.ended_at) as ended_at, r.status::integer, r.content_type, r.truncated, r.body, r.position
+from sendoff.kept_replies r join sendoff.subscriptions q on q.id = r.queue,
+lateral (
+    select (select m from sendoff.envelopes m where slot = sendoff.slot(r.position) and position = r.position) as m
+    offset 0) logged
+where sendoff.sees_content() and sendoff.without_jit();
+
+-- The kept replies to one message, oldest first. This finds them by index.
+create or replace function sendoff.replies_to(message_id text) returns setof sendoff.replies
+language plpgsql stable as $$
+declare
+    pos constant bigint := sendoff.position_of(message_id);
+begin
+    return query select * from sendoff.replies where position = pos order by ended_at;
+end $$;
 
 -- Messages that no queue took: finding them for a queue that now does, and dropping them.
 
@@ -3928,7 +4070,7 @@ language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 declare
     deliveries jsonb := (
         select jsonb_agg(sendoff.describe(given.queue, d) || jsonb_build_object('history', array(
-            select to_jsonb(a) from (
+            select to_jsonb(a) || coalesce(sendoff.reply_json(pos, given.queue, given.sequence, a.ended_at, with_content), '{}') from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
                 order by ended_at) a)) order by given.queue)
@@ -3950,7 +4092,7 @@ begin
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
-            'payload', case when with_content then translate(encode(payload, 'base64'), e'\n', '') end,
+            'payload', case when with_content then sendoff.base64(payload) end,
             'queues', coalesce(deliveries, '[]')) || sendoff.lineage(pos, metadata)
         from sendoff.remembered m where sendoff.slot(position) = sendoff.slot(pos) and position = pos);
 end $$;
@@ -4259,7 +4401,7 @@ begin
             or exists (select from sendoff.copies where position = any(positions) and origin < 0));
 end $$;
 
--- Removes the content of messages and of their copies at once, with the reasons, and then tells each queue.
+-- Removes the content of messages and of their copies at once, with the reasons and replies, and then tells each queue.
 -- A message counts once for each queue that has it, or once if none does.
 create or replace function sendoff.erase(action_id bigint, positions bigint[], out in_flight bigint, out archived boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -4295,6 +4437,7 @@ begin
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);
+    perform sendoff.delete_replies(sendoff.as_ranges(positions));
 
     in_flight := 0;
     for given in
@@ -4440,6 +4583,7 @@ begin
             select count(*) from sendoff.outcomes o
             where o.queue = s.queue and sequence >= lower(sequences) and sequence < upper(sequences))), 0)
         into records from (select * from sendoff.sequence_ranges(page) limit allowed * 8) s;
+        records := records + sendoff.reply_bytes(page) / 1024;
         exit when records <= allowed;
         max_count := greatest(max_count * allowed / records * 3 / 4, 1);
     end loop;
@@ -4497,10 +4641,11 @@ language sql stable return sendoff.expired(source, ranges, sendoff.cutoff('deliv
 create or replace function sendoff.archive_attempts(positions bigint[])
 returns table (
     pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer)
+    status integer, reply jsonb)
 language plpgsql stable as $$
 declare
     ranges int8multirange := sendoff.as_ranges(positions);
+    has_replies constant boolean := sendoff.reply_bytes(ranges) > 0;
     one record;
 begin
     for one in
@@ -4509,7 +4654,8 @@ begin
         group by q.id order by q.name
     loop
         return query
-        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status
+        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status,
+            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end
         from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
         full join (
             select tried.*
@@ -4754,7 +4900,7 @@ begin
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
         from %s where position between $1[1] and $1[cardinality($1)] and position + 0 = any($1)
         on conflict do nothing$insert$, source) using positions;
-    perform sendoff.drop_unrouted(positions);
+    perform sendoff.drop_unrouted(positions), sendoff.delete_replies(sendoff.as_ranges(positions));
     -- A failure is cleared now, since the pass may have far to go. Two stay until its end: an overdue slot may still be
     -- blocked, and a full disk may have room for only this page.
     update sendoff.retention set held_up = null
@@ -4924,6 +5070,8 @@ begin
     delete from sendoff.deleted_batches b
     where span && range_merge(expired) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
+    -- A message that was replayed just after it went to the history can have had replies since.
+    perform sendoff.delete_replies(expired);
     delete from sendoff.followed where position >= lower(expired) and position < upper(expired) and expired @> position;
     delete from sendoff.copies c where position >= lower(expired) and position < upper(expired) and expired @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);
@@ -7091,6 +7239,15 @@ perform sendoff.copy_grants(array(
         union all
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
+
+-- A reply is as private as a payload, so only those who can read the log get the new table.
+for upgrade_object in
+    select distinct case when grantee = 0 then 'public' else grantee::regrole::text end as name
+    from pg_class, aclexplode(relacl) where oid = 'sendoff.kept_replies'::regclass
+        and (grantee = 0 or not has_table_privilege(grantee, 'sendoff.log', 'select'))
+loop
+    execute format('revoke all on sendoff.kept_replies, sendoff.replies from %s', upgrade_object.name);
+end loop;
 
 -- Version 1 knew a Cloud Tasks queue by its name. This must follow origin.sql, which reads these rows' xmin.
 update sendoff.subscriptions set cancels_unsorted = true, keys_are_names = true where starts_with(name, 'projects/');

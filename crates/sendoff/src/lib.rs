@@ -93,10 +93,11 @@ pub use sendoff_client::{
     Producer, Refusal, Transaction, inbox,
 };
 pub use sendoff_core::{
-    Archive, Archived, ArchivedAttempt, ArchivedDelivery, Counts, Coverage, DecodeError, Delivery,
-    Destination, Envelope, Event, GiveUp, InvalidQueue, InvalidRetention, Limit, Message, Observer,
-    OnDead, OnUnknown, Ordering, Outcome, Policy, Queue, Reconciler, Reply, Resolution, Retention,
-    Retry, Start, State, Step, Subject, archive_fn,
+    Archive, Archived, ArchivedAttempt, ArchivedDelivery, Counts, Coverage, DecodeError,
+    DeliveredPayload, Delivery, Destination, Envelope, Event, GiveUp, InvalidQueue,
+    InvalidRetention, KeptReply, Limit, Message, Observer, OnDead, OnUnknown, Ordering, Outcome,
+    Policy, Queue, Reconciler, Reply, Resolution, Retention, Retry, Start, State, Step, Subject,
+    archive_fn,
 };
 #[cfg(feature = "relay")]
 pub use sendoff_postgres::{

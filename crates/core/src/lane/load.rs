@@ -5,10 +5,12 @@ use std::{cmp::Reverse, time::Duration};
 use super::{
     backlog::{Backlog, window::Stage},
     commands::{self, Commands},
+    transition::Transition,
     unhandled::{Refusal, Unhandled},
 };
 use crate::{
-    Time,
+    State, Time,
+    follow_up::lacks_its_reply,
     store::{Action, Amendment, LoadedMessage, Position, Sequence},
 };
 
@@ -17,6 +19,9 @@ const RECHECK_DELAY: Duration = Duration::from_millis(250);
 
 /// The most messages and bytes in a load that is too short to hold up a commit.
 const SMALL: (usize, u64) = (8, 64 << 10);
+
+const REPLY_MISSING: &str = "the reply that it should carry was too long or incomplete; \
+    replay it to send it without the reply";
 
 /// A read of messages from the log.
 #[derive(Debug)]
@@ -32,6 +37,7 @@ pub struct Load {
 enum Withheld {
     Amended(Action, Option<Time>),
     Unhandled(Refusal),
+    ReplyMissing,
 }
 
 impl Load {
@@ -91,6 +97,7 @@ impl Load {
                     wait_until(due)
                 }
                 Some(Amendment::Undecided) if !past.replayed => wait_until(now + RECHECK_DELAY),
+                _ if !past.replayed && lacks_its_reply(&envelope) => Some(Withheld::ReplyMissing),
                 _ => unhandled.refusal(message, &envelope.topic).map(Withheld::Unhandled),
             };
             match cause {
@@ -111,6 +118,11 @@ impl Load {
                     commands::apply(backlog, message, action, due, now)
                 }
                 Withheld::Unhandled(refusal) => unhandled.block(backlog, message, refusal, now),
+                Withheld::ReplyMissing => backlog.apply(
+                    message,
+                    Transition::to(State::Dead).because(REPLY_MISSING.into()),
+                    now,
+                ),
             }
         }
     }

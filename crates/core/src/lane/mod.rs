@@ -209,12 +209,15 @@ impl Lane {
     /// Whether [`poll_start`](Self::poll_start) would give something.
     pub fn can_start(&mut self, now: Time) -> bool {
         self.update(now);
-        self.scheduler.can_start(&self.backlog, now)
+        self.backlog.ledger.has_room_for_replies() && self.scheduler.can_start(&self.backlog, now)
     }
 
     /// The next attempt to make, for at most `most` messages.
     pub fn poll_start(&mut self, most: usize, now: Time) -> Option<Dispatch> {
         self.update(now);
+        if !self.backlog.ledger.has_room_for_replies() {
+            return None;
+        }
         let dispatch = self.scheduler.start(&mut self.backlog, most, now);
         self.update(now);
         dispatch

@@ -28,9 +28,10 @@ pub(super) fn record(backlog: &mut Backlog, started: Started, end: AttemptEnd, n
     let transition = match end {
         // This is the usual case, and the only one that needs no row of history.
         AttemptEnd::Sent(Outcome::Delivered, reply) if message.place == Place::Batch => {
-            backlog.ledger.changes.first_tries.push(FirstTry::new(sequence, took, reply.status));
+            backlog.ledger.changes.first_tries.push(FirstTry::new(sequence, took, reply.status()));
+            let reply = backlog.ledger.keep_reply(&message, reply, None);
             message.past.attempts = 1;
-            Transition::to(State::Delivered)
+            Transition { reply, ..Transition::to(State::Delivered) }
         }
         AttemptEnd::Sent(Outcome::Postponed(why, wait), _) => {
             backlog.journal.released();
@@ -39,7 +40,13 @@ pub(super) fn record(backlog: &mut Backlog, started: Started, end: AttemptEnd, n
         AttemptEnd::Sent(outcome, reply) => {
             message.past.crashes = 0;
             message.past.first_attempt.get_or_insert(started.at);
-            after_outcome(backlog, &mut message, outcome, reply, took, now)
+            let reply = match outcome {
+                Outcome::Delivered => reply,
+                _ => reply.cut_to(Reply::MAX_FAILED_BODY),
+            };
+            let reply = backlog.ledger.keep_reply(&message, reply, Some(now));
+            let next = after_outcome(backlog, &mut message, outcome, reply.status(), took, now);
+            Transition { reply, ..next }
         }
         AttemptEnd::Reconciled(Some(resolution)) => {
             let resolved = resolve(backlog, &message, resolution, "the reconciler", now);
@@ -92,7 +99,7 @@ fn after_outcome(
     backlog: &mut Backlog,
     message: &mut TrackedMessage,
     outcome: Outcome,
-    Reply { status }: Reply,
+    status: Option<u16>,
     took: Duration,
     now: Time,
 ) -> Transition {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{State, Time};
+use crate::{Reply, State, Time};
 
 pub(super) struct Transition {
     pub(super) state: State,
@@ -14,6 +14,8 @@ pub(super) struct Transition {
     pub(super) unhandled: Option<bool>,
     /// How long the attempt took, if there was one.
     pub(super) took: Duration,
+    /// What the receiver said in that attempt.
+    pub(super) reply: Reply,
 }
 
 impl Transition {
@@ -25,6 +27,7 @@ impl Transition {
             retries: false,
             unhandled: None,
             took: Duration::ZERO,
+            reply: Reply::default(),
         }
     }
 

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, num::NonZeroI64, ops::Range, time::Duration};
 use super::{
     Batch, Flow, FlowState, LaneId, Lease, Position, Revision, Sequence, SpilledFlow, TenantChanges,
 };
-use crate::{Activity, Counts, Envelope, RangeSet, Resolution, State, Time};
+use crate::{
+    Activity, Counts, DeliveredPayload, Envelope, RangeSet, Reply, Resolution, State, Time,
+};
 
 /// The hash of an ordering key. Two keys with one hash are ordered together, which is safe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -222,6 +224,8 @@ pub struct Changes {
     pub attempts: Vec<Attempt>,
     /// Counts and histograms of all of those.
     pub activity: Activity,
+    /// The replies to those that had a body.
+    pub replies: Vec<AttemptReply>,
     /// Parked rows to write, each with a new reason if there is one.
     pub rows: Vec<(TrackedMessage, Option<String>)>,
     /// The topic of each of those rows that is unhandled.
@@ -287,6 +291,21 @@ pub struct Attempt {
     pub reason: Option<String>,
 }
 
+/// A reply to keep until its message's payload is removed.
+#[derive(Clone, Debug)]
+pub struct AttemptReply {
+    /// The message's place in the queue.
+    pub sequence: Sequence,
+    /// Its place in the log.
+    pub position: Position,
+    /// The attempt's [number](Attempt::number).
+    pub number: u32,
+    /// When the [`Attempt`] ended, or `None` for a [`FirstTry`].
+    pub at: Option<Time>,
+    /// It has a body.
+    pub reply: Reply,
+}
+
 /// A message to enqueue again under another topic, in the same commit as its outcome.
 #[derive(Clone, Debug)]
 pub struct FollowUp {
@@ -298,6 +317,18 @@ pub struct FollowUp {
     pub outcome: State,
     /// Some attempt's outcome was unknown.
     pub in_doubt: bool,
+    /// What it carries.
+    pub payload: DeliveredPayload,
+    /// The receiver's reply, unless it carries only the original.
+    pub reply: Reply,
+}
+
+impl FollowUp {
+    /// One that carries its cause's payload.
+    pub fn new(position: Position, topic: String, outcome: State, in_doubt: bool) -> Self {
+        let (payload, reply) = Default::default();
+        Self { position, topic, outcome, in_doubt, payload, reply }
+    }
 }
 
 /// A read of what a lane could work on next.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sendoff_core::State;
+use sendoff_core::{KeptReply, State};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
 
@@ -230,6 +230,12 @@ pub struct Attempt {
     pub reason: Option<String>,
     /// The receiver's HTTP status, if there was one.
     pub status: Option<u16>,
+    /// The size of the reply's body, if that is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_bytes: Option<u32>,
+    /// That body. It is there only on request, as the payload is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply: Option<KeptReply>,
 }
 
 impl Database {
@@ -310,7 +316,7 @@ impl Database {
         }
     }
 
-    /// One message, with its payload and metadata only if `with_content`.
+    /// One message, with its payload, metadata and replies only if `with_content`.
     pub async fn message(&self, id: &str, with_content: bool) -> Result<Message, Error> {
         let sql = "select found from sendoff.position_of($1) pos, sendoff.inspect(pos, $2) found
             where found is not null";

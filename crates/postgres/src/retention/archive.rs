@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use rustc_hash::FxHashMap;
 use sendoff_core::{Archive, Archived, ArchivedAttempt, ArchivedDelivery, Time};
 use tokio::time::timeout;
-use tokio_postgres::Row;
+use tokio_postgres::{Row, types::Json};
 
 use crate::{Error, pool::Pool, store::envelope};
 
@@ -47,6 +47,7 @@ fn attempt(row: &Row) -> Option<ArchivedAttempt> {
         row.get::<_, Option<i64>>("duration").map(|micros| micros as f64 / 1000.0);
     attempt.reason = row.get("reason");
     attempt.status = row.get::<_, Option<i32>>("status").map(|status| status as u16);
+    attempt.reply = row.get::<_, Option<Json<_>>>("reply").map(|reply| reply.0);
     Some(attempt)
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display, ops::Range};
 
-use sendoff_core::{RangeSet, State, store::*};
+use sendoff_core::{DeliveredPayload, RangeSet, State, store::*};
 use serde_json::{Value, json};
 use tokio_postgres::types::{Json, ToSql, Type};
 
@@ -95,6 +95,7 @@ fn exceptions(changes: &Changes) -> Option<String> {
         part("left_chunks", &left, left_chunks),
         part("flows", &Vec::from_iter(&changes.flows), |flows| flows.iter().map(flow).collect()),
         part("attempts", attempts, outcomes),
+        part("replies", &changes.replies, |replies| replies.iter().map(reply).collect()),
         part("follow_ups", follow_ups, |follow_ups| follow_ups.iter().map(follow_up).collect()),
         command.map(|(id, _)| ("command", id.into())),
         command.map(|(_, changed)| ("changed", changed.into())),
@@ -209,8 +210,27 @@ fn flow(&(flow, state): &(&Flow, &Option<FlowState>)) -> Value {
     })
 }
 
-fn follow_up(FollowUp { position, topic, outcome, in_doubt }: &FollowUp) -> Value {
-    json!({ "position": position, "topic": topic, "outcome": outcome, "doubt": in_doubt })
+fn reply(AttemptReply { sequence, position, number, at, reply }: &AttemptReply) -> Value {
+    let mut record = json!(reply.kept());
+    record["sequence"] = (*sequence).into();
+    record["position"] = (*position).into();
+    record["number"] = (*number).into();
+    record["ended_at"] = at.map(|at| at.0).into();
+    record["status"] = reply.status().into();
+    record
+}
+
+fn follow_up(FollowUp { position, topic, outcome, in_doubt, payload, reply }: &FollowUp) -> Value {
+    let mut record = json!(reply.kept().filter(|_| !reply.is_truncated()));
+    record["position"] = (*position).into();
+    record["topic"] = topic.as_str().into();
+    record["outcome"] = outcome.name().into();
+    record["doubt"] = (*in_doubt).into();
+    if *payload != DeliveredPayload::Original {
+        record["carries"] = json!(payload);
+        record["truncated"] = reply.is_truncated().into();
+    }
+    record
 }
 
 /// A reason comes from a destination. One NUL in it would make the whole checkpoint unsavable.

@@ -98,7 +98,7 @@ async fn work(rig: &mut Rig, line: &[Entry], mut done: impl AsyncFnMut(&'static 
     let command = Some((rig.command().await.unwrap().id, 1));
     done("command").await;
     let (position, topic) = (first.position, "next".into());
-    let follow_ups = vec![FollowUp { position, topic, outcome: State::Dead, in_doubt: false }];
+    let follow_ups = vec![FollowUp::new(position, topic, State::Dead, false)];
     let unspilled = vec![(Flow::NONE, ChunkSlot { chunk: last.sequence, index: 1 })];
     let flows = [(Flow::NONE, Some(FlowState::default())), (Flow(1), None)].into();
     let changes =

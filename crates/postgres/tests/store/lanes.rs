@@ -150,8 +150,7 @@ async fn an_outcome_is_followed_up_once() {
     let mut rig = Rig::new().await;
     let position = rig.produce(&enqueue(1, "n")).await[0].position;
     for outcome in [State::Dead, State::Dead, State::Delivered, State::Delivered] {
-        let follow_ups =
-            vec![FollowUp { position, topic: outcome.to_string(), outcome, in_doubt: false }];
+        let follow_ups = vec![FollowUp::new(position, outcome.to_string(), outcome, false)];
         rig.settle(&[], Changes { follow_ups, ..Changes::default() }).await;
     }
     let topics = rig.db.text("select topic from sendoff.log order by position").await;

@@ -54,7 +54,7 @@ async fn every_write_can_be_repeated_after_a_lost_reply() {
         attempts: vec![attempt(entries[0], "no")],
         rows: vec![row(entries[0], State::Dead)],
         chunks: vec![entries[1..].to_vec()],
-        follow_ups: vec![FollowUp { position, topic, outcome: State::Dead, in_doubt: false }],
+        follow_ups: vec![FollowUp::new(position, topic, State::Dead, false)],
         ..Changes::default()
     });
     let (hand, lease) = (&rig.hand, rig.lane.lease);

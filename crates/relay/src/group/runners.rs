@@ -14,7 +14,7 @@ use std::{
 use futures_util::FutureExt;
 use rustc_hash::FxHashMap;
 use sendoff_core::{
-    Outcome, Time,
+    Outcome, Reply, Time,
     lane::{AttemptEnd, Dispatch},
     store::Sequence,
 };
@@ -65,7 +65,7 @@ struct RunnerPool {
     runtime: Handle,
     /// The attempts that have no watchdog yet, each with its message and its start.
     unwatched: FxHashMap<RunnerId, (Sequence, Time, Watchdog)>,
-    watched: FxHashMap<RunnerId, oneshot::Sender<Outcome>>,
+    watched: FxHashMap<RunnerId, oneshot::Sender<(Outcome, Reply)>>,
     /// The last attempt's runner and start, unless that runner has since ended or begun to wait.
     last_start: Option<(RunnerId, Time)>,
     newest: RunnerId,
@@ -144,7 +144,8 @@ impl GroupState {
             for (id, (sequence, began, watchdog)) in unwatched.extract_if(|_, it| is_slow(it.1)) {
                 let (sender, receiver) = oneshot::channel();
                 watched.insert(id, sender);
-                let end = watchdog(receiver).map(|outcome| (AttemptEnd::from(outcome), None));
+                let end = watchdog(receiver)
+                    .map(|(outcome, reply)| (AttemptEnd::Sent(outcome, reply), None));
                 attempts.push(Attempt::external(lane, sequence, began, end));
             }
         }
@@ -171,15 +172,15 @@ impl GroupState {
         shared: &Shared,
         lane: usize,
         id: RunnerId,
-        outcome: Option<Outcome>,
+        outcome: Option<(Outcome, Reply)>,
         until: &mut Option<Time>,
     ) -> Option<Work> {
         let (pool, clock) = (self.pools[lane].as_mut()?, &self.context.clock);
         let (mut leased, mut redundant) = (clock.now_if_leased(), false);
         match (outcome, pool.unwatched.remove(&id)) {
-            (Some(outcome), Some((sequence, began, _))) => {
+            (Some((outcome, reply)), Some((sequence, began, _))) => {
                 let now = leased.unwrap_or_else(|| clock.now());
-                self.lanes.end(lane, sequence, outcome.into(), now);
+                self.lanes.end(lane, sequence, AttemptEnd::Sent(outcome, reply), now);
                 // Where handlers are quick, one runner is faster than two that share the lock.
                 let overtaken = pool.last_start.is_some_and(|(last, _)| last != id);
                 redundant = overtaken && now.since(began) < QUICK_ATTEMPT;

@@ -235,11 +235,12 @@ impl Database {
     fn follow_up(
         &mut self,
         lane: LaneId,
-        FollowUp { position, topic, outcome, in_doubt }: &FollowUp,
+        FollowUp { position, topic, outcome, in_doubt, payload, reply }: &FollowUp,
     ) {
         let queue = self.queues.get_mut(&self.lanes[&lane].queue);
         let first = queue.is_some_and(|queue| queue.followed.insert((*position, *outcome)));
         let Some(mut message) = self.log.load(*position).envelope.filter(|_| first) else { return };
+        payload.apply(&mut message, reply);
         let cause = std::mem::replace(&mut message.id, self.serial().to_string());
         let cause = [
             ("id", cause),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use sendoff_core::{Delivery, Destination, Outcome};
+use sendoff_core::{Delivery, Destination, Outcome, Reply};
 use sendoff_relay::{HandlerExecutor, Watchdog, Work};
 use tokio::{
     runtime::Handle,
@@ -29,8 +29,8 @@ impl Drop for Cancel {
     }
 }
 
-fn unknown<E>(_: E) -> Outcome {
-    Outcome::Unknown("no answer".into())
+fn unknown<E>(_: E) -> (Outcome, Reply) {
+    (Outcome::Unknown("no answer".into()), Reply::default())
 }
 
 impl HandlerExecutor for Executor {
@@ -44,7 +44,9 @@ impl HandlerExecutor for Executor {
 
     fn prepare(&self, delivery: Delivery, _: &Handle) -> (Work, Watchdog) {
         let (receiver, deadline) = (self.0.clone(), Instant::now() + delivery.timeout);
-        let visit = AssertUnwindSafe(async move { receiver.send(&[delivery]).await.remove(0) });
+        let visit = AssertUnwindSafe(async move {
+            (receiver.send(&[delivery]).await.remove(0), Reply::default())
+        });
         let visit = visit.catch_unwind().map(|outcome| outcome.unwrap_or_else(unknown));
         let visit = Arc::new(Mutex::new(Some(visit.boxed())));
         let polled = visit.clone();
@@ -52,7 +54,7 @@ impl HandlerExecutor for Executor {
             Some(visit) => visit.poll_unpin(task),
             None => Poll::Ready(unknown(())),
         });
-        let watch = move |outcome: oneshot::Receiver<Outcome>| {
+        let watch = move |outcome: oneshot::Receiver<_>| {
             let cancel = Cancel(visit);
             let ended = timeout_at(deadline, outcome).map(move |ended| {
                 drop(cancel);

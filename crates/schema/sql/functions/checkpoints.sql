@@ -17,24 +17,32 @@ begin
     perform sendoff.check_sequence();
     with wanted as (
         select *, sendoff.draw() as pos
-        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)),
+        from json_to_recordset(follow_ups) f (
+            position bigint, topic text, outcome text, doubt boolean, carries text, body text, content_type text, truncated boolean)),
     first_time as (
         insert into sendoff.followed (position, queue, delivered, effect)
         select position, queue_id, outcome = 'delivered', pos from wanted on conflict do nothing returning effect),
     written as (
         insert into sendoff.log (
             position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
-        select pos, clock_timestamp(), cause.payload_version, sendoff.generate_id(pos), next.topic, cause.ordering_key,
-            cause.content_type, coalesce(cause.metadata, '{}') || jsonb_build_object(
+        select pos, clock_timestamp(), case when next.carries is distinct from 'reply' then cause.payload_version end,
+            sendoff.generate_id(pos), next.topic, cause.ordering_key, coalesce((made).content_type, cause.content_type),
+            coalesce(cause.metadata, '{}') - 'cause-reply' || jsonb_strip_nulls(jsonb_build_object(
                 'cause-id', coalesce(cause.given_id, cause.generated_id::text), 'cause-topic', cause.topic,
-                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
-            cause.payload, cause.tenant
+                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text,
+                'cause-reply', (made).lacks)),
+            coalesce((made).payload, cause.payload), cause.tenant
         from (select * from wanted where (pos in (select effect from first_time)) is true) next,
         lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
                 and sendoff.slot(position) = any(slots) and payload is not null
-            offset 0) cause
+            offset 0) cause,
+        lateral (
+            select case when next.carries is not null then sendoff.follow_up_content(
+                next.carries, cause.payload, cause.content_type, decode(next.body, 'base64'), next.content_type, next.truncated)
+            end as made
+            offset 0) content
         returning position)
     select array_agg(pos), array_agg(position) into positions, sources
     from wanted where (pos in (select position from written)) is true;
@@ -87,7 +95,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint);
+        unhandled_topics json, flows json, command bigint, changed bigint, replies json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -145,6 +153,9 @@ begin
         from json_to_record(parts.attempts) a (
             sequence bigint[], ended_at bigint[], duration bigint[], number integer[], outcome text[], reason text[],
             status smallint[]);
+    end if;
+    if parts.replies is not null then
+        perform sendoff.record_replies(lane_id, queue_id, parts.replies);
     end if;
     if erased is not null then
         perform sendoff.erase_again(lane_id, queue_id, erased);

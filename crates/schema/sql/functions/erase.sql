@@ -84,7 +84,7 @@ begin
             or exists (select from sendoff.copies where position = any(positions) and origin < 0));
 end $$;
 
--- Removes the content of messages and of their copies at once, with the reasons, and then tells each queue.
+-- Removes the content of messages and of their copies at once, with the reasons and replies, and then tells each queue.
 -- A message counts once for each queue that has it, or once if none does.
 create or replace function sendoff.erase(action_id bigint, positions bigint[], out in_flight bigint, out archived boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -120,6 +120,7 @@ begin
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);
+    perform sendoff.delete_replies(sendoff.as_ranges(positions));
 
     in_flight := 0;
     for given in

@@ -116,6 +116,7 @@ begin
             select count(*) from sendoff.outcomes o
             where o.queue = s.queue and sequence >= lower(sequences) and sequence < upper(sequences))), 0)
         into records from (select * from sendoff.sequence_ranges(page) limit allowed * 8) s;
+        records := records + sendoff.reply_bytes(page) / 1024;
         exit when records <= allowed;
         max_count := greatest(max_count * allowed / records * 3 / 4, 1);
     end loop;
@@ -173,10 +174,11 @@ language sql stable return sendoff.expired(source, ranges, sendoff.cutoff('deliv
 create or replace function sendoff.archive_attempts(positions bigint[])
 returns table (
     pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer)
+    status integer, reply jsonb)
 language plpgsql stable as $$
 declare
     ranges int8multirange := sendoff.as_ranges(positions);
+    has_replies constant boolean := sendoff.reply_bytes(ranges) > 0;
     one record;
 begin
     for one in
@@ -185,7 +187,8 @@ begin
         group by q.id order by q.name
     loop
         return query
-        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status
+        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status,
+            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end
         from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
         full join (
             select tried.*

@@ -60,6 +60,8 @@ begin
     delete from sendoff.deleted_batches b
     where span && range_merge(expired) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
+    -- A message that was replayed just after it went to the history can have had replies since.
+    perform sendoff.delete_replies(expired);
     delete from sendoff.followed where position >= lower(expired) and position < upper(expired) and expired @> position;
     delete from sendoff.copies c where position >= lower(expired) and position < upper(expired) and expired @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);

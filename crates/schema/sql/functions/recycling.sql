@@ -218,7 +218,7 @@ begin
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
         from %s where position between $1[1] and $1[cardinality($1)] and position + 0 = any($1)
         on conflict do nothing$insert$, source) using positions;
-    perform sendoff.drop_unrouted(positions);
+    perform sendoff.drop_unrouted(positions), sendoff.delete_replies(sendoff.as_ranges(positions));
     -- A failure is cleared now, since the pass may have far to go. Two stay until its end: an overdue slot may still be
     -- blocked, and a full disk may have room for only this page.
     update sendoff.retention set held_up = null

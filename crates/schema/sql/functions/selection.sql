@@ -262,7 +262,7 @@ language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 declare
     deliveries jsonb := (
         select jsonb_agg(sendoff.describe(given.queue, d) || jsonb_build_object('history', array(
-            select to_jsonb(a) from (
+            select to_jsonb(a) || coalesce(sendoff.reply_json(pos, given.queue, given.sequence, a.ended_at, with_content), '{}') from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
                 order by ended_at) a)) order by given.queue)
@@ -284,7 +284,7 @@ begin
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
-            'payload', case when with_content then translate(encode(payload, 'base64'), e'\n', '') end,
+            'payload', case when with_content then sendoff.base64(payload) end,
             'queues', coalesce(deliveries, '[]')) || sendoff.lineage(pos, metadata)
         from sendoff.remembered m where sendoff.slot(position) = sendoff.slot(pos) and position = pos);
 end $$;

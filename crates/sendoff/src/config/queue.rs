@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use jiff::Timestamp;
 use sendoff_core::{
-    GiveUp, Limit, MAX_DURATION, OnDead, OnUnknown, Ordering, Policy, Queue, Retry, Start,
-    TenantLimits, text::parse_time,
+    DeliveredPayload, GiveUp, Limit, MAX_DURATION, OnDead, OnUnknown, Ordering, Policy, Queue,
+    Retry, Start, TenantLimits, text::parse_time,
 };
 
 use super::{
@@ -31,6 +31,7 @@ pub(super) const KEYS: &[&str] = &[
     "retry",
     "dead_letter_topic",
     "delivered_topic",
+    "delivered_payload",
 ];
 pub(super) const RETRY_KEYS: &[&str] = &[
     "max_attempts",
@@ -49,6 +50,11 @@ const ORDERING: &[(&str, Ordering)] =
 const ON_UNKNOWN: &[(&str, OnUnknown)] = &[("retry", OnUnknown::Retry), ("hold", OnUnknown::Hold)];
 const ON_DEAD: &[(&str, OnDead)] = &[("block", OnDead::Block), ("continue", OnDead::Continue)];
 const GIVE_UP: &[(&str, GiveUp)] = &[("either", GiveUp::Either), ("both", GiveUp::Both)];
+const DELIVERED_PAYLOAD: &[(&str, DeliveredPayload)] = &[
+    ("original", DeliveredPayload::Original),
+    ("reply", DeliveredPayload::Reply),
+    ("both", DeliveredPayload::Both),
+];
 
 pub(super) fn read(node: Node, limits: &[Limit]) -> Result<QueueConfig> {
     let table = node.table(&[KEYS, DestinationConfig::KEYS].concat())?;
@@ -91,6 +97,8 @@ fn read_policy(table: &Table, limits: &[Limit]) -> Result<Policy> {
     policy.retry = table.read("retry", read_retry)?.unwrap_or(default.retry);
     policy.dead_letter_topic = table.read("dead_letter_topic", Node::string)?;
     policy.delivered_topic = table.read("delivered_topic", Node::string)?;
+    policy.delivered_payload =
+        table.choice("delivered_payload", DELIVERED_PAYLOAD)?.unwrap_or_default();
     Ok(policy)
 }
 

@@ -2,6 +2,8 @@
 
 use std::{error::Error, fmt, time::Duration};
 
+use sendoff_core::Reply;
+
 use super::Context;
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -15,6 +17,9 @@ pub type Handled = Result<Answer, HandlerError>;
 pub enum Answer {
     /// It took effect.
     Done,
+    /// As `Done`, with a reply to keep, such as [`Reply::json`] makes. The queue's
+    /// [`DeliveredPayload`](crate::DeliveredPayload) can pass it on to the next step.
+    Reply(Reply),
     /// It did not take effect: try again after the queue's backoff.
     Retry(String),
     /// As `Retry`, and no sooner than this. The queue's other keys go on meanwhile.

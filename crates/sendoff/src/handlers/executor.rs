@@ -5,14 +5,14 @@
 
 use std::{
     panic::AssertUnwindSafe,
-    pin::pin,
+    pin::{Pin, pin},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use async_trait::async_trait;
 use futures_util::{FutureExt, future::OptionFuture};
-use sendoff_core::{Coverage, Delivery, Destination, MAX_DURATION, Ordering, Outcome};
+use sendoff_core::{Coverage, Delivery, Destination, MAX_DURATION, Ordering, Outcome, Reply};
 use sendoff_relay::{HandlerExecutor, Watchdog, Work};
 use tokio::{
     runtime::Handle,
@@ -39,14 +39,14 @@ impl HandlerExecutor for Handlers {
             if traceparent.is_some() {
                 Arc::make_mut(&mut delivery).traceparent = traceparent;
             }
-            let outcome = match steps {
+            let (outcome, reply) = match steps {
                 Ok(steps) => attempt.run(&steps, &delivery, application).await,
-                Err(outcome) => outcome,
+                Err(outcome) => (outcome, Reply::default()),
             };
             end_span.into_iter().for_each(|end| end(&outcome));
-            outcome
+            (outcome, reply)
         };
-        let panicked = |_| Outcome::Unknown("the tracer panicked".into());
+        let panicked = |_| unknown("the tracer panicked");
         let work = AssertUnwindSafe(work).catch_unwind().map(move |it| it.unwrap_or_else(panicked));
         (work.boxed(), Box::new(|outcome| CancelOnDrop(watched).watch(outcome).boxed()))
     }
@@ -64,14 +64,26 @@ impl HandlerExecutor for Handlers {
 #[async_trait]
 impl Destination for Handlers {
     async fn send(&self, batch: &[Delivery]) -> Vec<Outcome> {
-        let mut outcomes = Vec::with_capacity(batch.len());
-        for delivery in batch {
-            let (work, watchdog) = self.prepare(delivery.clone(), &Handle::current());
-            let (sender, receiver) = oneshot::channel();
-            tokio::spawn(work.map(|outcome| sender.send(outcome)));
-            outcomes.push(watchdog(receiver).await);
-        }
-        outcomes
+        self.send_with_replies(batch, &mut Vec::new()).await
+    }
+
+    fn send_with_replies<'a>(
+        &'a self,
+        batch: &'a [Delivery],
+        replies: &'a mut Vec<Reply>,
+    ) -> Pin<Box<dyn Future<Output = Vec<Outcome>> + Send + 'a>> {
+        Box::pin(async move {
+            let mut outcomes = Vec::with_capacity(batch.len());
+            for delivery in batch {
+                let (work, watchdog) = self.prepare(delivery.clone(), &Handle::current());
+                let (sender, receiver) = oneshot::channel();
+                tokio::spawn(work.map(|outcome| sender.send(outcome)));
+                let (outcome, reply) = watchdog(receiver).await;
+                outcomes.push(outcome);
+                replies.push(reply);
+            }
+            outcomes
+        })
     }
 
     fn time_limit(&self, timeout: Duration) -> Duration {
@@ -124,9 +136,10 @@ impl Attempt {
         steps: &[Step],
         delivery: &Arc<Delivery>,
         application: Option<Handle>,
-    ) -> Outcome {
+    ) -> (Outcome, Reply) {
+        let mut last_reply = Reply::default();
         for (done, step) in steps.iter().enumerate() {
-            let outcome = match application.as_ref().filter(|_| !step.inline) {
+            let (outcome, reply) = match application.as_ref().filter(|_| !step.inline) {
                 None => self.call(step, delivery.clone()).await,
                 Some(runtime) => {
                     let (attempt, step, delivery) = (self.clone(), step.clone(), delivery.clone());
@@ -135,17 +148,20 @@ impl Attempt {
                 }
             };
             match outcome {
-                Outcome::Delivered => {}
-                outcome if done > 0 && delivery.hold => return without_repeating(outcome),
-                outcome => return outcome,
+                Outcome::Delivered if reply == Reply::default() => {}
+                Outcome::Delivered => last_reply = reply,
+                outcome if done > 0 && delivery.hold => {
+                    return (without_repeating(outcome), last_reply);
+                }
+                outcome => return (outcome, last_reply),
             }
         }
-        Outcome::Delivered
+        (Outcome::Delivered, last_reply)
     }
 
     /// Calls one function, unless the attempt has been cancelled. Its timeout counts from here.
-    async fn call(&self, step: &Step, delivery: Arc<Delivery>) -> Outcome {
-        let (hold, cancelled) = (delivery.hold, || Outcome::Unknown("it was cancelled".into()));
+    async fn call(&self, step: &Step, delivery: Arc<Delivery>) -> (Outcome, Reply) {
+        let (hold, cancelled) = (delivery.hold, || unknown("it was cancelled"));
         let context = Context::new(step.timeout.unwrap_or(delivery.timeout), delivery);
         match &mut *self.lock() {
             AttemptState { cancelled: true, .. } => return cancelled(),
@@ -156,8 +172,8 @@ impl Attempt {
         let call = async {
             match (step.call)(context.clone()).await {
                 Ok(answer) => outcome(answer),
-                Err(error) if hold => Outcome::Unknown(error.to_string()),
-                Err(error) => Outcome::Failed(error.to_string()),
+                Err(error) if hold => unknown(error.to_string()),
+                Err(error) => (Outcome::Failed(error.to_string()), Reply::default()),
             }
         };
         let mut call = pin!(AssertUnwindSafe(call).catch_unwind());
@@ -171,7 +187,7 @@ impl Attempt {
             None => cancelled(),
             Some(Ok(outcome)) => outcome,
             // The panic's text is dropped, since an `unwrap` can quote the payload.
-            Some(Err(_)) => Outcome::Unknown("the handler panicked".into()),
+            Some(Err(_)) => unknown("the handler panicked"),
         }
     }
 
@@ -184,12 +200,12 @@ struct CancelOnDrop(Arc<Attempt>);
 
 impl CancelOnDrop {
     /// Waits for the outcome, or for the deadline of whichever function is running.
-    async fn watch(self, mut outcome: oneshot::Receiver<Outcome>) -> Outcome {
+    async fn watch(self, mut outcome: oneshot::Receiver<(Outcome, Reply)>) -> (Outcome, Reply) {
         loop {
             let limit = self.0.lock().running.as_ref().and_then(Context::time_limit);
             let (deadline, timeout) = limit.unzip();
             if let Some(timeout) = timeout.filter(|_| deadline <= Some(Instant::now())) {
-                return Outcome::Unknown(format!("the handler timed out after {timeout:?}"));
+                return unknown(format!("the handler timed out after {timeout:?}"));
             }
             tokio::select! {
                 biased;
@@ -209,20 +225,26 @@ impl Drop for CancelOnDrop {
     }
 }
 
-fn shut_down<E>(_: E) -> Outcome {
-    Outcome::Unknown("the handler's runtime shut down".into())
+fn unknown(why: impl Into<String>) -> (Outcome, Reply) {
+    (Outcome::Unknown(why.into()), Reply::default())
 }
 
-fn outcome(answer: Answer) -> Outcome {
-    match answer {
+fn shut_down<E>(_: E) -> (Outcome, Reply) {
+    unknown("the handler's runtime shut down")
+}
+
+fn outcome(answer: Answer) -> (Outcome, Reply) {
+    let outcome = match answer {
         Answer::Done => Outcome::Delivered,
+        Answer::Reply(reply) => return (Outcome::Delivered, reply),
         Answer::Retry(why) => Outcome::Failed(why),
         Answer::RetryAfter(why, wait) => Outcome::Deferred(why, wait.min(MAX_DURATION)),
         Answer::Snooze(wait) => Outcome::Snoozed(wait.min(MAX_DURATION)),
         Answer::Discard(why) => Outcome::Discarded(why),
         Answer::Unknown(why) => Outcome::Unknown(why),
         Answer::Fail(why) => Outcome::Rejected(why),
-    }
+    };
+    (outcome, Reply::default())
 }
 
 /// A retry would repeat the functions that are done, which a queue that holds must not do.

@@ -88,7 +88,8 @@ impl Handler {
         self
     }
 
-    /// Runs `next` once this has answered [`Answer::Done`]. Any other answer is the message's.
+    /// Runs `next` once this has answered [`Answer::Done`] or [`Answer::Reply`]. The last reply is
+    /// the one that is kept. Any other answer is the message's.
     /// The timeouts add up, and a retry starts again from the first function.
     #[must_use]
     pub fn then(self, next: Self) -> Self {

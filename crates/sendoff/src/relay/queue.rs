@@ -3,7 +3,8 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use sendoff_core::{
-    Coverage, GiveUp, InvalidQueue, OnDead, OnUnknown, Ordering, Policy, Queue, Start, Subject,
+    Coverage, DeliveredPayload, GiveUp, InvalidQueue, OnDead, OnUnknown, Ordering, Policy, Queue,
+    Start, Subject,
 };
 
 /// A [`Queue`], from the same settings and defaults as `[queues.NAME]` in sendoff.toml.
@@ -74,6 +75,8 @@ impl QueueBuilder {
         on_unknown: OnUnknown => on_unknown;
         /// Whether a dead message holds back its key, as it does by default.
         on_dead: OnDead => on_dead;
+        /// What the message under the `delivered_topic` carries. The default is the same payload.
+        delivered_payload: DeliveredPayload => delivered_payload;
         /// A message is dead when an attempt fails this long after its first. The default is 3 days.
         max_duration: Duration => retry.max_duration;
         /// Whether one of the limits on attempts and on time is enough, as it is by default.

@@ -6,6 +6,7 @@ mod families;
 mod handling;
 mod once;
 mod operating;
+mod replying;
 mod runners;
 mod running;
 mod support;

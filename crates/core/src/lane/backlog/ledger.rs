@@ -8,12 +8,18 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::held_keys::HeldKeys;
 use crate::{
-    RangeSet, State,
+    RangeSet, Reply, State, Time,
     store::{
-        Changes, Checkpoint, ChunkSlot, Entry, Flow, FlowState, HeldKey, Key, LaneCursor, Lease,
-        Place, Sequence, TrackedMessage,
+        AttemptReply, Changes, Checkpoint, ChunkSlot, Entry, Flow, FlowState, HeldKey, Key,
+        LaneCursor, Lease, Place, Sequence, TrackedMessage,
     },
 };
+
+/// A lane starts nothing while it has so many bytes of replies that are not durable.
+const REPLY_BYTES: usize = 16 << 20;
+/// The attempts that are in flight can add to those. Past this the bodies are dropped, since a
+/// checkpoint that is too large to write would stop the lane for good.
+const MAX_REPLY_BYTES: usize = 96 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Ledger {
@@ -33,6 +39,9 @@ pub(crate) struct Ledger {
     unspilled: FxHashSet<Sequence>,
     /// How many rows and packed messages are in the checkpoint that is being committed.
     committing: usize,
+    /// The bytes of the replies in `changes`, and in the checkpoint that is being committed.
+    reply_bytes: usize,
+    committing_reply_bytes: usize,
     chunk_size: usize,
     dirty: bool,
     /// For nonces and jitter. It is seeded, so that a simulation can be repeated.
@@ -52,6 +61,8 @@ impl Ledger {
             unpacked: 0,
             unspilled: FxHashSet::default(),
             committing: 0,
+            reply_bytes: 0,
+            committing_reply_bytes: 0,
             chunk_size,
             dirty: false,
             random: fastrand::Rng::with_seed(seed),
@@ -74,7 +85,8 @@ impl Ledger {
             chunks.len(),
             flows.len(),
         ];
-        (command.is_none() && others == [0; 6]).then_some(first_tries.len())
+        (command.is_none() && self.reply_bytes == 0 && others == [0; 6])
+            .then_some(first_tries.len())
     }
 
     pub(crate) fn next_checkpoint(&self) -> i64 {
@@ -87,7 +99,36 @@ impl Ledger {
     }
 
     pub(crate) fn committed(&mut self) {
-        self.committing = 0;
+        (self.committing, self.committing_reply_bytes) = (0, 0);
+    }
+
+    /// Records the body of the reply to a message's present attempt, and returns the reply as kept.
+    #[inline]
+    pub(crate) fn keep_reply(
+        &mut self,
+        of: &TrackedMessage,
+        reply: Reply,
+        at: Option<Time>,
+    ) -> Reply {
+        if reply.kept().is_none() {
+            return reply;
+        } else if self.reply_bytes + reply.size() > MAX_REPLY_BYTES {
+            return reply.cut_to(0);
+        }
+        self.reply_bytes += reply.size();
+        let (Entry { sequence, position, .. }, number) = (of.entry, of.past.attempts + 1);
+        self.changes.replies.push(AttemptReply {
+            sequence,
+            position,
+            number,
+            at,
+            reply: reply.clone(),
+        });
+        reply
+    }
+
+    pub(crate) fn has_room_for_replies(&self) -> bool {
+        self.reply_bytes + self.committing_reply_bytes < REPLY_BYTES
     }
 
     /// Whether the store's copy of this parked row or spilled message is out of date.
@@ -222,6 +263,7 @@ impl Ledger {
     pub(crate) fn checkpoint(&mut self, lease: Lease) -> Checkpoint {
         self.dirty = false;
         self.committing = self.rows.len() + take(&mut self.unpacked);
+        self.committing_reply_bytes = take(&mut self.reply_bytes);
         self.unspilled = FxHashSet::default();
         let mut changes = take(&mut self.changes);
         for (sequence, row) in take(&mut self.rows) {

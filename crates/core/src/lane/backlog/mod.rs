@@ -83,7 +83,7 @@ impl Backlog {
     /// behind it.
     pub(super) fn apply(&mut self, mut message: TrackedMessage, to: Transition, now: Time) {
         self.journal.moved(&message, &to);
-        let Transition { state, due, reason, unhandled, took, .. } = to;
+        let Transition { state, due, reason, unhandled, took, reply, .. } = to;
         let (sequence, key) = (message.entry.sequence, message.entry.key);
         let blocks = state == State::Dead && self.config.policy.on_dead == OnDead::Block;
         let holds_key =
@@ -106,8 +106,14 @@ impl Backlog {
             _ => None,
         };
         let (position, in_doubt) = (message.entry.position, message.past.in_doubt);
-        let follow_up = topic.map(|topic| FollowUp { position, topic, outcome: state, in_doubt });
-        self.ledger.changes.follow_ups.extend(follow_up);
+        if let Some(topic) = topic {
+            let mut follow_up = FollowUp::new(position, topic, state, in_doubt);
+            let payload = self.config.policy.delivered_payload;
+            if state == State::Delivered && !payload.is_original() {
+                (follow_up.payload, follow_up.reply) = (payload, reply);
+            }
+            self.ledger.changes.follow_ups.push(follow_up);
+        }
 
         (message.entry.due, message.past.unhandled) = (due, unhandled.is_some());
         match state {

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use sendoff_core::{State, Time, store::*};
+use sendoff_core::{DeliveredPayload, JSON, Reply, State, Time, store::*};
 
 use super::{
     Write,
@@ -109,7 +109,7 @@ pub(super) async fn follow_ups(mut env: Env) -> Checked {
     cause.tenant = Some("acme".into());
     let entries = env.produce(slice::from_ref(&cause)).await?;
     let (position, topic) = (entries[0].position, Q.into());
-    let follow_ups = vec![FollowUp { position, topic, outcome: State::Dead, in_doubt: true }];
+    let follow_ups = vec![FollowUp::new(position, topic, State::Dead, true)];
     // The second is what a replay that dies again would write.
     for _ in 0..2 {
         let dead = parks(&[row(entries[0], State::Dead)]);
@@ -131,4 +131,48 @@ pub(super) async fn follow_ups(mut env: Env) -> Checked {
     let told = ["id", "outcome", "unknown"].map(|name| next.metadata.get(&format!("cause-{name}")));
     let told = told.map(|text| text.map(String::as_str));
     same("its cause", told, [&cause.id, "dead", "true"].map(Some))
+}
+
+pub(super) async fn passed_replies(mut env: Env) -> Checked {
+    use DeliveredPayload::{Both, Original};
+    let of = |body: &'static [u8], content_type| Reply::http(200).with_body(body, content_type);
+    let text = Some("text/plain");
+    let both = |member: &str| format!(r#"{{"message": [1.0], {member}}}"#);
+    let cases = [
+        (Original, Reply::default(), "[1.0]".into(), JSON, None),
+        (DeliveredPayload::Reply, of(b"ok", text), "ok".into(), "text/plain", None),
+        (DeliveredPayload::Reply, of(b"ok", None), "ok".into(), "application/octet-stream", None),
+        (DeliveredPayload::Reply, of(b"", text), "null".into(), JSON, Some("none")),
+        (Both, of(b"1.50", Some("a/b+JSON; v=1")), both(r#""reply": 1.50"#), JSON, None),
+        (Both, of(b"1.50", text), both(r#""reply": "1.50""#), JSON, None),
+        (Both, of(br#" {"a":"\u0000"}"#, text), both(r#""reply":  {"a":"\u0000"}"#), JSON, None),
+        (
+            Both,
+            of(br#"1, "message": 2"#, Some(JSON)),
+            both(r#""reply": "1, \"message\": 2""#),
+            JSON,
+            None,
+        ),
+        (Both, of(b"\xff", Some(JSON)), both(r#""reply_base64": "/w==""#), JSON, None),
+        (Both, of(b"\0", text), both(r#""reply_base64": "AA==""#), JSON, None),
+        (Both, of(b"12", Some(JSON)).cut_to(1), both(r#""reply": null"#), JSON, Some("truncated")),
+    ];
+    for (payload, reply, expected, content_type, lacks) in cases {
+        let mut cause = message(Q, None);
+        cause.payload = "[1.0]".into();
+        cause.metadata.insert("cause-reply".into(), "of an earlier step".into());
+        let entries = env.produce(slice::from_ref(&cause)).await?;
+        let plain = FollowUp::new(entries[0].position, Q.into(), State::Delivered, false);
+        let follow_ups = vec![FollowUp { payload, reply, ..plain }];
+        env.settle(&entries, Changes { follow_ups, ..Changes::default() }).await?;
+
+        let sorted = env.sort().await?.into_iter().flat_map(|batch| batch.entries);
+        let positions: Vec<_> = sorted.map(|entry| entry.position).collect();
+        let loaded = env.relay.load(env.lane.lease, &positions).await?.pop();
+        let next = some("the follow-up's content", loaded.and_then(|content| content.envelope))?;
+        same("its payload", &*String::from_utf8_lossy(&next.payload), expected.as_str())?;
+        same("its content type", &*next.content_type, content_type)?;
+        same("its cause-reply", next.metadata.get("cause-reply").map(String::as_str), lacks)?;
+    }
+    Ok(())
 }

@@ -75,7 +75,7 @@ pub enum Write {
 /// | `scan`, `rounds`, `late_commit`, `rollback`, `unrouted`, `history` | the sorter's calls |
 /// | `checkpoints`, `fetch_batches`, `fetch_due`, `fetch_key_queues`, `unhandled` | a lane's calls |
 /// | `flows`, `fetch_spilled`, `flow_states`, `tenants` | flows and tenants |
-/// | `load`, `amendments`, `commands`, `follow_ups` | messages |
+/// | `load`, `amendments`, `commands`, `follow_ups`, `passed_replies` | messages |
 /// | `resize_stages`, `commands_across_a_resize`, `spills_across_a_resize` | replacing a queue's lanes |
 /// | `relays_deliver_in_order` | two real relays, and a receiver that fails |
 pub async fn check_store<H: StoreHarness>(mut fresh: impl AsyncFnMut() -> H) -> Report {
@@ -93,7 +93,7 @@ pub async fn check_store<H: StoreHarness>(mut fresh: impl AsyncFnMut() -> H) -> 
     run!(scan, rounds, late_commit, rollback, unrouted, history);
     run!(checkpoints, fetch_batches, fetch_due, fetch_key_queues, unhandled);
     run!(flows, fetch_spilled, flow_states, tenants);
-    run!(load, amendments, commands, follow_ups);
+    run!(load, amendments, commands, follow_ups, passed_replies);
     run!(resize_stages, commands_across_a_resize, spills_across_a_resize, relays_deliver_in_order);
     report
 }

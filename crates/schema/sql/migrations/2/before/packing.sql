@@ -6,6 +6,8 @@ alter table sendoff.outcomes add column status smallint;
 {define pack}
 call sendoff.pack('sendoff.batches', 'sequences');
 call sendoff.pack('sendoff.checkpoints', 'durations', 'statuses', 'earlier_by');
+{define kept_replies}
+{define content}
 drop procedure sendoff.pack;
 {define packed_through}
 drop function sendoff.attempts_of, sendoff.first_tries;
