@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use crate::{
-    Envelope, Policy,
+    Envelope, Policy, Reply,
     store::{AttemptState, Token},
 };
 
@@ -225,25 +225,6 @@ impl Outcome {
             | Self::Unknown(why)
             | Self::Discarded(why) => Some(why),
         }
-    }
-}
-
-/// What the receiver said in one attempt, besides its [`Outcome`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Reply {
-    pub(crate) status: Option<u16>,
-}
-
-impl Reply {
-    /// An HTTP reply. A status that does not have three digits is left out.
-    pub fn http(status: u16) -> Self {
-        Self { status: (100..1000).contains(&status).then_some(status) }
-    }
-
-    /// The HTTP status, if there was one.
-    pub fn status(&self) -> Option<u16> {
-        self.status
     }
 }
 

@@ -21,7 +21,7 @@ use crate::{
     Endpoint, Endpoints, Health, Meter, QueueTarget,
     context::{Lost, lock},
     monitor::Monitor,
-    pull::Source,
+    pull::{Source, Workers},
     session::LeaseSession,
 };
 
@@ -43,6 +43,7 @@ pub struct Engine {
     /// It takes only free lanes, and other relays hand it none.
     pub(crate) temporary: bool,
     pub(crate) monitor: Monitor,
+    pub(crate) workers: Workers,
     name: String,
     shutdown_grace: Duration,
 }
@@ -65,6 +66,7 @@ impl Engine {
             uptime: None,
             application: None,
             temporary: false,
+            workers: Workers::default(),
             name: format!("pid {}", std::process::id()),
             shutdown_grace: Duration::from_secs(25),
         }
@@ -77,7 +79,7 @@ impl Engine {
 
     /// Gives the messages of `queue` to whoever claims them from `source`.
     pub fn pull(self, queue: impl Into<String>, source: &Source) -> Self {
-        self.queue(queue, QueueTarget::Source(source.clone()))
+        self.queue(queue, QueueTarget::Workers(Some(source.clone())))
     }
 
     /// Applies commands to `queue` while no other relay has it, and sends nothing. Such an engine
@@ -157,6 +159,13 @@ impl Engine {
         self
     }
 
+    /// Answers the calls of these workers while it runs.
+    #[doc(hidden)]
+    pub fn workers(mut self, workers: Workers) -> Self {
+        self.workers = workers;
+        self
+    }
+
     /// A handle that reports whether the engine is able to work, also while it runs.
     pub fn health(&self) -> Health {
         self.monitor.health.clone()
@@ -198,6 +207,10 @@ impl Engine {
     async fn work(&self, shutdown: impl Future<Output = Duration>, until_idle: bool) -> Counts {
         let (mut shutdown, count_changes) = (pin!(shutdown), Arc::<Mutex<Counts>>::default());
         let (mut id, mut session) = (fastrand::i64(1..), None::<LeaseSession>);
+        let _serving = self.workers.serve(self.store.clone());
+        for (queue, target) in &self.queues {
+            target.source().into_iter().for_each(|source| source.attach(queue, &self.workers));
+        }
         let sessions = async {
             loop {
                 if let Ok(begun) = self.join(id, &count_changes).await

@@ -7,6 +7,10 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{
+    FutureExt,
+    future::{join, join_all},
+};
 use sendoff_core::{
     Counts, Limit, Step,
     lane::LaneConfig,
@@ -20,7 +24,7 @@ use tokio::{
     runtime::Handle,
     sync::{Semaphore, mpsc, oneshot, watch},
     task::JoinSet,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout_at},
 };
 
 use crate::{
@@ -30,9 +34,12 @@ use crate::{
     committer::Committer,
     context::{Lost, SessionContext, joined, lock},
     group::{GroupCommand, LaneGroup, TimeSlice},
-    heartbeat, resizer,
+    heartbeat,
+    pull::Source,
+    resizer,
     sockets::Sockets,
     sorting::Sorting,
+    workers::asking,
 };
 
 /// A relay is idle once this many checks in a row have found nothing to do.
@@ -48,6 +55,8 @@ pub(crate) struct LeaseSession<'a> {
     lease_tasks: JoinSet<()>,
     /// Sorting, listening and resizing.
     other_tasks: JoinSet<()>,
+    /// Asks for what workers are waiting for. It ends once they are refused, and its asks are withdrawn.
+    asking: JoinSet<()>,
     replies: watch::Receiver<HeartbeatReply>,
     /// The newest round's number, each time that the sorting task finds nothing new.
     idle_rounds: watch::Receiver<i64>,
@@ -63,6 +72,7 @@ struct GroupHandle {
     commands: mpsc::UnboundedSender<GroupCommand>,
     settings: (Vec<QueueSettings>, Option<Limit>),
     time_slice: TimeSlice,
+    has_source: bool,
 }
 
 impl<'a> LeaseSession<'a> {
@@ -82,6 +92,7 @@ impl<'a> LeaseSession<'a> {
             clock: Clock::new(engine.uptime),
             application: engine.application.clone().unwrap_or_else(Handle::current),
             committer,
+            workers: engine.workers.clone(),
             accepting: (!engine.temporary).into(),
             bytes: ByteBudget::new(engine.bounds).into(),
             messages: 0.into(),
@@ -104,12 +115,15 @@ impl<'a> LeaseSession<'a> {
         other_tasks.spawn(Sorting::new(context.clone(), cluster.round, idle_sender).run());
         other_tasks.spawn(listen(context.clone()));
         other_tasks.spawn(resizer::run(context.clone()));
+        engine.workers.begin_session(&context, &cluster);
+        let asking = JoinSet::from_iter([asking::run(context.clone())]);
         let (groups, handles) = Default::default();
         Ok(Self {
             engine,
             context,
             lease_tasks,
             other_tasks,
+            asking,
             replies,
             idle_rounds,
             cluster,
@@ -133,6 +147,7 @@ impl<'a> LeaseSession<'a> {
                     return Err(Lost);
                 }
                 Some(ended) = self.other_tasks.join_next() => joined(ended),
+                Some(ended) = self.asking.join_next() => joined(ended),
                 Some(ended) = self.groups.join_next() => self.release(joined(ended)).await?,
                 Ok(()) = changed_after(&mut self.replies, next_rebalance) => {
                     let reply = self.replies.borrow_and_update().clone();
@@ -164,21 +179,37 @@ impl<'a> LeaseSession<'a> {
 
     /// Lets what has started finish, until `abandon_at`, and hands over each lane as it is done.
     pub(crate) async fn hand_over(&mut self, abandon_at: Instant) -> Result<(), Lost> {
-        self.handles
-            .values()
-            .for_each(|handle| _ = handle.commands.send(GroupCommand::Stop(Some(abandon_at))));
+        let stop =
+            |group: &mpsc::UnboundedSender<_>| _ = group.send(GroupCommand::Stop(Some(abandon_at)));
+        let (later, now): (Vec<_>, Vec<_>) = self.handles.values().partition(|it| it.has_source);
+        now.into_iter().for_each(|handle| stop(&handle.commands));
+        let later: Vec<_> = later.into_iter().map(|handle| handle.commands.clone()).collect();
+        self.engine.workers.refuse_claims();
         self.context.accepting.store(false, Relaxed);
         heartbeat::renew(&self.context, self.engine.lease).await?;
+
+        // A source's work ends with this process, so its lanes stay to record the outcomes.
+        let (engine, asking) = (self.engine, std::mem::take(&mut self.asking));
+        let sources = async {
+            let sources = engine.queues.values().filter_map(QueueTarget::source);
+            let done = asking.join_all().then(|_| join_all(sources.map(Source::is_done)));
+            _ = timeout_at(abandon_at, done).await;
+            later.iter().for_each(stop);
+        };
         // The relay goes on sorting meanwhile, and gives up that role with its lease.
-        while let Some(ended) = self.groups.join_next().await {
-            self.release(joined(ended)).await?;
-        }
-        Ok(())
+        let groups = async {
+            while let Some(ended) = self.groups.join_next().await {
+                self.release(joined(ended)).await?;
+            }
+            Ok(())
+        };
+        join(sources, groups).await.1
     }
 
     /// Stops every task, and with them every attempt.
     pub(crate) async fn end(mut self) {
         self.groups.shutdown().await;
+        self.asking.shutdown().await;
         self.other_tasks.shutdown().await;
         self.lease_tasks.shutdown().await;
     }
@@ -189,6 +220,7 @@ impl<'a> LeaseSession<'a> {
         let read = || self.context.store.cluster_changes(self.cluster.version);
         let changes = self.context.retry("read the cluster's state", read).await?;
         self.cluster.update(changes);
+        self.engine.workers.set_queues(&self.cluster);
         let (groups, me) = (lock(&self.context.groups), Some(self.context.relay));
         let mut assignments =
             self.cluster.queues.values().flat_map(|queue_settings| &queue_settings.lanes);
@@ -289,9 +321,6 @@ impl<'a> LeaseSession<'a> {
         let config = |(&(queue, assignment), &lease): (&(&str, _), _)| {
             let queue_settings: &QueueSettings = &cluster.queues[queue];
             let target = self.engine.target(queue).clone();
-            if let QueueTarget::Source(source) = &target {
-                source.attach(commands.clone());
-            }
             let index =
                 queue_settings.lanes.iter().position(|other| *other == assignment).unwrap_or(0);
             let config = LaneConfig {
@@ -314,7 +343,8 @@ impl<'a> LeaseSession<'a> {
                 "this relay holds the limit {limit} and lacks some of its queues, which wait until a relay has them all"
             );
         }
-        let lanes = group.assignments.iter().zip(&leases).map(config).collect();
+        let lanes: Vec<_> = group.assignments.iter().zip(&leases).map(config).collect();
+        let has_source = lanes.iter().any(|(_, target)| target.source().is_some());
         let (settings, time_slice) =
             (settings(self.engine, self.sockets, cluster, group), TimeSlice::new());
         let task = LaneGroup::run(
@@ -330,7 +360,7 @@ impl<'a> LeaseSession<'a> {
             .extend(leases.iter().map(|lease| (lease.lane, commands.clone())));
         self.handles.insert(
             leases.iter().map(|lease| lease.lane).collect(),
-            GroupHandle { commands, settings, time_slice },
+            GroupHandle { commands, settings, time_slice, has_source },
         );
         self.groups.spawn(async move {
             _ = task.await;
@@ -399,6 +429,9 @@ async fn listen(context: Arc<SessionContext>) {
         Signal::Enqueued => context.enqueued.notify_one(),
         Signal::Sorted => context.sorted.notify_one(),
         Signal::Changed => context.changed.notify_one(),
+        Signal::Exchange(lane) => context.wake_exchange(lane),
+        Signal::Offered(relay, queue) if relay == context.relay => context.workers.wake(&queue),
+        Signal::Offered(..) => {}
     };
     context.store.listen(&signal).await;
 }

@@ -12,14 +12,15 @@ macro_rules! files {
 /// The tables as they are now, with the types and functions that their stored data depends on.
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "offers" "commands" "amending" "leases" "jobs"
-    "retention" "samples" "inbox" "erase"
+    "retention" "samples" "inbox" "erase" "replies"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
 const FUNCTIONS: &str = files!("functions":
     "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "queues" "rounds"
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
-    "amending" "leases" "asks" "settlements" "offers" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
+    "amending" "leases" "asks" "settlements" "offers" "ownership" "declarations" "views" "replies" "unrouted"
+    "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
     "planning"
@@ -77,7 +78,8 @@ mod tests {
     fn expand(line: &str) -> String {
         let Some(name) = line.strip_prefix("{define ") else { return format!("{line}\n") };
         let creates = |line: &str| {
-            let object = line.split([' ', '(']).nth(2).map(|it| it.trim_start_matches("sendoff."));
+            let mut words = line.split([' ', '(']).filter(|word| *word != "unlogged");
+            let object = words.nth(2).map(|it| it.trim_start_matches("sendoff."));
             line.starts_with("create ") && object == name.strip_suffix('}')
         };
         format!("{}\n", TABLES.split("\n\n").find(|it| it.lines().any(creates)).expect(line))

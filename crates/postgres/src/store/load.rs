@@ -12,7 +12,8 @@ use crate::pool::{PATIENCE, Params, Pool, Query, within};
 
 const LOAD: &str = include_str!("../../sql/load.sql");
 /// The columns that [`envelope`] reads.
-const ENVELOPE: &str = "select position, payload, topic, generated_id, given_id, ordering_key, idempotency_key,
+const ENVELOPE: &str =
+    "select position, payload, topic, generated_id, given_id, ordering_key, idempotency_key,
     metadata, content_type, payload_version, created_at, available_at, tenant";
 const LISTED: &str = "position = any($3)";
 

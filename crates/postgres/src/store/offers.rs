@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use sendoff_core::{Envelope, Outcome, RangeSet, Reply, Time, store::*};
+use sendoff_core::{Envelope, KeptReply, Outcome, RangeSet, Reply, Time, store::*};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_postgres::{Row, types::Json};
@@ -29,6 +29,15 @@ struct End {
     reason: Option<String>,
     wait: Option<u64>,
     status: Option<u16>,
+    reply: Option<Body>,
+}
+
+/// A reply's body. One that was cut to nothing must still count as truncated.
+#[derive(Deserialize, Serialize)]
+#[serde(untagged)]
+enum Body {
+    Kept(KeptReply),
+    Dropped(bool),
 }
 
 #[derive(Deserialize)]
@@ -101,7 +110,10 @@ pub(super) async fn unrecorded(pool: &Pool, lane: LaneId) -> Result<Vec<Offer>> 
     rows(pool, &sql, params![lane => INT4]).await?.iter().map(offer).collect()
 }
 
-pub(super) async fn read(pool: &Pool, positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
+pub(super) async fn read(
+    pool: &Pool,
+    positions: &[Position],
+) -> Result<Vec<Option<Box<Envelope>>>> {
     let mut found = Vec::with_capacity(positions.len());
     // Retention only moves a message from its slot to `kept`, so one of the two reads sees it.
     for of_slot in positions.chunk_by(|a, b| super::load::slot(*a) == super::load::slot(*b)) {
@@ -128,12 +140,14 @@ pub(super) async fn extend(
     tokens: &[Token],
     time: Option<Duration>,
 ) -> Result<Vec<Token>> {
-    let Tokens { ids, parts, secrets } = Tokens::new(tokens.iter().map(|&it| (it, &())), |()| json!({}));
+    let Tokens { ids, parts, secrets } =
+        Tokens::new(tokens.iter().map(|&it| (it, &())), |()| json!({}));
     let micros = time.map(|time| time.as_micros() as i64);
     let params = params![
         micros => INT8, by.queues => TEXT_ARRAY, ids => INT8_ARRAY, parts => JSONB, secrets => INT8_ARRAY,
     ];
-    let held = rows(pool, "select * from sendoff.extend_claims($1, $2, $3, $4, $5)", params).await?;
+    let held =
+        rows(pool, "select * from sendoff.extend_claims($1, $2, $3, $4, $5)", params).await?;
     Ok(held.iter().flat_map(tokens_of).collect())
 }
 
@@ -147,7 +161,8 @@ pub(super) async fn settle(
     let params = params![
         by.relay => INT8, by.queues => TEXT_ARRAY, ids => INT8_ARRAY, parts => JSONB, secrets => INT8_ARRAY,
     ];
-    let found = rows(pool, "select * from sendoff.settle_claims($1, $2, $3, $4, $5)", params).await?;
+    let found =
+        rows(pool, "select * from sendoff.settle_claims($1, $2, $3, $4, $5)", params).await?;
     let mut lanes: Vec<_> = found.iter().map(|row| row.get("lane")).collect();
     lanes.dedup();
     Ok(Settled { recorded: found.iter().flat_map(tokens_of).collect(), lanes })
@@ -203,15 +218,23 @@ fn head(offer: &Offer, serial: i64) -> Value {
 fn offer(row: &Row) -> Result<Offer> {
     let list = |column| row.get::<_, Vec<i64>>(column);
     let (sequences, positions, secrets) = (list("sequences"), list("positions"), list("secrets"));
-    let (pasts, places): (BTreeMap<usize, Past>, RangeSet) = (json(row, "pasts")?, ranges(list("places")));
+    let (pasts, places): (BTreeMap<usize, Past>, RangeSet) =
+        (json(row, "pasts")?, ranges(list("places")));
     let message = |index: usize| {
-        let Past { attempts, in_doubt, replayed_at } = pasts.get(&index).copied().unwrap_or_default();
+        let Past { attempts, in_doubt, replayed_at } =
+            pasts.get(&index).copied().unwrap_or_default();
         let (first_attempt, replayed) = (replayed_at.map(Time), replayed_at.is_some());
         OfferedMessage {
             sequence: sequences[index],
             position: positions[index],
             secret: secrets[index],
-            past: AttemptState { attempts, in_doubt, first_attempt, replayed, ..Default::default() },
+            past: AttemptState {
+                attempts,
+                in_doubt,
+                first_attempt,
+                replayed,
+                ..Default::default()
+            },
         }
     };
     Ok(Offer {
@@ -242,15 +265,22 @@ impl From<&AttemptEnd> for End {
         };
         Self {
             reason: outcome.reason().map(clean),
-            wait: wait.map(|wait| *wait.min(&sendoff_core::MAX_DURATION)).map(|it| it.as_micros() as u64),
+            wait: wait
+                .map(|wait| *wait.min(&sendoff_core::MAX_DURATION))
+                .map(|it| it.as_micros() as u64),
             status: reply.status(),
+            reply: reply
+                .kept()
+                .cloned()
+                .map(Body::Kept)
+                .or(reply.is_truncated().then_some(Body::Dropped(true))),
             ..named(name)
         }
     }
 }
 
 impl From<End> for AttemptEnd {
-    fn from(End { outcome, reason, wait, status }: End) -> Self {
+    fn from(End { outcome, reason, wait, status, reply }: End) -> Self {
         let (why, wait) = (reason.unwrap_or_default(), Duration::from_micros(wait.unwrap_or(0)));
         let outcome = match &*outcome {
             "released" => return Self::Released,
@@ -266,6 +296,15 @@ impl From<End> for AttemptEnd {
             "discarded" => Outcome::Discarded(why),
             _ => Outcome::Unknown(why),
         };
-        Self::Sent(outcome, status.map(Reply::http).unwrap_or_default())
+        let bare = status.map(Reply::http).unwrap_or_default();
+        let reply = match reply {
+            None => bare,
+            Some(Body::Dropped(_)) => bare.truncated(),
+            Some(Body::Kept(KeptReply { body, content_type, truncated, .. })) => {
+                let bare = if truncated { bare.truncated() } else { bare };
+                bare.with_body(body, content_type.as_deref())
+            }
+        };
+        Self::Sent(outcome, reply)
     }
 }

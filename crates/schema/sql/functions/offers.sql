@@ -7,20 +7,20 @@ declare
     moment constant bigint := sendoff.micros(clock_timestamp());
     it record;
     late int4multirange;
-    next bigint;
+    soonest bigint;
 begin
     select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
     from sendoff.offers where id = offer_id and not isempty(open) for no key update;
     select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
         min(expiry) filter (where expiry > moment)
-    into late, next from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
     if late is null then
-        return next;
+        return soonest;
     end if;
     it.open := it.open - sendoff.add_settlement(offer_id, it.lane, late, '{"outcome": "timed_out"}');
     update sendoff.offers set open = it.open where id = offer_id;
     -- A late claim stays open while a transaction is completing it, and that may yet roll back.
-    return case when it.open && late then least(next, moment + 1000000) else next end;
+    return case when it.open && late then least(soonest, moment + 1000000) else soonest end;
 end $$;
 
 -- One call of Store::exchange. Returns no row if the lease is gone.
@@ -103,7 +103,7 @@ begin
     expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
     -- This is one statement, so the snapshot that it returns is the one that it reads with.
     select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
-        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status from (
+        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
             select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
             union all
             select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
@@ -125,7 +125,8 @@ begin
         else
             update sendoff.offers set open = open - it.places, unrecorded = unrecorded - it.places where id = it.offer;
             -- The rows must stay for their keys. Their text may quote a payload, and an erase does not look here.
-            update sendoff.settlements set reason = null where offer = it.offer and reason is not null and places <@ it.places;
+            update sendoff.settlements set reason = null, reply = null
+            where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
         end if;
     end loop;
 end $$;

@@ -8,17 +8,18 @@ declare
     it record;
     added int4multirange;
 begin
-    select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint);
+    select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint, reply json);
     if it.outcome = 'delivered' then
-        insert into sendoff.settlements (offer, place, places, lane, outcome, status)
-        values (offer_id, -lower(claimed), claimed, lane_id, it.outcome, it.status);
+        insert into sendoff.settlements (offer, place, places, lane, outcome, status, reply)
+        values (offer_id, -lower(claimed), claimed, lane_id, it.outcome, it.status, it.reply);
         return claimed;
     end if;
     set local lock_timeout = '20ms';
     begin
         with written as (
-            insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status)
-            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id, it.outcome, it.reason, it.wait, it.status
+            insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status, reply)
+            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id,
+                it.outcome, it.reason, it.wait, it.status, it.reply
             from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place
             on conflict do nothing returning places)
         select range_agg(run) into added from written, unnest(places) run;
@@ -130,10 +131,11 @@ end $$;
 
 -- Settles a claim as delivered, in the caller's transaction. It sends no signal, since that would make all workers
 -- commit one at a time. The lane polls while it has claims open.
-create or replace function sendoff.complete(token text) returns void
+create or replace function sendoff.complete(token text, reply jsonb default null) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
 declare
     digits constant text collate "C" := token;
+    body constant bytea := convert_to(reply::text, 'UTF8');
     offer_id bigint;
     secret bigint;
     nth integer;
@@ -141,14 +143,20 @@ begin
     if sendoff.is_open_to_public() then
         perform sendoff.check_grant('complete');
     end if;
-    if digits ~ '^[0-9a-f]{32}$' then
+    if length(body) > 1048576 then
+        raise sqlstate 'SD061' using message = format('reply is %s bytes, and the limit is 1048576', length(body));
+    elsif digits ~ '^[0-9a-f]{32}$' then
         offer_id := ('x' || left(digits, 16))::bit(64)::bigint;
         secret := ('x' || right(digits, 16))::bit(64)::bigint;
         nth := secret & 65535;
     end if;
     -- The lock keeps the offer, and so any settlement that this one would conflict with, whatever the caller's snapshot.
-    insert into sendoff.settlements (offer, place, places, lane, outcome)
-    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered' from (
+    insert into sendoff.settlements (offer, place, places, lane, outcome, reply)
+    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered', (
+        select json_build_object(
+            'body', translate(encode(body, 'base64'), chr(10), ''), 'content_type', 'application/json', 'truncated', false)
+        where body is not null)
+    from (
         select id, lane from sendoff.offers where id = offer_id and open @> nth and secrets[nth] = secret for key share) held
     on conflict do nothing;
     if not found then

@@ -36,10 +36,11 @@ create table sendoff.settlements (
     places int4multirange not null,
     outcome text not null,
     reason text,
+    reply json,
     primary key (offer, place)
 );
 create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
-create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null;
+create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
 
 -- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
 -- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.

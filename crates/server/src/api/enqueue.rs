@@ -1,29 +1,24 @@
 //! Enqueueing, for producers whose data is not in PostgreSQL.
 
 use axum::{
-    Json,
-    body::{Body, HttpBody},
+    Extension, Json,
+    body::Body,
     extract::State,
     http::{HeaderMap, StatusCode},
 };
-use sendoff::{EnqueueError, IfDuplicate, NewMessage, postgres::Error};
+use sendoff::{EnqueueError, IfDuplicate, NewMessage, access::Caller, postgres::Error};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
-use tokio::sync::{Semaphore, SemaphorePermit};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, MessageJson};
 use crate::{
     Problem, Service,
-    input::{Query, json, receive},
+    input::{Query, json, receive_large},
 };
 
-// These two limits keep a batch small enough to be one SQL statement.
+/// This keeps a batch small enough to be one SQL statement.
 const MAX_BATCH: usize = 1000;
-const MAX_BODY: usize = 4 << 20;
 const KEY_HEADER: &str = "Idempotency-Key";
-
-/// Bounds the memory that request bodies take in this process, with one permit for each byte.
-static BODY_MEMORY: Semaphore = Semaphore::const_new(64 << 20);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -78,12 +73,13 @@ pub(super) struct EnqueuedBatch {
         (status = OK, description = "Its idempotency key was known", body = Enqueued)))]
 pub(super) async fn one(
     State(service): State<Service>,
+    Extension(caller): Extension<Caller>,
     Query(options): Query<Options>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Enqueued>), Problem> {
-    let (key, _memory) = (idempotency_key(&headers)?, reserve_memory(&body).await);
-    let mut message = options.prepare(json(&receive(body, MAX_BODY).await?)?, &headers)?;
+    let (key, (body, _memory)) = (idempotency_key(&headers)?, receive_large(body).await?);
+    let mut message = options.prepare(json(&body)?, &headers, &caller)?;
     if let Some(key) = key
         && *message.idempotency_key.get_or_insert_with(|| key.into()) != key
     {
@@ -100,19 +96,20 @@ pub(super) async fn one(
     responses((status = OK, description = "They have committed", body = EnqueuedBatch)))]
 pub(super) async fn batch(
     State(service): State<Service>,
+    Extension(caller): Extension<Caller>,
     Query(options): Query<Options>,
     headers: HeaderMap,
     body: Body,
 ) -> Answer<EnqueuedBatch> {
-    let (key, _memory) = (idempotency_key(&headers)?, reserve_memory(&body).await);
-    let body = receive(body, MAX_BODY).await?;
+    let (key, (body, _memory)) = (idempotency_key(&headers)?, receive_large(body).await?);
     if !(1..=MAX_BATCH).contains(&json::<Count>(&body)?.messages.len()) {
         return Err(Problem::invalid("messages", format!("a batch has 1 to {MAX_BATCH} messages")));
     }
     let Batch { messages } = json(&body)?;
     let at = |index, problem: Problem| problem.within(format!("messages[{index}]"));
     let prepare = |(index, given)| {
-        let mut message = options.prepare(given, &headers).map_err(|problem| at(index, problem))?;
+        let mut message =
+            options.prepare(given, &headers, &caller).map_err(|problem| at(index, problem))?;
         let derived = key.map(|key| format!("{key}/{index}"));
         message.idempotency_key = message.idempotency_key.or(derived);
         Ok(message)
@@ -128,8 +125,18 @@ pub(super) async fn batch(
 }
 
 impl Options {
-    fn prepare(&self, given: MessageJson, headers: &HeaderMap) -> Result<NewMessage, Problem> {
+    fn prepare(
+        &self,
+        given: MessageJson,
+        headers: &HeaderMap,
+        caller: &Caller,
+    ) -> Result<NewMessage, Problem> {
         let mut message = given.into_message()?;
+        caller.require_topic(&message.topic).map_err(|why| Problem::from(why).about("topic"))?;
+        // Otherwise its keys could collide with those of a topic that it may not use, and hide that one's messages.
+        let scope = message.idempotency_scope.as_deref().filter(|scope| !scope.is_empty());
+        let in_scope = scope.map_or(Ok(()), |scope| caller.require_topic(scope));
+        in_scope.map_err(|why| Problem::from(why).about("idempotency_scope"))?;
         message.idempotency_key.take_if(|key| key.is_empty());
         message.if_duplicate = self.if_duplicate.map(|choice| match choice {
             Duplicate::Ignore => IfDuplicate::Ignore,
@@ -147,12 +154,6 @@ impl Options {
 async fn enqueue(service: &Service, messages: Vec<NewMessage>) -> Result<Vec<Enqueued>, Error> {
     let enqueued = service.producing().enqueue(messages).await?.into_iter();
     Ok(enqueued.map(|it| Enqueued { id: it.id, duplicate: it.duplicate }).collect())
-}
-
-/// Waits until there is memory for a body.
-fn reserve_memory(body: &Body) -> impl Future<Output = SemaphorePermit<'static>> + use<> {
-    let bytes = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY as u64);
-    async move { BODY_MEMORY.acquire_many(bytes as u32).await.expect("it is never closed") }
 }
 
 /// The `Idempotency-Key` header, without the quotes that the IETF's draft puts round it.
