@@ -173,7 +173,7 @@ fn a_claim_is_waited_for_after_its_queue_gets_a_destination() {
 #[test]
 fn lanes_and_relays_behind_a_pooler_hand_out_each_message_once_and_in_order() {
     let server = Server::temporary().setting("fsync", "off").start().unwrap();
-    let pooler = PgBouncer::start(&server, "").unwrap();
+    let pooler = PgBouncer::start(&server, "pool_mode = transaction").unwrap();
     let mut app = App::at(server.url()).migrated();
     app.move_to(pooler.url(&server.url()));
     app.config(&pulled("lanes = 4").replace("'2s'", "'15s'"));

@@ -4,7 +4,8 @@ use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 /// For the database's connections, logs, archives and the like.
 const RESERVED: usize = 100;
-const MAX_CLIENTS: usize = 1024;
+/// Each worker that pulls keeps a few connections open.
+const MAX_CLIENTS: usize = 8192;
 /// macOS reports no hard limit, and may refuse a soft one above this.
 const FALLBACK: u64 = 10_240;
 
