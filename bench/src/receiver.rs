@@ -4,7 +4,7 @@ use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper::{
     Request, Response, StatusCode,
     body::Incoming,
@@ -19,6 +19,9 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::tally::Tally;
+
+/// A path at which the answer is 200, with the request's own body.
+pub(crate) const ECHO: &str = "echo";
 
 /// Hands each body to the tally and answers 204, until it is dropped.
 pub(crate) struct Receiver {
@@ -99,10 +102,15 @@ async fn answer(
     request: Request<Incoming>,
     time: Duration,
     tally: Arc<Tally>,
-) -> Result<Response<Empty<Bytes>>> {
+) -> Result<Response<Full<Bytes>>> {
     if !time.is_zero() {
         tokio::time::sleep(time).await;
     }
-    tally.handle(&request.collect().await?.to_bytes());
-    Ok(Response::builder().status(StatusCode::NO_CONTENT).body(Empty::new())?)
+    let echoes = request.uri().path().strip_prefix('/') == Some(ECHO);
+    let body = request.collect().await?.to_bytes();
+    tally.handle(&body);
+    if echoes {
+        return Ok(Response::new(body.into()));
+    }
+    Ok(Response::builder().status(StatusCode::NO_CONTENT).body(Full::default())?)
 }

@@ -22,7 +22,8 @@ fn every_long_scenario_runs() {
 fn every_wide_input_runs() {
     let wide =
         "50-bytes 16-kib 1-mib scheduled idempotent failures fan-out idle-queues slow-receiver
-        far-database traced shared-limit inbox api create-queues adopt";
+        far-database traced shared-limit inbox api create-queues adopt
+        placeholders kept-replies passed-replies";
     run(wide, "--messages 10 --only sendoff");
 }
 

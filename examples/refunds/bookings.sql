@@ -2,6 +2,7 @@
 
 create table bookings (
     reference text primary key,
+    ticket text not null,
     cents integer not null,
     refund_requested_at timestamptz
 );
@@ -12,8 +13,9 @@ language sql as $$
     update bookings set refund_requested_at = coalesce(refund_requested_at, now())
     where reference = booking
     returning sendoff.enqueue(
-        'refund.requested', json_build_object('booking', reference, 'cents', cents),
-        ordering_key => reference, idempotency_key => 'refund-' || reference)
+        'refund.requested', json_build_object('booking', reference, 'ticket', ticket, 'cents', cents),
+        ordering_key => reference, idempotency_key => 'refund-' || reference,
+        metadata => '{"agency": "north"}')
 $$;
 
-insert into bookings values ('AB100', 18900), ('AB200', 42000), ('AB300', 7450);
+insert into bookings values ('AB100', '125-100', 18900), ('AB200', '125-200', 42000), ('AB300', '125-300', 7450);

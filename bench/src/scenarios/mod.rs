@@ -20,6 +20,7 @@ mod pooled;
 mod quiet_tenant;
 mod recycle;
 mod replay;
+mod requests;
 mod routing;
 mod stuck_key;
 mod sustained;
@@ -61,6 +62,9 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(drain::SNAPSHOT),
         Box::new(http::Http),
         Box::new(http::Http2),
+        Box::new(requests::Requests::Placeholders),
+        Box::new(requests::Requests::KeptReplies),
+        Box::new(requests::Requests::PassedReplies),
         Box::new(due::Due),
         Box::new(sustained::Sustained),
         Box::new(transactions::FEW),

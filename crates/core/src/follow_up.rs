@@ -30,7 +30,6 @@ impl DeliveredPayload {
     }
 
     /// Gives a copy of the cause the content of its follow-up. This is for a store.
-    #[doc(hidden)]
     pub fn apply(self, message: &mut Envelope, reply: &Reply) {
         message.metadata.remove(CAUSE_REPLY);
         if self.is_original() {

@@ -1,4 +1,4 @@
-//! Text that operators write and read: durations, rates, times, and escaping for display.
+//! Text that operators write and read: durations, sizes, rates, times, and escaping for display.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use jiff::{Timestamp, civil, fmt::rfc2822, tz::Offset};
 
 use crate::MAX_DURATION;
 
-/// Text that is not a duration, a rate or a time. It says what to write instead.
+/// Text that is not a duration, a size, a rate or a time. It says what to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} {problem}")]
 pub struct InvalidValue {
@@ -30,6 +30,18 @@ pub fn parse_duration(text: &str) -> Result<Duration, InvalidValue> {
         return Err(invalid(text, "is too long; a duration can be at most 100 years (36525d)"));
     }
     Ok(Duration::from_nanos(nanoseconds.round() as u64))
+}
+
+/// Parses `"512B"`, `"16KiB"` or `"1MiB"` into bytes. `kB` and `MB` are powers of ten.
+pub fn parse_size(text: &str) -> Result<usize, InvalidValue> {
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let units = [("B", 1), ("KiB", 1 << 10), ("MiB", 1 << 20), ("kB", 1000), ("MB", 1_000_000)];
+    let unit = units.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()));
+    let size = unit.and_then(|(_, bytes)| number.parse::<usize>().ok()?.checked_mul(bytes));
+    size.ok_or_else(|| {
+        invalid(text, "is not a size; write a whole number and B, KiB or MiB, like \"16KiB\"")
+    })
 }
 
 /// Parses `"50/s"`, `"600/m"`, `"0.5/s"`, `"100/h"` or `"10/30s"` into a number a second.

@@ -29,6 +29,8 @@ pub mod sqs;
 #[cfg(feature = "stdout")]
 pub mod stdout;
 #[cfg(feature = "http")]
+mod template;
+#[cfg(feature = "http")]
 mod text;
 #[cfg(feature = "tls")]
 pub mod tls;

@@ -27,7 +27,8 @@ pub mod http {
     pub use sendoff_destinations::{
         http::{
             AllowedHost, Bearer, Error, FixedName, FixedValue, Format, Guard, HeaderName, Http,
-            HttpReconciler, Options, Proxy, Refusal, Resolver, Secret, Trust, Url,
+            HttpReconciler, Method, Options, Proxy, Refusal, Resolver, Secret, Trust, Url,
+            UrlTemplate,
         },
         tls::Identity,
     };

@@ -9,6 +9,7 @@ mod limits;
 mod lineage;
 mod looking;
 mod nginx;
+mod replies;
 mod sessions;
 mod stale;
 #[path = "../support/mod.rs"]

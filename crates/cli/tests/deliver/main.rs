@@ -17,6 +17,7 @@ mod lanes;
 mod limits;
 mod order;
 mod refunds;
+mod requests;
 mod routing;
 mod schedules;
 mod secrets;

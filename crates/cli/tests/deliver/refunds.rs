@@ -1,6 +1,6 @@
 //! `examples/refunds`, driven by the commands of `docs/refunds.md`.
 
-use std::{env, path::Path, time::Duration};
+use std::{env, fs, path::Path, time::Duration};
 
 use sendoff_devdb::testing::{fresh_database, shared};
 
@@ -34,9 +34,14 @@ fn assert_shows(output: &str, shown: &str) {
 
 #[test]
 fn the_page_and_the_example_work_against_a_scripted_airline() {
-    let airline = Receiver::new(|arrival| match (arrival.path.as_str(), arrival.key()) {
-        ("/refunds", "AB200") => Reply::never(),
-        ("/refunds", "AB300") => Reply::status(422).body("fare is not refundable"),
+    let airline = Receiver::new(|arrival| match (&*arrival.method, &*arrival.path) {
+        _ if arrival.header("authorization") != "Bearer key" => Reply::status(401),
+        ("POST", "/tickets/125-200/refund") => Reply::never(),
+        ("POST", "/tickets/125-300/refund") => Reply::status(422).body("fare is not refundable"),
+        ("DELETE", path) => {
+            let tax = &path[path.len() - 3..];
+            Reply::ok().body(format!(r#"{{"tax": {tax}}}"#)).after(Duration::from_millis(500))
+        }
         _ => Reply::ok().after(Duration::from_millis(500)),
     });
     let ledger = Gate::default();
@@ -50,15 +55,18 @@ fn the_page_and_the_example_work_against_a_scripted_airline() {
     let folders = [binary.parent().unwrap(), shared().bin_dir()].map(Path::to_owned);
     let path = env::var_os("PATH").unwrap();
     let path = env::join_paths(folders.into_iter().chain(env::split_paths(&path))).unwrap();
+    for name in ["sendoff.toml", "bookings.sql"] {
+        let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/refunds");
+        let text = fs::read_to_string(Path::new(example).join(name)).unwrap();
+        let text = text.replace("https://airline.example", &airline.url);
+        assert!(!text.contains("https://"));
+        app.write(name, text);
+    }
     let shell = |script: &str| {
         let mut shell = without_settings("sh");
         shell.args(["-ec", script]).env("PATH", &path).env("DATABASE_URL", &app.url);
-        shell.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/refunds"));
-        for (host, name) in
-            [(&ours, "tax"), (&airline, "tickets"), (&airline, "refunds"), (&ours, "vouchers")]
-        {
-            shell.env(format!("{}_URL", name.to_uppercase()), format!("{}/{name}", host.url));
-        }
+        shell.current_dir(app.dir()).env("AIRLINE_AUTHORIZATION", "Bearer key");
+        shell.env("VOUCHERS_URL", format!("{}/vouchers", ours.url));
         shell
     };
     let run = |(script, shown): (&str, &str)| {
@@ -85,10 +93,16 @@ fn the_page_and_the_example_work_against_a_scripted_airline() {
     assert!(most_open(&calls) <= 2);
     let mut all = [calls, ours.arrivals()].concat();
     all.sort_by_key(|arrival| arrival.at);
-    for (booking, vouchers) in [("AB100", 0), ("AB200", 0), ("AB300", 4)] {
-        let steps = all.iter().filter(|arrival| arrival.json()["booking"] == booking);
-        let paths: String = steps.map(|arrival| arrival.path.as_str()).collect();
-        assert_eq!(paths, format!("/tax/tickets/refunds{}", "/vouchers".repeat(vouchers)));
+    for (n, fare, vouchers) in [(100, 18900, 0), (200, 42000, 0), (300, 7450, 4)] {
+        let steps = all.iter().filter(|arrival| arrival.key() == format!("AB{n}"));
+        let steps = steps.map(|it| format!("{} {}?{}", it.method, it.path, it.query));
+        let mut expected = vec![
+            format!("DELETE /tickets/125-{n}?agency=north"),
+            format!("POST /tickets/125-{n}/refund?fare={fare}&tax={n}"),
+        ];
+        expected.resize(2 + vouchers, "POST /vouchers?".into());
+        assert_eq!(Vec::from_iter(steps), expected);
     }
+    assert_eq!(all.last().unwrap().json()["reply"]["tax"], 300);
     assert_eq!(all.last().unwrap().header("sendoff-meta-cause-unknown"), "false");
 }

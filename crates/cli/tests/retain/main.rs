@@ -7,6 +7,7 @@ mod pace;
 mod policy;
 mod pruning;
 mod reading_back;
+mod replies;
 mod s3;
 #[path = "../support/mod.rs"]
 mod support;

@@ -25,6 +25,7 @@ pub(crate) struct Arrival {
     pub(crate) at: Instant,
     pub(crate) method: String,
     pub(crate) path: String,
+    pub(crate) query: String,
     /// A `name: value` line for each header.
     pub(crate) headers: String,
     pub(crate) body: String,
@@ -254,6 +255,7 @@ async fn answer(
         at: Instant::now(),
         method: head.method.to_string(),
         path: head.uri.path().to_owned(),
+        query: head.uri.query().unwrap_or_default().to_owned(),
         headers,
         body: String::from_utf8_lossy(&body).into_owned(),
         repeats: 0,

@@ -123,3 +123,23 @@ fn a_timer_that_its_flows_chunks_have_passed_is_not_added_to_them() {
     assert_eq!(changes.spills, [[entry(11)]]);
     assert_eq!(changes.rows[0].0.wakes_at(), Some(NOW));
 }
+
+#[test]
+fn replies_that_are_not_durable_stop_the_lane_and_past_a_limit_lose_their_bodies() {
+    let mut lane = lane(Vec::new());
+    let fetch = lane.fetch(NOW);
+    lane.handle_fetched(&fetch, Fetched { due: vec![row(1, None)], ..Fetched::default() }, NOW);
+    lane.scheduler.claim(&mut lane.backlog, BUDGET, true, NOW);
+    let envelope = crate::Envelope::new("id", "t", "", Default::default());
+    lane.backlog.window.mark_loaded(1, envelope.into(), NOW);
+    assert!(lane.can_start(NOW));
+
+    let reply = crate::Reply::default().with_body(vec![0; 1 << 20], None);
+    let kept = (0..100).map(|_| lane.backlog.ledger.keep_reply(&row(2, None), reply.clone(), None));
+    assert_eq!(kept.filter(|it| it.is_truncated() && it.kept().is_none()).count(), 4);
+    assert!(!lane.can_start(NOW));
+    assert_eq!(lane.checkpoint(BUDGET).changes.replies.len(), 96);
+    assert!(lane.poll_start(1, NOW).is_none());
+    lane.handle_committed();
+    assert!(lane.poll_start(1, NOW).is_some());
+}

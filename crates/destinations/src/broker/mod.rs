@@ -11,9 +11,9 @@ mod closer;
 mod destination;
 mod error;
 pub(crate) mod headers;
+mod names;
 mod outgoing;
 mod pool;
-mod template;
 
 use std::{any::Any, num::NonZeroU32, sync::Arc};
 
@@ -23,7 +23,6 @@ pub use self::{
     address::{Hidden, Login, Url},
     certificates::Certificates,
     error::Error,
-    template::Template,
 };
 pub(crate) use self::{
     certificates::Tls,
@@ -32,6 +31,7 @@ pub(crate) use self::{
     outgoing::{Outgoing, digest, explain},
 };
 use self::{destination::Broker, pool::Pool};
+pub use crate::template::Template;
 use crate::tls::Trust;
 
 /// The `concurrency` that a queue needs to keep NATS, RabbitMQ, Redis or Kafka busy. It is high

@@ -4,7 +4,7 @@ use std::{borrow::Cow, error::Error, iter};
 
 use sendoff_core::{Delivery, Ordering, Outcome};
 
-use super::template::as_part;
+use super::names::as_part;
 use crate::{text::clean, tls::with_advice};
 
 pub(crate) struct Outgoing<'a> {

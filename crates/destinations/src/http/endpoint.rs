@@ -53,9 +53,23 @@ impl Endpoint {
         headers
     }
 
-    /// Adds the timestamp and signatures to a request that already has its `webhook-id`, and sends it.
+    /// Sends a POST to the endpoint's own URL.
     pub(super) fn post<T, F: Future<Output = T>>(
         &self,
+        headers: HeaderMap,
+        body: Bytes,
+        timeout: Duration,
+        read: impl Fn(Response<ReplyBody>) -> F,
+    ) -> impl Future<Output = Result<T, NoReply>> {
+        self.send(Method::POST, &self.url, headers, body, timeout, read)
+    }
+
+    /// Adds the timestamp and signatures to a request that already has its `webhook-id`, and sends it.
+    /// The `url` differs from the endpoint's own in its path and query at most.
+    pub(super) fn send<'a, T, F: Future<Output = T>>(
+        &'a self,
+        method: Method,
+        url: &'a Url,
         mut headers: HeaderMap,
         body: Bytes,
         timeout: Duration,
@@ -63,8 +77,7 @@ impl Endpoint {
     ) -> impl Future<Output = Result<T, NoReply>> {
         headers.insert(TIMESTAMP, Timestamp::now().as_second().into());
         sign(&self.secrets, &mut headers, &body);
-        let (url, token) = (&self.url, self.token.as_ref());
-        let call = Call { url, method: Method::POST, headers, body, token, timeout };
+        let call = Call { url, method, headers, body, token: self.token.as_ref(), timeout };
         self.connections.exchange(call, read)
     }
 }

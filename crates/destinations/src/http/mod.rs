@@ -1,4 +1,4 @@
-//! Delivers each message as a POST. `docs/http.md` describes what a receiver sees.
+//! Delivers each message as a request. `docs/http.md` describes what a receiver sees.
 
 mod bearer;
 mod body;
@@ -10,6 +10,7 @@ mod head_size;
 pub(crate) mod headers;
 mod http1;
 mod http2;
+mod keep;
 mod metadata;
 mod options;
 mod pool;
@@ -20,13 +21,17 @@ mod reply;
 mod sender;
 mod status_line;
 mod url;
+mod url_template;
 
-use std::pin::Pin;
+use std::{borrow::Cow, pin::Pin};
 
 pub use ::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use ::http::{Response, header::CONTENT_TYPE};
 use async_trait::async_trait;
+use bytes::Bytes;
 use sendoff_core::{Delivery, Destination, Outcome, Reply};
 pub use sendoff_webhook::Secret;
+use tokio::time::Instant;
 
 #[cfg(any(feature = "rabbitmq", feature = "redis"))]
 pub(crate) use self::dial::connect_tcp;
@@ -41,37 +46,82 @@ pub use self::{
     reconcile::HttpReconciler,
     sender::{Request, Sender, Sent},
     url::Url,
+    url_template::UrlTemplate,
 };
-use self::{endpoint::Endpoint, reply::ReplyRules};
+use self::{body::ReplyBody, endpoint::Endpoint, keep::keep, reply::ReplyRules};
 pub use crate::{Format, tls::Trust};
 
 /// The HTTP destination, with its own pool of connections.
 pub struct Http {
     endpoint: Endpoint,
-    format: Format,
+    url: UrlTemplate,
+    method: Method,
+    /// With none, a request has no body.
+    format: Option<Format>,
+    keep_reply: usize,
     rules: ReplyRules,
 }
 
 impl Http {
     /// Prepares to deliver to `url`. Nothing is connected until the first message.
     pub fn new(url: &Url, options: &Options, trust: &mut Trust) -> Result<Self, Error> {
-        let endpoint = Endpoint::new(url, options, trust)?;
-        Ok(Self { endpoint, format: options.format, rules: ReplyRules::new(options) })
+        Self::with_template(&url.clone().into(), options, trust)
+    }
+
+    /// As [`new`](Self::new), for a URL that each message fills in.
+    pub fn with_template(
+        url: &UrlTemplate,
+        options: &Options,
+        trust: &mut Trust,
+    ) -> Result<Self, Error> {
+        if !Options::METHODS.contains(&options.method) {
+            return Err(Error::Method);
+        }
+        Ok(Self {
+            endpoint: Endpoint::new(&url.base, options, trust)?,
+            url: url.clone(),
+            method: options.method.clone(),
+            format: options.has_body().then_some(options.format),
+            keep_reply: options.keep_reply.min(Reply::MAX_BODY),
+            rules: ReplyRules::new(options),
+        })
+    }
+
+    /// The URL, headers and body for a message, or why it can never be sent.
+    fn request(&self, delivery: &Delivery) -> Result<(Cow<'_, Url>, HeaderMap, Bytes), String> {
+        let url = self.url.fill(&delivery.envelope)?;
+        let format = self.format.unwrap_or_default();
+        let (content_type, body) = format.encode(delivery);
+        let mut headers =
+            headers::of_delivery(self.endpoint.headers(), delivery, format, content_type)?;
+        if self.format.is_none() {
+            headers.remove(CONTENT_TYPE);
+            return Ok((url, headers, Bytes::new()));
+        }
+        Ok((url, headers, body))
     }
 
     async fn deliver(&self, delivery: &Delivery) -> (Outcome, Reply) {
-        let (content_type, body) = self.format.encode(delivery);
-        let fixed = self.endpoint.headers();
-        let headers = match headers::of_delivery(fixed, delivery, self.format, content_type) {
-            Ok(headers) => headers,
+        let (url, headers, body) = match self.request(delivery) {
+            Ok(request) => request,
             Err(reason) => return (Outcome::Rejected(reason), Reply::default()),
         };
+        // Reading stops before the timeout, which would turn a known success into an unknown outcome.
+        let keep_until = (self.keep_reply > 0).then(|| Instant::now() + delivery.timeout / 10 * 9);
         let redactor = || self.rules.redactor().url(&self.endpoint.url);
-        let judge = |response: ::http::Response<_>| async move {
-            let reply = Reply::http(response.status().as_u16());
+        let judge = |mut response: Response<ReplyBody>| async move {
+            let mut reply = Reply::http(response.status().as_u16());
+            if let Some(deadline) = keep_until {
+                let wait = deadline.saturating_duration_since(Instant::now());
+                (response, reply) = Box::pin(keep(response, self.keep_reply, wait, redactor)).await;
+            } else if !response.body().is_known_empty() {
+                // The queue may want the reply all the same, if this relay's file is an old one.
+                reply = reply.truncated();
+            }
             (self.rules.judge(response, delivery.hold, redactor).await, reply)
         };
-        let judged = self.endpoint.post(headers, body, delivery.timeout, judge).await;
+        let (method, timeout) = (self.method.clone(), delivery.timeout);
+        let judged = self.endpoint.send(method, &url, headers, body, timeout, judge).await;
         judged.unwrap_or_else(|none| (reply::judge_no_reply(none), Reply::default()))
     }
 }

@@ -3,15 +3,23 @@
 use std::{path::PathBuf, time::Duration};
 
 use super::{
-    Bearer, FixedName, FixedValue, Format, Guard, Proxy, Refusal, Secret, reply::UNKNOWN_BY_DEFAULT,
+    Bearer, FixedName, FixedValue, Format, Guard, Method, Proxy, Refusal, Secret,
+    reply::UNKNOWN_BY_DEFAULT,
 };
 use crate::tls::{self, Identity};
 
 /// How to talk to a receiver.
 #[derive(Clone, Debug)]
 pub struct Options {
+    /// One of [`Options::METHODS`]. The default is POST.
+    pub method: Method,
+    /// Whether a request has a body. By default it has one, unless it is a GET or a DELETE.
+    pub send_body: Option<bool>,
     /// What the body of a request holds.
     pub format: Format,
+    /// The most bytes of each reply's body to keep, up to [`Reply::MAX_BODY`](sendoff_core::Reply::MAX_BODY).
+    /// The default is none.
+    pub keep_reply: usize,
     /// Each one adds a signature to every request.
     pub secrets: Vec<Secret>,
     /// Sent with every request.
@@ -38,10 +46,24 @@ pub struct Options {
     pub connect_timeout: Duration,
 }
 
+impl Options {
+    /// The methods that a queue can use.
+    pub const METHODS: [Method; 5] =
+        [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
+
+    /// Whether a request has a body.
+    pub fn has_body(&self) -> bool {
+        self.send_body.unwrap_or(!matches!(self.method, Method::GET | Method::DELETE))
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
+            method: Method::POST,
+            send_body: None,
             format: Format::Raw,
+            keep_reply: 0,
             secrets: Vec::new(),
             headers: Vec::new(),
             dead_on: Vec::new(),
@@ -64,6 +86,12 @@ pub enum Error {
     /// The URL is not a valid HTTP or HTTPS one.
     #[error("the URL {0}; write it like \"https://worker.internal:8443/path\"")]
     Url(&'static str),
+    /// A placeholder in the URL is not one that exists, or is in the wrong place.
+    #[error("a placeholder is wrong: {0}")]
+    Placeholder(&'static str),
+    /// The method is not one of [`Options::METHODS`].
+    #[error("the method must be GET, POST, PUT, PATCH or DELETE")]
+    Method,
     /// A header's name is invalid.
     #[error("this is not a header name; use letters, digits and hyphens")]
     HeaderName,

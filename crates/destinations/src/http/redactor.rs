@@ -41,8 +41,22 @@ impl Redactor {
     }
 
     pub(super) fn redact(mut self, text: &str) -> String {
+        clean(&self.hide(text))
+    }
+
+    /// Hides the secrets, and leaves every other byte as it is.
+    pub(super) fn redact_bytes(mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut redacted = Vec::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            redacted.extend(self.hide(chunk.valid()).bytes());
+            redacted.extend(chunk.invalid());
+        }
+        redacted
+    }
+
+    fn hide(&mut self, text: &str) -> String {
         self.0.sort_by_key(|word| Reverse(word.len()));
-        clean(&self.0.iter().fold(text.to_owned(), |text, word| text.replace(word, "***")))
+        self.0.iter().fold(text.to_owned(), |text, word| text.replace(word, "***"))
     }
 }
 

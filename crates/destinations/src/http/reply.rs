@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{
-    HeaderMap, Response, StatusCode,
+    Extensions, HeaderMap, Response, StatusCode,
     header::{LOCATION, RETRY_AFTER},
 };
 use rustls::AlertDescription;
@@ -22,7 +22,7 @@ use crate::{oidc::Token, text::clean, tls::with_advice};
 /// The ambiguous statuses that a queue can take out of `unknown_on`, if it knows its receiver better.
 pub(super) const UNKNOWN_BY_DEFAULT: [u16; 3] = [500, 502, 504];
 /// A reply's body is read for this long. If it takes longer, its connection is not reused.
-const BODY_WAIT: Duration = Duration::from_millis(250);
+pub(super) const BODY_WAIT: Duration = Duration::from_millis(250);
 /// How long a message waits, with no attempt used, if no connection could be opened for lack of a file.
 const OUT_OF_FILES_WAIT: Duration = Duration::from_secs(1);
 
@@ -79,13 +79,9 @@ fn is_refusal(code: u16) -> bool {
 }
 
 /// The reason to store for an unsuccessful reply: its status and the redacted start of its body.
-pub(super) async fn reason(response: Response<ReplyBody>, mut redactor: Redactor) -> String {
+pub(super) async fn reason(response: Response<ReplyBody>, redactor: Redactor) -> String {
     let (head, body) = response.into_parts();
-    if let Some(header) = head.extensions.get::<Token>().map(Token::header) {
-        // Redact each part of the token as well, since a receiver may quote them separately.
-        let parts = header.to_str().unwrap_or_default().split([' ', '.']).skip(1);
-        redactor = redactor.values([header]).words(parts);
-    }
+    let redactor = with_token(redactor, &head.extensions);
     let body = body.prefix(BODY_WAIT).await;
     let name = head.status.canonical_reason().unwrap_or_default();
     let status_line = format!("HTTP {} {name}", head.status.as_u16());
@@ -101,6 +97,14 @@ pub(super) async fn reason(response: Response<ReplyBody>, mut redactor: Redactor
     let size = head.extensions.get::<HeadSize>().filter(|size| says_so || size.is_large());
     let note = size.copied().map(HeadSize::note).unwrap_or_default();
     [status_line.trim_end(), separator, &detail, &note].concat()
+}
+
+/// Adds the request's token, which an unsuccessful reply has among its extensions.
+pub(super) fn with_token(redactor: Redactor, extensions: &Extensions) -> Redactor {
+    let Some(header) = extensions.get::<Token>().map(Token::header) else { return redactor };
+    // Redact each part of the token as well, since a receiver may quote them separately.
+    let parts = header.to_str().unwrap_or_default().split([' ', '.']).skip(1);
+    redactor.values([header]).words(parts)
 }
 
 pub(super) fn judge_no_reply(no_reply: NoReply) -> Outcome {

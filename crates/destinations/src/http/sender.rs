@@ -72,7 +72,8 @@ impl Sender {
     /// How the reason starts when a request's `timeout` has passed.
     pub const TIMED_OUT: &str = "no reply within";
 
-    /// Uses all of `options` but `format` and `secrets`. A request's own header replaces a fixed one.
+    /// Uses all of `options` but those for the method, the body, `keep_reply` and `secrets`. A
+    /// request's own header replaces a fixed one.
     pub fn new(options: &Options, trust: &mut Trust) -> Result<Self, Error> {
         Ok(Self {
             dialler: Dialler::new(options, true, trust)?.into(),

@@ -162,11 +162,10 @@ impl Options {
     }
 
     fn queue(&self, producer: &Producer, outgoing: &Outgoing) -> Result<DeliveryFuture, Outcome> {
-        // A Kafka topic has no parts or wildcards, and cannot hold an encoded tenant.
+        // A Kafka topic has no parts or wildcards, and cannot hold an encoded value.
         let envelope = &outgoing.delivery.envelope;
-        let tenant = || envelope.tenant.as_deref().map(Into::into);
-        let topic = self.topic.fill_with(&envelope.topic, tenant);
-        let topic = topic.map_err(|problem| Outcome::Rejected(problem.into()))?;
+        let topic =
+            self.topic.name_with(envelope, |value| value.into()).map_err(Outcome::Rejected)?;
         if let Some(problem) = problem(&topic) {
             return Err(Outcome::Rejected(problem.into()));
         }

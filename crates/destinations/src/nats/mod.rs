@@ -69,9 +69,11 @@ impl Publisher for Options {
         let call = replies.open(batch);
         let mut messages = Vec::with_capacity(deliveries.len());
         for (index, delivery) in deliveries.into_iter().enumerate() {
-            let subject = self.subject.fill(&delivery.envelope);
-            match subject.and_then(|subject| problem(&subject).map_or(Ok(subject), Err)) {
-                Err(why) => _ = replies.answer(call.number, index, Outcome::Rejected(why.into())),
+            let subject = self.subject.name(&delivery.envelope);
+            match subject
+                .and_then(|subject| problem(&subject).map_or(Ok(subject), |why| Err(why.into())))
+            {
+                Err(why) => _ = replies.answer(call.number, index, Outcome::Rejected(why)),
                 Ok(subject) => messages.push((index, subject.into_owned(), delivery.clone())),
             }
         }

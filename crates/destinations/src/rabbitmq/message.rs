@@ -29,9 +29,9 @@ impl Message {
         delivery: &Delivery,
         to: &RabbitMq,
         max_frame: usize,
-    ) -> Result<Self, &'static str> {
+    ) -> Result<Self, String> {
         let envelope = &delivery.envelope;
-        let routing_key = ShortString::try_new(to.routing_key.fill(envelope)?)
+        let routing_key = ShortString::try_new(to.routing_key.name(envelope)?)
             .map_err(|_| "its routing key has over 255 bytes")?;
         let (content_type, body) = to.format.encode(delivery);
         let (mut table, mut size, mut fits) = (FieldTable::default(), FRAME_OVERHEAD, true);
@@ -45,9 +45,11 @@ impl Message {
             }
         });
         if !fits {
-            return Err("a metadata key has over 242 bytes, which is too long for a header's name");
+            return Err(
+                "a metadata key has over 242 bytes, which is too long for a header's name".into()
+            );
         } else if size > max_frame {
-            return Err("its metadata is too large for the broker's frame_max");
+            return Err("its metadata is too large for the broker's frame_max".into());
         }
 
         let mut properties = BasicProperties::default()

@@ -88,7 +88,7 @@ impl Publisher for RabbitMq {
         for outgoing in batch {
             match Message::new(outgoing.delivery, self, connection.max_frame()) {
                 Ok(message) => messages.push((outgoing, message)),
-                Err(why) => outgoing.answer(Outcome::Rejected(why.into())),
+                Err(why) => outgoing.answer(Outcome::Rejected(why)),
             }
         }
         let risk = |(outgoing, message): &(&mut Outgoing, Message)| {

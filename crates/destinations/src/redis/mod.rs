@@ -120,7 +120,7 @@ impl Options {
             ));
         }
         let mut command = Cmd::with_capacity(24, body.len() + 384);
-        command.arg("XADD").arg(&*self.stream.fill(&delivery.envelope)?);
+        command.arg("XADD").arg(&*self.stream.name(&delivery.envelope)?);
         if let Some(length) = self.max_length {
             command.arg("MAXLEN").arg("~").arg(length.get());
         }

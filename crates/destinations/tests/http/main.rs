@@ -7,8 +7,10 @@ mod connections;
 #[cfg(feature = "google")]
 mod google;
 mod guard;
+mod keeping;
 mod mutual;
 mod pki;
+mod placeholders;
 mod proxy;
 mod receiver;
 mod reconcile;

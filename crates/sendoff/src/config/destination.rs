@@ -1,6 +1,6 @@
 //! The table of a queue that says where its messages go.
 
-use sendoff_core::Policy;
+use sendoff_core::{DeliveredPayload, Policy};
 use sendoff_destinations::{broker::Brokers, http::Trust, stdout::Stdout};
 use sendoff_relay::Endpoint;
 
@@ -34,6 +34,9 @@ impl DestinationConfig {
             [node] if node.key() == "http" => {
                 Ok(Self::Http(HttpConfig::read(node, policy)?.into()))
             }
+            [node] if policy.delivered_payload != DeliveredPayload::Original => Err(node.bad_key(
+                "this destination gives no reply for delivered_payload to pass on; remove delivered_payload",
+            )),
             [node] if node.key() == "stdout" => node.table(&[]).map(|_| Self::Stdout),
             [node] => BrokerConfig::read(node, policy).map(Self::Broker),
             [first, second, ..] => Err(second.bad_key(format!(

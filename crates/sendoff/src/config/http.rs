@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use sendoff_core::{OnUnknown, Policy, Reconciler};
+use sendoff_core::{DeliveredPayload, OnUnknown, Policy, Reconciler, Reply, text::parse_size};
 use sendoff_destinations::http::{
-    FixedName, FixedValue, Format, Http, HttpReconciler, Options, Secret, Trust, Url,
+    FixedName, FixedValue, Format, Http, HttpReconciler, Method, Options, Secret, Trust,
+    UrlTemplate,
 };
 use sendoff_relay::Endpoint;
 
@@ -18,7 +19,10 @@ use super::{
 
 pub(super) const KEYS: &[&str] = &[
     "url",
+    "method",
+    "send_body",
     "format",
+    "keep_reply",
     "secret",
     "headers",
     "dead_on",
@@ -40,8 +44,8 @@ pub(super) const FORMATS: &[(&str, Format)] =
 /// An HTTP destination whose secrets have not been read.
 #[derive(Clone, Debug)]
 pub(super) struct HttpConfig {
-    url: Setting<Url>,
-    reconcile_url: Option<Setting<Url>>,
+    url: Setting<UrlTemplate>,
+    reconcile_url: Option<Setting<UrlTemplate>>,
     secrets: Vec<Setting<Secret>>,
     headers: Vec<(FixedName, Setting<FixedValue>)>,
     pub(super) bearer: Option<BearerConfig>,
@@ -63,6 +67,13 @@ impl HttpConfig {
                 "only a held message is reconciled; set on_unknown = \"hold\" on the queue",
             ));
         }
+        let options = read_options(&table)?;
+        if policy.delivered_payload != DeliveredPayload::Original && options.keep_reply == 0 {
+            return Err(node.bad_key(
+                "keep_reply is missing, and the queue's delivered_payload needs the reply; \
+                 add one like keep_reply = \"16KiB\"",
+            ));
+        }
         Ok(Self {
             url: Setting::read(url)?,
             reconcile_url: table.read("reconcile_url", Setting::read)?,
@@ -70,7 +81,7 @@ impl HttpConfig {
             headers: read_headers(&table)?,
             bearer: table.read("oidc", BearerConfig::read)?,
             client: ClientConfig::read(&table, url.place())?,
-            options: read_options(&table)?,
+            options,
         })
     }
 
@@ -84,8 +95,9 @@ impl HttpConfig {
         let mut options = self.client.apply(options, trust)?;
         options.bearer = self.bearer.as_ref().map(|it| it.connect(&options, trust)).transpose()?;
         let url = self.url.resolve()?;
-        let destination =
-            Arc::new(Http::new(&url, &options, trust).map_err(|e| self.client.locate(e))?);
+        let destination = Arc::new(
+            Http::with_template(&url, &options, trust).map_err(|e| self.client.locate(e))?,
+        );
 
         let mut reconciler: Option<Arc<dyn Reconciler>> = None;
         if let Some(setting) = &self.reconcile_url {
@@ -96,7 +108,10 @@ impl HttpConfig {
                      give it a path of its own",
                 ));
             }
-            let built = HttpReconciler::new(&asked, &options, trust);
+            let asked = asked.as_fixed().ok_or_else(|| {
+                setting.place.error("reconcile_url can have no placeholders; each question has the whole message in its body")
+            })?;
+            let built = HttpReconciler::new(asked, &options, trust);
             reconciler = Some(Arc::new(built.map_err(|error| setting.place.error(error))?));
         }
         Ok(Endpoint { destination, reconciler })
@@ -127,12 +142,35 @@ fn read_options(table: &Table) -> Result<Options> {
     let default = Options::default();
     let dead_on = table.read("dead_on", |node| read_codes(node, &[]))?.unwrap_or_default();
     let unknown_on = table.read("unknown_on", |node| read_codes(node, &dead_on))?;
-    Ok(Options {
+    let options = Options {
+        method: table.read("method", read_method)?.unwrap_or(default.method),
+        send_body: table.read("send_body", Node::boolean)?,
         format: table.choice("format", FORMATS)?.unwrap_or(default.format),
+        keep_reply: table.read("keep_reply", read_reply_size)?.unwrap_or(default.keep_reply),
         dead_on,
         unknown_on: unknown_on.unwrap_or(default.unknown_on),
         ..default
-    })
+    };
+    match table.get("format") {
+        Some(node) if !options.has_body() => {
+            Err(node.bad_key("these requests have no body; remove format, or set send_body = true"))
+        }
+        _ => Ok(options),
+    }
+}
+
+fn read_method(node: Node) -> Result<Method> {
+    let methods = Options::METHODS;
+    node.choice(&methods.each_ref().map(|method| (method.as_str(), method))).cloned()
+}
+
+fn read_reply_size(node: Node) -> Result<usize> {
+    let size = parse_size(node.text_like("a size like \"16KiB\"")?)
+        .map_err(|error| node.bad_value(error))?;
+    if !(1..=Reply::MAX_BODY).contains(&size) {
+        return Err(node.bad_value("must be from 1B to 1MiB; remove the key to keep no reply"));
+    }
+    Ok(size)
 }
 
 fn read_codes(node: Node, dead_on: &[u16]) -> Result<Vec<u16>> {

@@ -68,7 +68,7 @@ fn a_mistake_is_blamed_on_its_line() {
             "nats",
             "url = 'nats://h'\nsubject = 'a.{key}'",
             6,
-            "the only placeholders are {topic} and {tenant}",
+            "the placeholders are {id}, {topic}, {tenant}",
         ),
         ("nats", "url = 'nats://h'\nsubject = 'a.>'", 6, "wildcard"),
         ("nats", "url = 'nats://h'\nuser = 'u'", 6, "a user with a password"),

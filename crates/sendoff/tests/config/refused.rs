@@ -108,6 +108,51 @@ fn http_settings() {
 }
 
 #[test]
+fn impossible_requests_and_replies() {
+    for (url, cause) in [
+        ("http://a/{ticket}", "the placeholders are {id},"),
+        ("http://a/{payload}", "the placeholders are"),
+        ("http://a/{payload.a..b}", "the placeholders are"),
+        ("http://a/{payload.a[0]}", "the placeholders are"),
+        ("http://a/{metadata.}", "the placeholders are"),
+        ("http://a/{{id}}", "the placeholders are"),
+        ("http://a/{id", "the placeholders are"),
+        ("http://a/id}", "the placeholders are"),
+        ("http://{tenant}.a/", "only in the URL's path or query"),
+        ("http://a{id}/", "only in the URL's path or query"),
+        ("http://a:{payload.port}", "only in the URL's path or query"),
+        ("http://{id}@a/", "only in the URL's path or query"),
+        ("{payload.url}", "only in the URL's path or query"),
+        ("http://a/#{id}", "only in the URL's path or query"),
+        ("http://a/%2{id}", "a % must be followed by two digits"),
+        ("http://a/a b/{id}", "needs %-encoding"),
+    ] {
+        refused(&http(&format!("url = \"{url}?key=hunter2\"")), 5, cause);
+    }
+    for (keys, cause) in [
+        ("method = 'delete'", "did you mean \"DELETE\"?"),
+        ("method = 'CONNECT'", "unknown value"),
+        ("format = 'envelope'\nmethod = 'GET'", "these requests have no body"),
+        ("keep_reply = 100", "a size like \"16KiB\""),
+        ("keep_reply = '16'", "is not a size"),
+        ("keep_reply = '99999999999999999MiB'", "is not a size"),
+        ("keep_reply = '0B'", "from 1B to 1MiB"),
+        ("keep_reply = '1025KiB'", "from 1B to 1MiB"),
+    ] {
+        refused(&http(&format!("url = \"http://a\"\n{keys}")), 6, cause);
+    }
+    let passing =
+        |keys: &str| format!("[queues.q]\ntopics = 't'\ndelivered_payload = 'both'\n{keys}");
+    refused(
+        &passing("http = { url = 'http://a', keep_reply = '1KiB' }"),
+        3,
+        "needs a delivered_topic",
+    );
+    refused(&passing("delivered_topic = 'u'\nhttp.url = 'http://a'"), 5, "keep_reply is missing");
+    refused(&passing("delivered_topic = 'u'\nstdout = {}"), 5, "gives no reply");
+}
+
+#[test]
 fn a_secret_in_the_file_is_never_repeated() {
     for (keys, cause) in [
         ("secret = \"whsec_hunter2\"", "never written in this file"),

@@ -70,7 +70,7 @@ pub(super) async fn list(
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ShowQuery {
-    /// Add its payload, in base64, and its metadata. Only an operator may.
+    /// Add its payload and kept replies, in base64, and its metadata. Only an operator may.
     #[serde(default)]
     payload: bool,
 }

@@ -20,7 +20,7 @@ pub(crate) struct Show {
     /// The tenant whose idempotency key it is [default: any]
     #[arg(long, value_name = "NAME", conflicts_with = "id")]
     tenant: Option<String>,
-    /// Show its payload and metadata too.
+    /// Show its payload, metadata and kept replies too.
     #[arg(long)]
     payload: bool,
 }
@@ -82,7 +82,9 @@ fn describe(message: &Message) -> String {
         let rows = metadata.iter().map(|(key, value)| [key.clone(), value.clone()]);
         parts.push(table(&["metadata", "value"], rows));
     }
-    parts.extend(message.payload.as_deref().map(payload));
+    let payload = message.payload.as_ref().and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
+    parts.extend(payload.map(|bytes| block("PAYLOAD", &bytes)));
+    parts.extend(message.queues.iter().flat_map(replies));
     parts.join("\n\n")
 }
 
@@ -118,19 +120,30 @@ fn history(QueueHistory { delivery, history, .. }: &QueueHistory) -> String {
             format!("{:.3}", attempt.ended_at),
             cell(attempt.duration_ms.map(|ms| format!("{ms:.1} ms"))),
             cell(attempt.status),
+            cell(attempt.reply_bytes.map(|bytes| format!("{bytes} bytes"))),
             cell(attempt.reason.as_ref()),
         ]
     });
-    let attempts = table(&["attempt", "outcome", "ended", "took", "status", "reason"], rows);
+    let attempts =
+        table(&["attempt", "outcome", "ended", "took", "status", "reply", "reason"], rows);
     format!("{head}\n  {}", attempts.replace('\n', "\n  "))
 }
 
-fn payload(encoded: &str) -> String {
-    match BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok()) {
-        Some(text) => {
+fn replies(QueueHistory { delivery, history, .. }: &QueueHistory) -> impl Iterator<Item = String> {
+    history.iter().filter_map(|attempt| {
+        let reply = attempt.reply.as_ref()?;
+        let cut = if reply.truncated { " (TRUNCATED)" } else { "" };
+        let title = format!("REPLY TO ATTEMPT {} IN {}{cut}", attempt.number, delivery.queue);
+        Some(block(&title, &reply.body))
+    })
+}
+
+fn block(title: &str, bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) => {
             let lines: Vec<_> = text.split('\n').map(escaped).collect();
-            format!("PAYLOAD\n{}", lines.join("\n"))
+            format!("{title}\n{}", lines.join("\n"))
         }
-        None => format!("PAYLOAD (BASE64)\n{encoded}"),
+        Err(_) => format!("{title} (BASE64)\n{}", BASE64_STANDARD.encode(bytes)),
     }
 }
