@@ -46,20 +46,21 @@ fn only_operators_see_a_reply_or_a_value_in_the_url_and_an_erase_removes_them() 
     let receiver = Receiver::new(|it| match it.repeats {
         0 => Reply::status(307).header("location", it.path.clone()),
         1 => Reply::status(404).body(format!("no {}", it.path)),
-        _ => Reply::ok().header("content-type", "text/Hildegard").body("Hildegard\x1b[2J"),
+        _ => Reply::ok().header("content-type", "text/plain").body("Hildegard\x1b[2J"),
     });
     let app = App::with(&format!(
         "[queues.q]\ntopics = 'q'\nretry.min_backoff = '10ms'\ndelivered_topic = 'next'\ndelivered_payload = 'reply'
         http = {{ url = '{}/{{payload.name}}', keep_reply = '1KiB', http2 = true }}",
         receiver.url
     ));
-    let api = crate::support::api::Api::start(app.listener().env("RUST_LOG", "trace"));
+    let api = crate::support::api::Api::start(app.listener().env("SENDOFF_LOG", "trace"));
     app.sql(r#"select sendoff.enqueue('q', '{"name": "Hildegard"}', id => 'm')"#);
     app.enqueue("q", "", r#"{"name": "../Hildegard"}"#);
     app.await_states("q", "dead 1, delivered 1");
 
     let history = api.get("messages/m?payload=true")["queues"][0]["history"].take();
-    let kept = json!({"content_type": "text/Hildegard", "truncated": false, "body": "SGlsZGVnYXJkG1sySg=="});
+    let kept =
+        json!({"content_type": "text/plain", "truncated": false, "body": "SGlsZGVnYXJkG1sySg=="});
     assert_eq!([0, 1, 2].map(|at| history[at]["reply_bytes"].as_u64()), [None, Some(13), Some(13)]);
     assert_eq!(history[2]["reply"], kept);
     assert!(app.cli("messages show m --payload").ok().stdout.contains("IN q\nHildegard\\u{1b}[2J"));
@@ -154,7 +155,7 @@ fn an_error_is_not_passed_on_as_the_reply_and_a_replay_adds_no_second_step() {
     let relay = app.serve();
     app.await_states("q", "dead 1, unknown 1");
     relay.stop();
-    app.cli(&format!("messages resolve --as delivered --reason r {id}")).ok();
+    app.cli(&format!("messages resolve --as delivered --reason r --queue q {id}")).ok();
     app.cli(&format!("messages replay --reason r --queue q {id}")).ok();
     let _relay = app.serve();
     app.await_states("q", "dead 1, delivered 1");

@@ -130,7 +130,7 @@ fn impossible_requests_and_replies() {
         refused(&http(&format!("url = \"{url}?key=hunter2\"")), 5, cause);
     }
     for (keys, cause) in [
-        ("method = 'delete'", "did you mean \"DELETE\"?"),
+        ("method = 'delete'", "expected one of: GET, POST"),
         ("method = 'CONNECT'", "unknown value"),
         ("format = 'envelope'\nmethod = 'GET'", "these requests have no body"),
         ("keep_reply = 100", "a size like \"16KiB\""),
