@@ -77,6 +77,9 @@ pub struct Policy {
     /// What that message carries.
     #[serde(skip_serializing_if = "DeliveredPayload::is_original")]
     pub delivered_payload: DeliveredPayload,
+    /// Workers claim its messages, through any relay.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pull: bool,
 }
 
 impl Default for Policy {
@@ -97,6 +100,7 @@ impl Default for Policy {
             dead_letter_topic: None,
             delivered_topic: None,
             delivered_payload: DeliveredPayload::Original,
+            pull: false,
         }
     }
 }

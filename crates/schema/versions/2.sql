@@ -148,6 +148,59 @@ language sql immutable return array(select left(split_part(pattern, '*', 1), 200
 create index subscriptions_with_next_steps_idx on sendoff.subscriptions using gin (sendoff.pattern_prefixes(topics))
     with (fastupdate = off) where coalesce(policy ->> 'delivered_topic', policy ->> 'dead_letter_topic') is not null;
 
+-- Messages that a lane started together, for workers. A claim's place is its subscript in the arrays, and its token is
+-- the offer's id and its secret. The row goes once checkpoints have recorded every claim's outcome.
+create table sendoff.offers (
+    id bigint primary key,
+    relay bigint, -- the one whose workers get it
+    number bigint not null, -- that of the queue's row in sendoff.asks
+    began_at bigint not null,
+    timeout bigint not null,
+    expires_at bigint not null,
+    queue integer not null,
+    lane integer not null,
+    hold boolean not null,
+    open int4multirange not null, -- the places that have not been settled, unless by sendoff.complete
+    unrecorded int4multirange not null, -- those whose outcomes no checkpoint has
+    sequences bigint[] not null,
+    positions bigint[] not null,
+    secrets bigint[] not null, -- each has its place in the low 16 bits
+    expiries bigint[], -- in place of expires_at, once a claim has been extended
+    pasts json -- the earlier attempts of the messages that have any
+);
+create index offers_relay_queue_number_idx on sendoff.offers (relay, queue, number);
+alter table sendoff.offers alter sequences set storage external, alter positions set storage external,
+    alter secrets set storage external;
+-- How some claims of one offer ended. sendoff.complete, and every outcome but a delivery, writes a row for each claim.
+-- So the key lets only one of them win. Other deliveries share a row, whose place is negative.
+create table sendoff.settlements (
+    offer bigint,
+    xact xid8 not null default pg_current_xact_id(), -- tells a lane which rows are new, in whatever order they commit
+    wait bigint,
+    place integer,
+    lane integer not null,
+    status smallint,
+    places int4multirange not null,
+    outcome text not null,
+    reason text,
+    reply json,
+    primary key (offer, place)
+);
+create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
+create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
+-- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
+-- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.
+create unlogged table sendoff.asks (
+    number bigint,
+    since timestamptz not null default clock_timestamp(), -- when the first lane's turn began
+    queue integer,
+    relays bigint[] not null default '{}', -- oldest ask first
+    wanted integer[] not null default '{}', -- by each of those
+    lanes integer[] not null default '{}', -- those that want a turn, in order
+    last_offers jsonb not null default '{}', -- for each lane, its token and the serial of its last offer
+    primary key (queue, number)
+);
+
 -- What operators are shown, and their sessions.
 alter table sendoff.actions add column previous jsonb;
 drop function sendoff.record_action;
@@ -444,6 +497,15 @@ begin
     execute format('grant execute on function sendoff.inbox_accept, sendoff.inbox_accept_as_owner, sendoff.inbox_guard,
         sendoff.inbox_prune, sendoff.inbox_accept_v1 to %I', role);
     execute format('grant select on sendoff.inbox_horizons, sendoff.inbox_too_old to %I', role);
+end $$;
+
+-- Lets a role complete the claims whose tokens it has. It can read nothing.
+create or replace function sendoff.grant_worker(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.revoke_public();
+    execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
+    execute format('grant execute on function sendoff.complete to %I', role);
 end $$;
 
 -- Gives the holders of some privileges the same ones on another object, such as 'table sendoff.lanes'.
@@ -2142,6 +2204,15 @@ language sql stable as $$
     select * from sendoff.checkpoints where lane = of_lane order by number desc limit 1
 $$;
 
+-- A claim must be durable before its messages start, and a worker's outcome before it is answered.
+create or replace function sendoff.commit_durably() returns void
+language plpgsql as $$
+begin
+    if current_setting('synchronous_commit') = 'off' then
+        perform set_config('synchronous_commit', 'on', true);
+    end if;
+end $$;
+
 -- Enqueues the next steps: copies of messages under a delivered_topic or dead_letter_topic, each naming its cause.
 create or replace function sendoff.follow_up(queue_id integer, follow_ups json) returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -2232,7 +2303,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint, replies json);
+        unhandled_topics json, flows json, command bigint, changed bigint, replies json, closed json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -2300,6 +2371,9 @@ begin
     if parts.follow_ups is not null then
         perform sendoff.follow_up(queue_id, parts.follow_ups);
     end if;
+    if parts.closed is not null then
+        perform sendoff.close_claims(parts.closed);
+    end if;
     if parts.command is not null then
         perform sendoff.finish_command(lane_id, parts.command, parts.changed);
     end if;
@@ -2317,10 +2391,7 @@ declare
     nth integer := 0;
     refused integer[] := '{}';
 begin
-    -- A claim must be durable before its messages start.
-    if current_setting('synchronous_commit') = 'off' then
-        perform set_config('synchronous_commit', 'on', true);
-    end if;
+    perform sendoff.commit_durably();
     -- This lock keeps out sendoff.erase. It comes before any other lock, since an erase might be waiting for that.
     if array_remove(changes, null) <> '{}' then
         lock table sendoff.erasures in row share mode;
@@ -3159,6 +3230,398 @@ begin
         array(select distinct lane from sendoff.commands),
         exists (select from sendoff.lanes where stage = 'waiting'), sendoff.handover_candidates(accepting)
     from sendoff.versions v where single;
+end $$;
+
+-- Where relays ask for the messages that their workers want, and lanes take turns to answer.
+
+-- Locks a queue's asks, and returns them.
+create or replace function sendoff.lock_asks(queue_id integer) returns sendoff.asks
+language plpgsql as $$
+declare
+    state sendoff.asks;
+begin
+    loop
+        perform from sendoff.asks where queue = queue_id and number = 0 for update;
+        exit when found;
+        insert into sendoff.asks (queue, number) values (queue_id, 0) on conflict do nothing;
+    end loop;
+    select * into state from sendoff.asks where queue = queue_id order by number desc limit 1;
+    return state;
+end $$;
+
+-- Replaces a relay's ask. It keeps its place in line, unless it is withdrawn.
+create or replace function sendoff.with_ask(state sendoff.asks, relay bigint, wanted integer) returns sendoff.asks
+language plpgsql immutable as $$
+declare
+    place integer := array_position(state.relays, relay);
+begin
+    if wanted > 0 then
+        place := coalesce(place, cardinality(state.relays) + 1);
+        state.relays[place] := relay;
+        state.wanted[place] := wanted;
+    elsif place is not null then
+        state.relays := array_remove(state.relays, relay);
+        state.wanted := state.wanted[1 : place - 1] || state.wanted[place + 1 : 2147483647];
+    end if;
+    return state;
+end $$;
+
+-- Tells a lane's owner that it has something to read, unless that is the `caller`, which tells the lane itself.
+create or replace function sendoff.wake_lane(lane_id integer, caller bigint) returns void
+language plpgsql as $$
+begin
+    perform sendoff.signal('exchange ' || id) from sendoff.lanes where id = lane_id and owner <> coalesce(caller, 0);
+end $$;
+
+-- Stores the asks if they differ from the `old` ones.
+create or replace function sendoff.save_asks(old sendoff.asks, new sendoff.asks) returns void
+language plpgsql as $$
+begin
+    if new = old then
+        return;
+    elsif new.lanes[1] is distinct from old.lanes[1] or old.relays = '{}' then
+        new.since := clock_timestamp();
+    end if;
+    new.number := old.number + 1;
+    insert into sendoff.asks values (new.*);
+    delete from sendoff.asks where queue = old.queue and number = old.number and number > 0;
+end $$;
+
+-- Returns a relay's offers after a number. If there are none, stores its ask, and returns the lane that should see it.
+create or replace function sendoff.ask(of_relay bigint, queue_name text, wanted integer, after bigint)
+returns table (offer sendoff.offers, turn integer)
+language plpgsql as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+    old sendoff.asks;
+    new sendoff.asks;
+begin
+    if queue_id is null then
+        return;
+    end if;
+    old := sendoff.lock_asks(queue_id);
+    return query
+    select o, null::integer from sendoff.offers o where relay = of_relay and queue = queue_id and number > after order by number;
+    new := sendoff.with_ask(old, of_relay, wanted);
+    if not found and new <> old then
+        perform sendoff.save_asks(old, new), sendoff.wake_lane(new.lanes[1], of_relay);
+        return query select null::sendoff.offers, new.lanes[1];
+    end if;
+end $$;
+
+-- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
+
+-- Writes how some open claims ended. Returns their places, without any that sendoff.complete has settled or is settling.
+create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int4multirange, how json)
+returns int4multirange
+language plpgsql set lock_timeout = 0 as $$
+declare
+    it record;
+    added int4multirange;
+begin
+    select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint, reply json);
+    if it.outcome = 'delivered' then
+        insert into sendoff.settlements (offer, place, places, lane, outcome, status, reply)
+        values (offer_id, -lower(claimed), claimed, lane_id, it.outcome, it.status, it.reply);
+        return claimed;
+    end if;
+    set local lock_timeout = '20ms';
+    begin
+        with written as (
+            insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status, reply)
+            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id,
+                it.outcome, it.reason, it.wait, it.status, it.reply
+            from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place
+            on conflict do nothing returning places)
+        select range_agg(run) into added from written, unnest(places) run;
+    exception when lock_not_available then
+        -- An open transaction is completing one of the claims. The others do not wait for it.
+        select range_agg(one) into added
+        from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place,
+            unnest(sendoff.add_settlement(offer_id, lane_id, int4multirange(int4range(place, place + 1)), how)) one
+        where upper(claimed) - lower(claimed) > 1;
+    end;
+    return coalesce(added, '{}');
+end $$;
+
+-- Locks the offers that a caller may change. Checkpoints lock them in the same order.
+create or replace function sendoff.lock_offers(ids bigint[], queue_names text[])
+returns table (id bigint, lane integer, open int4multirange, secrets bigint[])
+language plpgsql as $$
+begin
+    perform sendoff.commit_durably();
+    return query
+    select o.id, o.lane, o.open, o.secrets from sendoff.offers o
+    where o.id = any(ids)
+        and (queue_names is null or o.queue = any(array(select q.id from sendoff.subscriptions q where name = any(queue_names))))
+    order by o.lane, o.id for no key update of o;
+end $$;
+
+-- The places of the open claims that have the `given` secrets.
+create or replace function sendoff.held_places(secrets bigint[], open int4multirange, given bigint[]) returns int4multirange
+language plpgsql immutable as $$
+declare
+    first constant integer := given[1] & 65535;
+    -- Concatenation unpacks the array once, where each subscript would do so again.
+    known constant bigint[] := secrets || 0::bigint;
+begin
+    -- A worker that settles claims in the order of their offer is spared the sort.
+    if known[first : first + cardinality(given) - 1] = given then
+        return open * int4multirange(int4range(first, first + cardinality(given)));
+    end if;
+    return open * (
+        select coalesce(range_agg(int4range(place, place + 1)), '{}')
+        from (select secret, (secret & 65535)::integer as place from unnest(given) secret) g where known[place] = secret);
+end $$;
+
+create or replace function sendoff.secrets_at(secrets bigint[], places int4multirange) returns bigint[]
+language plpgsql immutable as $$
+declare
+    known constant bigint[] := secrets || 0::bigint;
+    found_secrets bigint[] := '{}';
+    run int4range;
+begin
+    for run in select unnest(places) loop
+        found_secrets := found_secrets || known[lower(run) : upper(run) - 1];
+    end loop;
+    return found_secrets;
+end $$;
+
+-- Settles claims, and returns the secrets of those that were open. For each offer's id, `parts` has a list. Each item
+-- has the `first` and `last` subscripts of some of `given`, and how those claims ended.
+create or replace function sendoff.settle_claims(caller bigint, queue_names text[], ids bigint[], parts jsonb, given bigint[])
+returns table (offer bigint, secrets bigint[], lane integer)
+language plpgsql as $$
+declare
+    it record;
+    part json;
+    places int4multirange;
+    ended int4multirange;
+begin
+    for it in select * from sendoff.lock_offers(ids, queue_names) loop
+        ended := '{}';
+        for part in select * from jsonb_array_elements(parts -> it.id::text) loop
+            places := sendoff.held_places(it.secrets, it.open - ended,
+                given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
+            if not isempty(places) then
+                ended := ended + sendoff.add_settlement(it.id, it.lane, places, part);
+            end if;
+        end loop;
+        if not isempty(ended) then
+            update sendoff.offers set open = open - ended where id = it.id;
+            perform sendoff.wake_lane(it.lane, caller);
+            return query select it.id, sendoff.secrets_at(it.secrets, ended), it.lane;
+        end if;
+    end loop;
+end $$;
+
+-- Keeps claims for so long from now, or else for their offer's timeout, and returns the secrets of those that are open.
+-- `parts` is as in sendoff.settle_claims, with one item for each offer.
+create or replace function sendoff.extend_claims(micros bigint, queue_names text[], ids bigint[], parts jsonb, given bigint[])
+returns table (offer bigint, secrets bigint[])
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    part jsonb;
+    places int4multirange;
+begin
+    for it in select * from sendoff.lock_offers(ids, queue_names) loop
+        part := parts -> it.id::text -> 0;
+        places := sendoff.held_places(it.secrets, it.open, given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
+        continue when isempty(places);
+        update sendoff.offers o set expiries = array(
+            select case when places @> place::integer then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
+            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)])))
+                with ordinality e (expiry, place)
+            order by place)
+        where id = it.id;
+        return query select it.id, sendoff.secrets_at(it.secrets, places);
+    end loop;
+end $$;
+
+-- Settles a claim as delivered, in the caller's transaction. It sends no signal, since that would make all workers
+-- commit one at a time. The lane polls while it has claims open.
+create or replace function sendoff.complete(token text, reply jsonb default null) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    digits constant text collate "C" := token;
+    body constant bytea := convert_to(reply::text, 'UTF8');
+    offer_id bigint;
+    secret bigint;
+    nth integer;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('complete');
+    end if;
+    if length(body) > 1048576 then
+        raise sqlstate 'SD061' using message = format('reply is %s bytes, and the limit is 1048576', length(body));
+    elsif digits ~ '^[0-9a-f]{32}$' then
+        offer_id := ('x' || left(digits, 16))::bit(64)::bigint;
+        secret := ('x' || right(digits, 16))::bit(64)::bigint;
+        nth := secret & 65535;
+    end if;
+    -- The lock keeps the offer, and so any settlement that this one would conflict with, whatever the caller's snapshot.
+    insert into sendoff.settlements (offer, place, places, lane, outcome, reply)
+    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered', (
+        select json_build_object(
+            'body', translate(encode(body, 'base64'), chr(10), ''), 'content_type', 'application/json', 'truncated', false)
+        where body is not null)
+    from (
+        select id, lane from sendoff.offers where id = offer_id and open @> nth and secrets[nth] = secret for key share) held
+    on conflict do nothing;
+    if not found then
+        raise sqlstate 'SD060' using message = 'token is not that of a claim that is held',
+            detail = 'The claim has run out or been settled, or the token is wrong.',
+            hint = 'Roll back: the message may be running elsewhere.';
+    end if;
+end $$;
+
+-- A lane's side of the claims that workers hold. Times are in microseconds.
+
+-- Settles an offer's claims whose time has run out. Returns when the next one does, or null if none is open.
+create or replace function sendoff.expire_claims(offer_id bigint) returns bigint
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    late int4multirange;
+    soonest bigint;
+begin
+    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
+    from sendoff.offers where id = offer_id and not isempty(open) for no key update;
+    select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
+        min(expiry) filter (where expiry > moment)
+    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    if late is null then
+        return soonest;
+    end if;
+    it.open := it.open - sendoff.add_settlement(offer_id, it.lane, late, '{"outcome": "timed_out"}');
+    update sendoff.offers set open = it.open where id = offer_id;
+    -- A late claim stays open while a transaction is completing it, and that may yet roll back.
+    return case when it.open && late then least(soonest, moment + 1000000) else soonest end;
+end $$;
+
+-- One call of Store::exchange. Returns no row if the lease is gone.
+create or replace function sendoff.exchange(
+    lane_id integer, lane_token bigint, ready boolean, seen pg_snapshot, expire bigint[],
+    offered json, sequences bigint[], positions bigint[], secrets bigint[]
+) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
+language plpgsql as $$
+declare
+    mine record;
+    given record;
+    old sendoff.asks;
+    new sendoff.asks;
+    taken integer := cardinality(sequences);
+begin
+    if not (case when offered is null and expire = '{}' then sendoff.owns_lane(lane_id, lane_token)
+        else sendoff.fence(lane_id, lane_token) end)
+    then
+        return;
+    end if;
+    select queue, owner into mine from sendoff.lanes where id = lane_id;
+    if ready is not null or offered is not null then
+        old := sendoff.lock_asks(mine.queue);
+        new := old;
+    end if;
+
+    select * into given from json_to_record(offered) o (
+        id bigint, serial bigint, relay bigint, began_at bigint, timeout bigint, hold boolean, pasts json);
+    -- The serial shows a repeat, even one that arrives after its offer has gone.
+    if offered is not null and ((old.last_offers -> lane_id::text ->> 0)::bigint = lane_token
+        and (old.last_offers -> lane_id::text ->> 1)::bigint >= given.serial) is not true
+    then
+        perform sendoff.commit_durably();
+        new.last_offers := old.last_offers || jsonb_build_object(lane_id, array[lane_token, given.serial]);
+        if given.relay is not null then
+            taken := least(taken, coalesce(old.wanted[array_position(old.relays, given.relay)], 0));
+            new := sendoff.with_ask(new, given.relay, 0);
+            new.lanes := array_remove(new.lanes, lane_id);
+            perform sendoff.signal(format('offered %s %s', given.relay, name))
+            from sendoff.subscriptions where id = mine.queue and given.relay <> mine.owner;
+        end if;
+        insert into sendoff.offers (
+            id, relay, number, began_at, timeout, expires_at, queue, lane, hold, open, unrecorded,
+            sequences, positions, secrets, pasts)
+        values (given.id, given.relay, old.number + 1, given.began_at, given.timeout,
+            sendoff.micros(clock_timestamp()) + given.timeout, mine.queue, lane_id, given.hold,
+            int4multirange(int4range(1, taken + 1)), int4multirange(int4range(1, cardinality(sequences) + 1)),
+            sequences, positions, secrets, given.pasts);
+        if taken < cardinality(sequences) then
+            perform sendoff.add_settlement(given.id, lane_id,
+                int4multirange(int4range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
+        end if;
+    end if;
+
+    if ready is not null then
+        while new.relays <> '{}' and not exists (select from sendoff.running_relays where id = new.relays[1]) loop
+            new := sendoff.with_ask(new, new.relays[1], 0);
+        end loop;
+        if not ready then
+            new.lanes := array_remove(new.lanes, lane_id);
+        elsif lane_id <> all(new.lanes) then
+            new.lanes := new.lanes || lane_id;
+        end if;
+        if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
+            and old.since < clock_timestamp() - interval '1 second'
+        then
+            new.lanes := new.lanes[2 : 2147483647];
+        end if;
+        if new.lanes[1] = lane_id then
+            select new.relays[1], new.wanted[1] into asker, wanted;
+        elsif new.relays <> '{}' and new.lanes[1] is distinct from old.lanes[1] then
+            next_lane := new.lanes[1];
+            perform sendoff.wake_lane(next_lane, mine.owner);
+        end if;
+    end if;
+    if old.queue is not null then
+        perform sendoff.save_asks(old, new);
+    end if;
+
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
+    -- This is one statement, so the snapshot that it returns is the one that it reads with.
+    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
+        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
+            select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
+            union all
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+    return next;
+end $$;
+
+-- Forgets the claims whose outcomes a checkpoint records.
+create or replace function sendoff.close_claims(closed json) returns void
+language plpgsql as $$
+declare
+    it record;
+begin
+    for it in select * from json_to_recordset(closed) c (offer bigint, places int4multirange) order by offer loop
+        -- A transaction that has completed one of the claims may still be open, and a checkpoint must not wait for it.
+        delete from sendoff.offers where id = (
+            select id from sendoff.offers where id = it.offer and unrecorded <@ it.places for update skip locked);
+        if found then
+            delete from sendoff.settlements where offer = it.offer;
+        else
+            update sendoff.offers set open = open - it.places, unrecorded = unrecorded - it.places where id = it.offer;
+            -- The rows must stay for their keys. Their text may quote a payload, and an erase does not look here.
+            update sendoff.settlements set reason = null, reply = null
+            where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
+        end if;
+    end loop;
+end $$;
+
+-- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.
+create or replace function sendoff.prune_offers() returns void
+language plpgsql as $$
+begin
+    with gone as (
+        delete from sendoff.offers where id in (
+            select id from sendoff.offers o
+            where isempty(unrecorded) or not exists (select from sendoff.subscriptions where id = o.queue)
+            for update skip locked)
+        returning id)
+    delete from sendoff.settlements where offer in (select id from gone);
+    delete from sendoff.asks a where not exists (select from sendoff.subscriptions where id = a.queue);
 end $$;
 
 -- Which relay owns each lane.
@@ -5181,6 +5644,9 @@ begin
                 select from sendoff.envelopes where slot = sendoff.slot(d.position) and position = d.position offset 0)',
                 cursor, max_count);
     end case;
+    if what = 'checkpoints' and cursor is null then
+        perform sendoff.prune_offers();
+    end if;
     perform sendoff.save_sweep_cursor(what, cursor);
     done := cursor is null;
 end $$;

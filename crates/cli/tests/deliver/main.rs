@@ -5,8 +5,10 @@
 //! Tests named `at_scale_*` have a long form, at default settings, which also holds Sendoff to its
 //! speeds and prints what it measures. `scripts/test-long` runs them.
 
+mod answering_later;
 mod bad_input;
 mod commits;
+mod completing;
 mod cost;
 mod crashes;
 mod dev;
@@ -27,5 +29,6 @@ mod support;
 mod tenant_limits;
 mod tokens;
 mod unknown;
+mod workers;
 
 use support::{checks, scale, traffic};

@@ -97,6 +97,7 @@ fn exceptions(changes: &Changes) -> Option<String> {
         part("attempts", attempts, outcomes),
         part("replies", &changes.replies, |replies| replies.iter().map(reply).collect()),
         part("follow_ups", follow_ups, |follow_ups| follow_ups.iter().map(follow_up).collect()),
+        part("closed", &Vec::from_iter(&changes.closed), |all| all.iter().map(closed).collect()),
         command.map(|(id, _)| ("command", id.into())),
         command.map(|(_, changed)| ("changed", changed.into())),
     ];
@@ -210,6 +211,10 @@ fn flow(&(flow, state): &(&Flow, &Option<FlowState>)) -> Value {
     })
 }
 
+fn closed((offer, places): &(&OfferId, &RangeSet)) -> Value {
+    json!({ "offer": offer, "places": places.to_string() })
+}
+
 fn reply(AttemptReply { sequence, position, number, at, reply }: &AttemptReply) -> Value {
     let mut record = json!(reply.kept());
     record["sequence"] = (*sequence).into();
@@ -234,6 +239,6 @@ fn follow_up(FollowUp { position, topic, outcome, in_doubt, payload, reply }: &F
 }
 
 /// A reason comes from a destination. One NUL in it would make the whole checkpoint unsavable.
-fn clean(reason: &str) -> String {
+pub(super) fn clean(reason: &str) -> String {
     reason.chars().take(MAX_REASON_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -30,6 +30,7 @@ mod commands;
 mod lanes;
 mod leases;
 mod log;
+mod offers;
 mod queues;
 mod resizes;
 mod rounds;
@@ -98,6 +99,7 @@ struct Database {
     queues: BTreeMap<String, queues::StoredQueue>,
     limits: BTreeMap<String, Limit>,
     lanes: BTreeMap<LaneId, lanes::Lane>,
+    offers: offers::Offers,
 }
 
 impl Database {
@@ -107,7 +109,7 @@ impl Database {
     }
 
     fn signal(&self, signal: Signal) {
-        self.signals.iter().for_each(|signals| _ = signals.send(signal));
+        self.signals.iter().for_each(|signals| _ = signals.send(signal.clone()));
     }
 
     fn cluster_changed(&mut self) {

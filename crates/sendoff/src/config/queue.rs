@@ -65,9 +65,10 @@ pub(super) fn read(node: Node, limits: &[Limit]) -> Result<QueueConfig> {
         policy: read_policy(&table, limits)?,
     };
     let destination = DestinationConfig::read(node, &table, &queue.policy)?;
-    if let (DestinationConfig::Broker(broker), None) = (&destination, table.get("concurrency")) {
-        queue.policy.concurrency = broker.concurrency(&queue.policy);
+    if table.get("concurrency").is_none() {
+        queue.policy.concurrency = destination.concurrency(&queue.policy);
     }
+    queue.policy.pull = matches!(destination, DestinationConfig::Pull);
     Ok(QueueConfig { queue, destination })
 }
 

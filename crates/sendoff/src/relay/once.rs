@@ -165,10 +165,10 @@ impl<'a> Once<'a> {
     /// small.
     fn grace(&self, engine: Option<&Engine>, kept: Duration) -> Result<Duration, RelayError> {
         let pulled =
-            self.relay.0.queues.iter().find(|(_, to)| matches!(to, QueueTarget::Source(_)));
+            self.relay.0.queues.iter().find(|(_, to)| matches!(to, QueueTarget::Workers(_)));
         if let Some((queue, _)) = pulled.filter(|_| self.delivers) {
             return Err(RelayError::Setting(format!(
-                "queue {:?} is pulled, and a claim can outlast any budget; use Relay::run",
+                "queue {:?} is pulled, and a claim can outlast any budget; use Relay::run, or `sendoff serve`",
                 queue.name
             )));
         }
