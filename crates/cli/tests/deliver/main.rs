@@ -19,6 +19,7 @@ mod lanes;
 mod limits;
 mod order;
 mod refunds;
+mod requests;
 mod routing;
 mod schedules;
 mod secrets;

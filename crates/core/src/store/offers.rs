@@ -171,6 +171,6 @@ pub struct Holder<'a> {
 pub struct Settled {
     /// The claims that were open, and are now settled durably.
     pub recorded: Vec<Token>,
-    /// Their lanes.
+    /// The lanes that have something new to read.
     pub lanes: Vec<LaneId>,
 }
