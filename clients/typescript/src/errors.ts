@@ -21,6 +21,19 @@ export class Rejected extends SendoffError {
   }
 }
 
+/** No relay took a call. `status` is that of the answer, if one came. */
+export class RelayError extends SendoffError {
+  readonly status: number | undefined;
+  /** The call itself is wrong, so repeating it does not help. */
+  readonly refused: boolean;
+
+  constructor(message: string, status?: number, options?: ErrorOptions) {
+    super(message, options);
+    this.status = status;
+    this.refused = status !== undefined && status < 500 && status !== 408 && status !== 429;
+  }
+}
+
 /** One of Sendoff's SQL functions refused the call, which aborted the transaction. */
 export class Refused extends SendoffError {
   readonly sqlstate: string;
@@ -48,6 +61,13 @@ export class DuplicateKey extends Refused {}
 export class NeedsRepair extends Refused {}
 /** The inbox cannot record the consumer's name or one of the message's fields. */
 export class InvalidMarker extends Refused {}
+/** The claim has run out or been settled, so another attempt may be running. */
+export class ClaimLost extends Refused {
+  /** The same error, for when a relay has said so. */
+  static of({ id }: { id: string }): ClaimLost {
+    return new ClaimLost({ code: "SD060", message: `the claim on message ${JSON.stringify(id)} is no longer held` });
+  }
+}
 
 /** PostgreSQL's error, as a driver gives it. */
 interface Report {
@@ -63,6 +83,7 @@ const CLASSES: [RegExp, typeof Refused][] = [
   [/^SD018$/, IdempotencyConflict],
   [/^SD019$/, DuplicateKey],
   [/^SD022$/, NeedsRepair],
+  [/^SD060$/, ClaimLost],
   [/^SD0([01]\d|2[013])$/, InvalidMessage],
   [/^SD0(3[0-6]|40)$/, InvalidMarker],
   [/^SD\d{3}$/, Refused],

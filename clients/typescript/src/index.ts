@@ -1,6 +1,7 @@
 export type { Time } from "./call.js";
 export type { Database, Transaction, TransactionOf } from "./drivers/index.js";
 export {
+  ClaimLost,
   DuplicateId,
   DuplicateKey,
   IdempotencyConflict,
@@ -9,6 +10,7 @@ export {
   NeedsRepair,
   Refused,
   Rejected,
+  RelayError,
   SendoffError,
   TransactionError,
 } from "./errors.js";
@@ -17,3 +19,9 @@ export * from "./producer.js";
 export * from "./receive/receiver.js";
 export * from "./receive/verifier.js";
 export type { SchemaOption } from "./schema.js";
+export { Claims, complete } from "./worker/claims.js";
+export type { Handlers, JobHandler } from "./worker/handlers.js";
+export type { Job } from "./worker/job.js";
+export { Dead, Discard, Retry, type Settlement, Snooze } from "./worker/outcomes.js";
+export type { RelayOptions } from "./worker/relays.js";
+export * from "./worker/worker.js";

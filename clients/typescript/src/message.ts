@@ -22,6 +22,8 @@ export interface Message {
   attempt: number;
   /** It rises in each key's delivery order. */
   sequence: bigint;
+  /** The token of the claim, if the queue has `async_on`. */
+  claim: string | null;
   /** Decodes the payload. If it is not JSON, the request is answered with 422. */
   json(): unknown;
 }

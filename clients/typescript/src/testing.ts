@@ -3,6 +3,9 @@ import { type Message, parsePayload } from "./message.js";
 import { parseSecret, signBody, signHeaders } from "./receive/signature.js";
 import { inSchema, type SchemaOption } from "./schema.js";
 import { ENQUEUED } from "./sql/enqueued.js";
+import { type Handlers, type JobHandler, route } from "./worker/handlers.js";
+import { type Job, parseJobPayload } from "./worker/job.js";
+import { Outcome, type Settlement } from "./worker/outcomes.js";
 
 export interface EnqueuedOptions extends SchemaOption {
   /** Whether to add the messages of committed transactions. */
@@ -50,6 +53,7 @@ export async function enqueued(
       queue: "test",
       attempt: 1,
       sequence: BigInt(at + 1),
+      claim: null,
       json: () => parsePayload(payload),
     };
   });
@@ -78,6 +82,7 @@ export function signedRequest(message: Message, secret: string, url = "http://lo
     "sendoff-topic": message.topic,
     "sendoff-ordering-key": message.orderingKey,
     "sendoff-tenant": message.tenant,
+    "sendoff-claim": message.claim,
     "sendoff-sequence": message.sequence,
     "sendoff-created-at": message.createdAt,
     "sendoff-attempt": message.attempt,
@@ -91,4 +96,31 @@ export function signedRequest(message: Message, secret: string, url = "http://lo
   headers.set("webhook-signature", signBody(key, headers, body));
   headers.set("sendoff-signature", signHeaders(key, headers));
   return new Request(url, { method: "POST", headers: [...headers], body });
+}
+
+/**
+ * Runs a worker's handler on a message, with no relay, and returns its outcome. Any other error is thrown on.
+ * `job.complete` only checks that it is given an open transaction.
+ */
+export async function runHandler(
+  handlers: Handlers | JobHandler,
+  message: Message,
+  { signal = new AbortController().signal }: { signal?: AbortSignal | undefined } = {},
+): Promise<Settlement> {
+  const job: Job = {
+    ...message,
+    claim: "test",
+    signal,
+    json: () => parseJobPayload(message.payload),
+    complete: async (tx) => {
+      await select(tx, "select ''");
+    },
+  };
+  try {
+    await (typeof handlers === "function" ? handlers : route(handlers))(job);
+    return { outcome: "delivered" };
+  } catch (error) {
+    if (error instanceof Outcome) return error.settlement;
+    throw error;
+  }
 }

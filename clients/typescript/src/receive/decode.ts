@@ -25,6 +25,7 @@ export function decode(headers: HeaderMap, body: Buffer): Message {
     topic: required("sendoff-topic", String),
     orderingKey: optional("sendoff-ordering-key", String),
     tenant: optional("sendoff-tenant", String),
+    claim: optional("sendoff-claim", String),
     sequence: required("sendoff-sequence", BigInt),
     createdAt: required("sendoff-created-at", String),
     attempt: required("sendoff-attempt", integer),

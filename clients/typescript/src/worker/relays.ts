@@ -1,0 +1,122 @@
+import http from "node:http";
+import https from "node:https";
+
+import { RelayError } from "../errors.js";
+
+export interface RelayOptions {
+  /** Where a relay listens, or several such URLs. The default is `SENDOFF_URL`, with commas between them. */
+  url?: string | readonly string[] | undefined;
+  /** A token with the role `worker`. The default is `SENDOFF_WORKER_TOKEN`. */
+  token?: string | undefined;
+}
+
+export interface CallOptions {
+  /** How long each relay has to answer. */
+  timeoutMs: number;
+  /** Tells the relay that the caller is leaving. An answer that is already on its way still arrives. */
+  withdraw?: AbortSignal;
+  abort?: AbortSignal;
+}
+
+// An idle connection is dropped before a relay or a usual proxy would close it under a new request.
+const KEEP_ALIVE = { keepAlive: true, timeout: 30_000 };
+const AGENTS = { "http:": new http.Agent(KEEP_ALIVE), "https:": new https.Agent(KEEP_ALIVE) };
+
+/** Calls the API on whichever relay answers. It uses node:http, which costs far less than fetch. */
+export class Relays {
+  readonly #urls: URL[];
+  readonly #authorization: string;
+  #current: number;
+
+  constructor({ url = process.env.SENDOFF_URL?.split(","), token = process.env.SENDOFF_WORKER_TOKEN }: RelayOptions) {
+    this.#urls = [url ?? []].flat().map(parseUrl);
+    if (this.#urls.length === 0) throw new TypeError("give the url of a relay, or set SENDOFF_URL");
+    if (!token || !/^[!-~]+$/.test(token.trim())) {
+      throw new TypeError("give a token that is one word of ASCII, or set SENDOFF_WORKER_TOKEN");
+    }
+    this.#authorization = `Bearer ${token.trim()}`;
+    // This spreads workers over the relays.
+    this.#current = Math.floor(Math.random() * this.#urls.length);
+  }
+
+  /** Tries each relay once, from the last that answered, and returns the answer's `list` with its other fields. */
+  async post<Answer>(path: string, body: object, list: keyof Answer & string, options: CallOptions): Promise<Answer> {
+    const [json, first, errors] = [JSON.stringify(body), this.#current, [] as RelayError[]];
+    for (let step = 0; step < this.#urls.length && !options.withdraw?.aborted; step++) {
+      const at = (first + step) % this.#urls.length;
+      const url = new URL(`api/v1/${path}`, this.#urls[at]);
+      try {
+        const answer = readAnswer(url, await this.#exchange(url, json, options), list);
+        this.#current = at;
+        return answer as Answer;
+      } catch (error) {
+        options.abort?.throwIfAborted();
+        errors.push(error as RelayError);
+      }
+    }
+    options.withdraw?.throwIfAborted();
+    // The call is refused only if every relay refuses it.
+    throw errors.find((error) => !error.refused) ?? (errors.at(0) as Error);
+  }
+
+  #exchange(url: URL, json: string, { timeoutMs, withdraw, abort }: CallOptions): Promise<Reply> {
+    return new Promise((resolve, reject) => {
+      const request = (url.protocol === "https:" ? https : http).request(url, {
+        method: "POST",
+        agent: AGENTS[url.protocol as keyof typeof AGENTS],
+        headers: { authorization: this.#authorization, "content-type": "application/json" },
+        ...(abort && { signal: abort }),
+      });
+      const fail = (cause: NodeJS.ErrnoException) => {
+        reject(new RelayError(`${url.href} did not answer: ${cause.message || String(cause.code)}`, undefined, { cause }));
+      };
+      const timer = setTimeout(() => request.destroy(new Error(`nothing came in ${String(timeoutMs)} ms`)), timeoutMs);
+      // Closing only our half lets us read claims that the relay has sent, and so release them.
+      const hangUp = () => (request.writableFinished ? request.socket?.end() : request.destroy());
+      withdraw?.addEventListener("abort", hangUp);
+      request.on("close", () => {
+        clearTimeout(timer);
+        withdraw?.removeEventListener("abort", hangUp);
+      });
+      request.on("error", fail).end(json);
+      request.on("response", (response) => {
+        withdraw?.removeEventListener("abort", hangUp);
+        const chunks: Buffer[] = [];
+        response.on("error", fail).on("data", (chunk: Buffer) => chunks.push(chunk));
+        response.on("end", () => {
+          resolve({ status: response.statusCode ?? 0, body: Buffer.concat(chunks) });
+        });
+      });
+    });
+  }
+}
+
+interface Reply {
+  status: number;
+  body: Buffer;
+}
+
+function parseUrl(text: string): URL {
+  const url = URL.canParse(text) ? new URL(text) : undefined;
+  if (!url || !(url.protocol in AGENTS) || url.username || url.password) {
+    throw new TypeError("a relay's url must be like http://127.0.0.1:8080 or https://relay.example, with no password");
+  }
+  if (!url.pathname.endsWith("/")) url.pathname += "/";
+  return url;
+}
+
+function readAnswer(url: URL, { status, body }: Reply, list: string): unknown {
+  const answer = parseJson(body);
+  if (status === 200 && Array.isArray(answer?.[list])) return answer;
+  const why = typeof answer?.error === "string" ? answer.error : "this is not an answer of Sendoff's API";
+  throw new RelayError(`${url.href} answered ${String(status)}: ${why}`, status);
+}
+
+function parseJson(body: Buffer): Record<string, unknown> | null {
+  try {
+    return JSON.parse(body.toString()) as Record<string, unknown> | null;
+  } catch {
+    // A proxy's error page is not JSON. The parser's own error could quote a payload.
+    return null;
+  }
+}
