@@ -8,23 +8,12 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-def joined(crate: Path, folder: str) -> str:
-    """Joins a folder's files in the order in which the crate lists them."""
-    source = (crate / "src/source.rs").read_text("utf-8")
-    [names] = re.findall(rf'files!\("{folder}":([^)]*)\)', source)
-    paths = (crate / f"sql/{folder}/{name}.sql" for name in re.findall(r'"(\w+)"', names))
-    return "".join(path.read_text("utf-8") + "\n" for path in paths)
-
-
 def write_scripts(crate: Path, target: Path) -> None:
+    def read(path: str) -> str:
+        return (crate / path).read_text("utf-8")
+
     version = max(int(path.stem) for path in crate.glob("versions/*.sql"))
-    install = (
-        (crate / "sql/install.sql")
-        .read_text("utf-8")
-        .replace("{version}", str(version))
-        .replace("{functions}", joined(crate, "functions"))
-        .replace("{tables}", joined(crate, "tables"))
-    )
+    install = re.sub(r"{include (\S+)}", lambda line: read(line[1]), read("install.outline"))
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir()
     (target / "install.sql").write_text(install, "utf-8")

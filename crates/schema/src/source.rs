@@ -22,7 +22,7 @@ const FUNCTIONS: &str = files!("functions":
     "amending" "leases" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "planning"
+    "testing" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.
@@ -100,6 +100,28 @@ mod tests {
         assert!(
             fs::read_to_string(&path).unwrap() == script,
             "{path} is stale: run scripts/freeze-schema, after adding a version if this one is released"
+        );
+    }
+
+    /// The other languages' packages make the install script from this outline when they are built.
+    /// `scripts/freeze-schema` runs this test to write it.
+    #[test]
+    fn the_newest_script_for_an_install_has_an_outline() {
+        let includes = |folder, joined: &str| -> String {
+            let mut files = Vec::from_iter(read_all(folder));
+            files.sort_by_key(|(_, sql)| joined.find(sql));
+            files.iter().map(|(path, _)| format!("{{include {}}}\n", path.display())).collect()
+        };
+        let outline = include_str!("../sql/install.sql")
+            .replace("{version}", &VERSION.to_string())
+            .replace("{tables}", &includes("sql/tables", TABLES))
+            .replace("{functions}", &includes("sql/functions", FUNCTIONS));
+        if env::var_os("SENDOFF_FREEZE").is_some() {
+            fs::write("install.outline", &outline).unwrap();
+        }
+        assert!(
+            fs::read_to_string("install.outline").unwrap() == outline,
+            "install.outline is stale: run scripts/freeze-schema"
         );
     }
 

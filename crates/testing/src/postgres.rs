@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, error::Error};
 
 use base64::prelude::*;
 use sendoff_client::{DriverError, Statement, Transaction};
-use sendoff_core::{Envelope, JSON, Time};
+use sendoff_core::{Envelope, Time};
 use sendoff_schema::Schema;
 use serde::Deserialize;
 
@@ -13,7 +13,8 @@ use crate::{Messages, messages::IN_TRANSACTION};
 /// What this transaction has enqueued or rescheduled, and has not cancelled. That includes what its
 /// triggers and plain SQL have enqueued, and nothing of any other transaction's.
 ///
-/// It reads the whole log, so it is for a test's database, and for a role that owns the schema.
+/// It reads the whole log, so it is for a test's database. The role must own the schema, or have
+/// `grant_tester`.
 pub async fn enqueued_in(
     transaction: &mut impl Transaction,
     schema: &Schema,
@@ -36,7 +37,7 @@ struct Row {
     tenant: Option<String>,
     available_at: i64,
     created_at: i64,
-    content_type: Option<String>,
+    content_type: String,
 }
 
 fn read(json: &str) -> Result<Envelope, Box<dyn Error + Send + Sync>> {
@@ -49,6 +50,6 @@ fn read(json: &str) -> Result<Envelope, Box<dyn Error + Send + Sync>> {
     envelope.idempotency_key = row.idempotency_key;
     envelope.tenant = row.tenant;
     envelope.available_at = Time(row.available_at).timestamp();
-    envelope.content_type = row.content_type.map_or(JSON.into(), Into::into);
+    envelope.content_type = row.content_type.into();
     Ok(envelope)
 }

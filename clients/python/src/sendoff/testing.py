@@ -15,22 +15,14 @@ from ._statements import Statement
 
 __all__ = ["enqueued", "enqueued_async", "signed_headers"]
 
-# A visible row whose writer is still in progress is this transaction's own, even if a savepoint
-# wrote it. A row has only the low 32 bits of its writer's id.
+# The text fields travel as JSON, so that no codec on the caller's connection changes them.
 _ENQUEUED = """
 select json_build_object(
-    'id', coalesce(given_id, generated_id::text), 'topic', topic,
-    'content_type', coalesce(content_type, 'application/json'),
-    'payload_version', coalesce(payload_version, 1), 'metadata', coalesce(metadata, '{}'),
-    'ordering_key', ordering_key, 'idempotency_key', idempotency_key, 'tenant', tenant,
-    'sequence', position)::text,
-    payload, created_at, coalesce(available_at, created_at)
-from sendoff.log m,
-    lateral (select pg_current_xact_id_if_assigned()::text::bigint as own) t,
-    lateral (select (m.xmin::text::bigint - own) & 4294967295 as later) w
-where cancelled is not true and payload is not null and (cast($1 as boolean) or
-    case when later < 2147483648 then pg_xact_status((own + later)::text::xid8) = 'in progress' end)
-order by position
+    'id', id, 'topic', topic, 'content_type', content_type, 'payload_version', payload_version,
+    'metadata', metadata, 'ordering_key', ordering_key, 'idempotency_key', idempotency_key,
+    'tenant', tenant, 'sequence', sequence)::text,
+    payload, created_at, available_at
+from sendoff.enqueued(cast($1 as boolean))
 """
 
 
@@ -39,7 +31,8 @@ def enqueued(
 ) -> list[Message]:
     """The messages that the open transaction has enqueued or rescheduled, less cancelled ones.
 
-    `committed` adds those of committed transactions. The role must own the schema.
+    `committed` adds those of committed transactions. The role must own the schema, or have
+    `grant_tester`.
     """
     return driver(db).run(_statement(schema, committed))
 

@@ -72,3 +72,27 @@ async fn no_lock_that_work_waits_for_is_one_that_any_role_can_hold() {
     holder.text("commit; begin; select sendoff.lock_retention()").await;
     assert_eq!(waiter.code("select sendoff.lock_retention()").await, "55P03");
 }
+
+#[tokio::test]
+async fn only_a_tester_reads_what_was_enqueued() {
+    let db = Db::new().await;
+    db.text(
+        "create role plain_producer; create role tester;
+        select sendoff.grant_producer('plain_producer'), sendoff.grant_reader('plain_producer'),
+            sendoff.grant_producer('tester'), sendoff.grant_tester('tester'),
+            sendoff.enqueue('theirs', '1')",
+    )
+    .await;
+    let (own, all) =
+        ("select topic from sendoff.enqueued()", "select topic from sendoff.enqueued(true)");
+    let tester = db.session("set role tester; begin; select sendoff.enqueue('mine', '2')").await;
+    assert_eq!([tester.text(own).await, tester.text(all).await], ["mine", "theirs\nmine"]);
+    tester.text("commit").await;
+    assert_eq!(tester.text(own).await, "");
+
+    let producer = db.session("set role plain_producer").await;
+    assert_eq!([producer.code(own).await, producer.code(all).await], ["42501"; 2]);
+    // As after a restore that left out the privileges.
+    db.text("grant execute on all functions in schema sendoff to public").await;
+    assert_eq!(producer.code(all).await, "42501");
+}
