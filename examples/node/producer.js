@@ -1,6 +1,8 @@
 // Records a purchase and its message in one transaction: node producer.js ACCOUNT POINTS
 
-import { pool, transaction } from "./database.js";
+import { enqueue } from "sendoff";
+
+import { sql } from "./database.js";
 
 const account = process.argv[2];
 const points = Number(process.argv[3]);
@@ -9,11 +11,8 @@ if (!Number.isInteger(points)) {
   process.exit(2);
 }
 
-await transaction(async (db) => {
-  await db.query("insert into purchases (account, points) values ($1, $2)", [account, points]);
-  await db.query("select sendoff.enqueue('points.earned', $1, ordering_key => $2)", [
-    JSON.stringify({ account, points }),
-    account,
-  ]);
+await sql.begin(async (tx) => {
+  await tx`insert into purchases (account, points) values (${account}, ${points})`;
+  await enqueue(tx, "points.earned", { account, points }, { orderingKey: account });
 });
-await pool.end();
+await sql.end();

@@ -2,25 +2,26 @@
 
 import http from "node:http";
 import http2 from "node:http2";
-import { buffer } from "node:stream/consumers";
 
-import { header, isAuthentic, metadata } from "./webhook.js";
+import { Rejected, Verifier } from "sendoff";
+
+const verifier = new Verifier({ secret: process.env.WEBHOOK_SECRET });
 
 /**
- * @param {import("./webhook.js").Request} request
+ * @param {http.IncomingMessage | http2.Http2ServerRequest} request
  * @param {http.ServerResponse | http2.Http2ServerResponse} response
  */
 async function receive(request, response) {
-  const body = await buffer(request).catch(() => null);
-  if (body === null || !isAuthentic(request, body)) {
-    response.statusCode = 401;
-    return response.end("the signature is wrong or too old");
+  try {
+    const { id, attempt, metadata } = await verifier.verify(request.headers, request);
+    console.log(JSON.stringify({ id, attempt, metadata }));
+    response.statusCode = 204;
+    response.end();
+  } catch (error) {
+    if (!(error instanceof Rejected)) throw error;
+    response.statusCode = error.status;
+    response.end(error.message);
   }
-  const id = decodeURIComponent(header(request, "webhook-id"));
-  const attempt = Number(header(request, "sendoff-attempt"));
-  console.log(JSON.stringify({ id, attempt, metadata: metadata(request, body) }));
-  response.statusCode = 204;
-  response.end();
 }
 
 const server = process.argv.includes("--http2")

@@ -25,12 +25,12 @@ export class Rejected extends SendoffError {
 export class RelayError extends SendoffError {
   readonly status: number | undefined;
   /** The call itself is wrong, so repeating it does not help. */
-  readonly refused: boolean;
+  readonly isRefusal: boolean;
 
   constructor(message: string, status?: number, options?: ErrorOptions) {
     super(message, options);
     this.status = status;
-    this.refused = status !== undefined && status < 500 && status !== 408 && status !== 429;
+    this.isRefusal = status !== undefined && status < 500 && status !== 408 && status !== 429;
   }
 }
 

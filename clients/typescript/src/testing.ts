@@ -1,67 +1,41 @@
-import { select, type Transaction } from "./drivers/index.js";
+import { call } from "./call.js";
+import type { Transaction } from "./drivers/index.js";
 import { type Message, parsePayload } from "./message.js";
 import { parseSecret, signBody, signHeaders } from "./receive/signature.js";
-import { inSchema, type SchemaOption } from "./schema.js";
-import { ENQUEUED } from "./sql/enqueued.js";
-import { type Handlers, type JobHandler, route } from "./worker/handlers.js";
-import { type Job, parseJobPayload } from "./worker/job.js";
-import { Outcome, type Settlement } from "./worker/outcomes.js";
+import type { SchemaOption } from "./schema.js";
+import { ClaimedJob, TEST_TOKEN } from "./worker/job.js";
+import { Outcome, outcomeOf } from "./worker/outcomes.js";
+import type { Worker } from "./worker/worker.js";
 
 export interface EnqueuedOptions extends SchemaOption {
   /** Whether to add the messages of committed transactions. */
   committed?: boolean | undefined;
 }
 
-interface Row {
-  id: string;
-  topic: string;
-  payload: string;
-  payload_version: number;
-  metadata: Message["metadata"];
-  ordering_key: string | null;
-  idempotency_key: string | null;
-  tenant: string | null;
-  content_type: string | null;
-  available_at: number;
-  created_at: number;
-}
+type Row = Omit<Message, "payload" | "queue" | "attempt" | "sequence" | "claim" | "json"> & { payload: string };
+
+const rfc3339 = (column: string) => `to_char(${column} at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')`;
+const ROW = `json_build_object(
+  'id', id, 'topic', topic, 'payload', encode(payload, 'base64'), 'contentType', content_type,
+  'payloadVersion', payload_version, 'metadata', metadata, 'orderingKey', ordering_key,
+  'idempotencyKey', idempotency_key, 'tenant', tenant,
+  'availableAt', ${rfc3339("available_at")}, 'createdAt', ${rfc3339("created_at")})::text`;
 
 /**
  * The messages that this open transaction has enqueued or rescheduled, oldest first, less those that it cancelled.
- * It reads every stored message, and needs the role that owns the schema.
+ * It reads every stored message, and needs the role that owns the schema or one with `grant_tester`.
  */
 export async function enqueued(
   tx: Transaction,
   { schema, committed = false }: EnqueuedOptions = {},
 ): Promise<Message[]> {
-  const rows = await select(tx, inSchema(ENQUEUED, schema), [String(committed)]);
+  const rows = await call(tx, schema, "enqueued", { committed: ["boolean", String(committed)] }, ROW);
   return rows.map((json, at) => {
     const row = JSON.parse(json) as Row;
     const payload = Buffer.from(row.payload, "base64");
-    return {
-      id: row.id,
-      topic: row.topic,
-      payload,
-      contentType: row.content_type ?? "application/json",
-      payloadVersion: row.payload_version,
-      metadata: row.metadata,
-      orderingKey: row.ordering_key,
-      idempotencyKey: row.idempotency_key,
-      tenant: row.tenant,
-      availableAt: fromMicros(row.available_at),
-      createdAt: fromMicros(row.created_at),
-      queue: "test",
-      attempt: 1,
-      sequence: BigInt(at + 1),
-      claim: null,
-      json: () => parsePayload(payload),
-    };
+    const delivery = { queue: "test", attempt: 1, sequence: BigInt(at + 1), claim: null };
+    return { ...row, ...delivery, payload, json: () => parsePayload(payload) };
   });
-}
-
-function fromMicros(micros: number): string {
-  const millis = Math.floor(micros / 1000);
-  return new Date(millis).toISOString().replace("Z", `${String(micros - millis * 1000).padStart(3, "0")}Z`);
 }
 
 /** A signed request that delivers this message in the envelope format, to test a whole receiver. */
@@ -100,27 +74,23 @@ export function signedRequest(message: Message, secret: string, url = "http://lo
 
 /**
  * Runs a worker's handler on a message, with no relay, and returns its outcome. Any other error is thrown on.
- * `job.complete` only checks that it is given an open transaction.
+ * `complete` checks only that a transaction is open.
  */
-export async function runHandler(
-  handlers: Handlers | JobHandler,
-  message: Message,
-  { signal = new AbortController().signal }: { signal?: AbortSignal | undefined } = {},
-): Promise<Settlement> {
-  const job: Job = {
+export async function runHandler(worker: Worker, message: Message): Promise<Outcome> {
+  const envelope = {
     ...message,
-    claim: "test",
-    signal,
-    json: () => parseJobPayload(message.payload),
-    complete: async (tx) => {
-      await select(tx, "select ''");
-    },
+    payload_version: message.payloadVersion,
+    ordering_key: message.orderingKey,
+    idempotency_key: message.idempotencyKey,
+    attempts: message.attempt - 1,
+    available_at: message.availableAt ?? message.createdAt,
+    created_at: message.createdAt,
+    content_type: message.contentType,
   };
   try {
-    await (typeof handlers === "function" ? handlers : route(handlers))(job);
-    return { outcome: "delivered" };
+    return outcomeOf(await worker.handler(new ClaimedJob(worker.queue, TEST_TOKEN, envelope, Infinity)));
   } catch (error) {
-    if (error instanceof Outcome) return error.settlement;
+    if (error instanceof Outcome) return error;
     throw error;
   }
 }

@@ -8,3 +8,5 @@ for (const [, name, code] of readFileSync("../../../docs/typescript.md", "utf8")
   if (!name) throw new Error(`this example needs a file name:\n${code}`);
   writeFileSync(`guide/${name.trim()}`, code);
 }
+// The examples leave this module to the reader.
+writeFileSync("guide/encode.ts", 'export { encode } from "../support/encode.js";');

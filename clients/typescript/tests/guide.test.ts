@@ -1,19 +1,24 @@
 // Runs the examples of docs/typescript.md.
 
 import assert from "node:assert/strict";
-import { readdirSync } from "node:fs";
+import { spawn } from "node:child_process";
+import { readdirSync, readFileSync } from "node:fs";
 import { after, test } from "node:test";
 
+import { getRequestListener } from "@hono/node-server";
 import knex from "knex";
 import postgres from "postgres";
+import { enqueue } from "sendoff";
 import { signedRequest } from "sendoff/testing";
 
-import { column, newDatabase, newSecret, serve } from "./support/environment.js";
+import { CHECKOUT, column, newDatabase, serve } from "./support/environment.js";
 import { newMessage, read } from "./support/message.js";
+import { end, eventually, pullQueue, Relay, SECRET as secret, TOKEN } from "./support/relay.js";
 
-const url = await newDatabase("create table orders (id integer); create table shipments (order_id integer)");
-const secret = newSecret();
-Object.assign(process.env, { DATABASE_URL: url, SECRET: secret });
+const url = await newDatabase("create table orders (id integer); create table shipments (order_id integer);" +
+  "create table accounts as select 'open' as id, 0 as points");
+const relay = await Relay.create(url);
+Object.assign(process.env, { DATABASE_URL: url, SECRET: secret, SENDOFF_URL: relay.url, SENDOFF_WORKER_TOKEN: TOKEN });
 
 const examples = {
   "migration.ts": await import("./guide/migration.js"),
@@ -22,9 +27,14 @@ const examples = {
   "shipping.ts": await import("./guide/shipping.js"),
   "hono.ts": await import("./guide/hono.js"),
   "orders.test.ts": await import("./guide/orders.test.js"),
+  "points.ts": await import("./guide/points.js"),
+  "points.test.ts": await import("./guide/points.test.js"),
+  "accept.ts": await import("./guide/accept.js"),
+  "encode.ts": await import("./guide/encode.js"),
+  "worker.ts": "build/guide/worker.js",
 };
 const [sql, db] = [postgres(url), knex({ client: "pg", connection: url })];
-after(() => Promise.all([sql.end(), db.destroy(), examples["shipping.ts"].database.end()]));
+after(() => Promise.all([sql.end(), db.destroy(), examples["points.ts"].sql.end(), examples["shipping.ts"].database.end()]));
 await db.transaction(async (trx) => await examples["migration.ts"].up(trx));
 
 test("no example is left out", () => {
@@ -44,4 +54,23 @@ test("orders are shipped through the user's test, Express and Hono", async (t) =
   assert.equal(await read(fetch(request(43))), "200 new");
   assert.equal(await read(examples["hono.ts"].app.fetch(request(44))), "200 new");
   assert.deepEqual(await column(url, "select order_id from shipments order by 1"), [42, 43, 44]);
+});
+
+test("the workers and the receiver that replies first deliver their messages", async (t) => {
+  const video = /```toml\n([^`]+)/.exec(readFileSync(`${CHECKOUT}/docs/typescript.md`, "utf8"))![1];
+  const base = await serve(t, getRequestListener(examples["accept.ts"].accept));
+  const http = `http = { url = "${base}", secret = { env = "SECRET" }, async_on = [202] }`;
+  await relay.start(`${video}${pullQueue("points")}[queues.accepted]\ntopics = ["video.*"]\n${http}`);
+  const child = spawn("node", [examples["worker.ts"]], { stdio: [0, 2, 2] });
+  const { worker } = examples["points.ts"];
+  t.after(() => worker.stop().then(() => Promise.all([end(child, "SIGKILL"), relay.end()])));
+  void worker.serve();
+  await sql.begin(async (tx) => {
+    await examples["points.test.ts"].aClosedAccountEarnsNothing(tx);
+    await enqueue(tx, "points.earned", { account: "open", points: 7 });
+    await enqueue(tx, "video.uploaded", { file: "cat.mov" });
+  });
+  await eventually("each queue delivers one", async () => (await sql`select from sendoff.backlog where delivered = 1`).count === 3);
+  assert.deepEqual(await column(url, "select points from accounts"), [7]);
+  assert.equal(await end(child, "SIGTERM"), 0);
 });

@@ -1,47 +1,54 @@
+// Installs examples/node outside the checkout, as a user would, and runs it.
+
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
-import { mkdtempSync, readdirSync, rmSync, writeFileSync } from "node:fs";
+import { execFile, spawn } from "node:child_process";
+import { cpSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
-
-import { SCHEMA_VERSION } from "sendoff/migrations";
+import { promisify } from "node:util";
 
 import { CHECKOUT, column, newDatabase } from "./support/environment.js";
+import { freePort } from "./support/ports.js";
+import { end, eventually, Relay, SECRET, TOKEN } from "./support/relay.js";
 
-// The driver comes from the tests' own modules, so that the project holds nothing but Sendoff.
-const APPLICATION = `
-  import pg from "${import.meta.resolve("pg")}";
-  import { enqueue } from "sendoff";
-  import { enqueued } from "sendoff/testing";
+const run = async (cwd: string, [program, ...args]: string[], env = process.env) =>
+  (await promisify(execFile)(program, args, { cwd, env })).stdout.trim();
+const example = (path: string) => readFileSync(`${CHECKOUT}/examples/${path}`, "utf8");
+const INSTALL = ["npm", "install", "--prefer-offline", "--no-audit", "--no-fund"];
 
-  const client = new pg.Client(process.argv[2]);
-  await client.connect();
-  await client.query("begin");
-  await enqueue(client, "installed", { works: true });
-  console.log(String((await enqueued(client))[0].payload));
-  await client.end();`;
-
-const run = (cwd: string, program: string, ...args: string[]) =>
-  execFileSync(program, args, { cwd, encoding: "utf8", stdio: "pipe", maxBuffer: Infinity }).trim();
-
-const SOURCES: Record<string, (project: string) => string> = {
-  "a tarball": (project) => `./${run(project, "npm", "pack", "--silent", `${CHECKOUT}/clients/typescript`)}`,
+const SOURCES: Record<string, (project: string) => Promise<string>> = {
+  // The package is built already, and other tests are using that build.
+  "a tarball": async (project) =>
+    `./${await run(project, ["npm", "pack", "--silent", "--ignore-scripts", `${CHECKOUT}/clients/typescript`])}`,
   // This installs the last commit, and not the working tree.
-  "a git URL": () => `git+${pathToFileURL(CHECKOUT)}#${run(CHECKOUT, "git", "rev-parse", "HEAD")}::path:clients/typescript`,
+  "a git URL": async () =>
+    `git+${pathToFileURL(CHECKOUT)}#${await run(CHECKOUT, ["git", "rev-parse", "HEAD"])}::path:clients/typescript`,
 };
 
 for (const [name, source] of Object.entries(SOURCES)) {
-  test(`the package installs from ${name}, alone, and works`, async (t) => {
+  test(`the example runs with the package from ${name}`, async (t) => {
     const project = mkdtempSync(`${tmpdir()}/sendoff-`);
     t.after(() => rmSync(project, { recursive: true }));
-    writeFileSync(`${project}/package.json`, "{}");
-    writeFileSync(`${project}/app.mjs`, APPLICATION);
-    run(project, "npm", "install", "--no-audit", "--no-fund", source(project));
-    assert.deepEqual(readdirSync(`${project}/node_modules`).filter((one) => !one.startsWith(".")), ["sendoff"]);
+    cpSync(`${CHECKOUT}/examples/node`, project, { recursive: true, filter: (path) => !/node_modules$|\.json$/.test(path) });
+    writeFileSync(`${project}/package.json`, '{ "type": "module" }');
+    const driver = `postgres@${JSON.parse(example("node/package-lock.json")).packages["node_modules/postgres"].version}`;
+    await run(project, [...INSTALL, await source(project), driver]);
+    assert.deepEqual(readdirSync(`${project}/node_modules`).filter((one) => !one.startsWith(".")), ["postgres", "sendoff"]);
 
-    const url = await newDatabase(run(project, "node", "-p", 'require("sendoff/migrations").migrationSql()'));
-    assert.deepEqual(await column(url, "select max(version) from sendoff.migrations"), [SCHEMA_VERSION]);
-    assert.equal(run(project, "node", "app.mjs", url), '{"works":true}');
+    const [url, port] = [await newDatabase(example("accounts/tables.sql")), String(await freePort())];
+    const env = { ...process.env, DATABASE_URL: url, WEBHOOK_SECRET: SECRET, PORT: port, SENDOFF_WORKER_TOKEN: TOKEN };
+    await run(project, ["node", "migrate.js"], env);
+    // One relay has both queues, so each purchase counts twice.
+    const pushed = example("accounts/sendoff.toml").replaceAll(".accounts", ".pushed").replace("8080", port);
+    const relay = await Relay.start(url, example("node/sendoff.toml") + pushed.replace("WEBHOOK_SECRET", "SECRET"));
+    const start = (file: string) => spawn("node", [file], { cwd: project, env: { ...env, SENDOFF_URL: relay.url }, stdio: [0, "ignore", 2] });
+    const [worker, consumer] = [start("worker.js"), start("consumer.js")];
+    t.after(() => Promise.all([relay.end(), end(worker, "SIGKILL"), end(consumer, "SIGKILL")]));
+
+    for (const points of ["3", "4"]) await run(project, ["node", "producer.js", "zoë's", points], env);
+    await eventually("all are delivered", async () => (await column(url, "select from sendoff.backlog where delivered = 2")).length === 2);
+    assert.deepEqual(await column(url, "select points::int from accounts"), [14]);
+    assert.equal(await end(worker, "SIGTERM"), 0);
   });
 }

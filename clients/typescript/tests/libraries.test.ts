@@ -67,7 +67,7 @@ for (const [name, connect] of Object.entries(LIBRARIES)) {
         const [one, many] = ["one", "many"].map((id) => ({ ...FIELDS, id, tenant: `${id}'s` }));
         assert.equal(await enqueue(tx, AWKWARD, { a_b: AWKWARD }, one), "one");
         await enqueueMany(tx, [{ ...many, topic: AWKWARD, payload: { a_b: AWKWARD } }]);
-        const rest = { topic: AWKWARD, payload: Buffer.from(JSON.stringify({ a_b: AWKWARD })), queue: "test", attempt: 1 };
+        const rest = { topic: AWKWARD, payload: Buffer.from(JSON.stringify({ a_b: AWKWARD })), queue: "test", attempt: 1, claim: null };
         assert.deepEqual(
           (await enqueued(tx)).map((message) => ({ ...message, json: message.json() })),
           [one, many].map((fields, at) => ({ ...fields, ...rest, sequence: BigInt(at + 1), json: { a_b: AWKWARD } })),
@@ -159,6 +159,20 @@ for (const [name, connect] of Object.entries(LIBRARIES)) {
       const replies = await Promise.all([1, 2, 3].map(() => read(fetch(signedRequest(message, secret)))));
       assert.deepEqual(replies.sort(), ["200 duplicate", "200 duplicate", "200 new"]);
       assert.equal(await effects(message), 1);
+    });
+
+    test("apply joins the caller's transaction, and leaves nothing of a failure in it", async () => {
+      const options = { database, consumer: "applying", secret };
+      const [receiver, message] = [new Receiver(options, effect), newMessage()];
+      const failing = new Receiver(options, (tx, one) => effect(tx, one).then(() => Promise.reject(new Error("no"))));
+      await transaction((tx) => assert.rejects(failing.apply(tx as never, message), /no/));
+      await transaction(async (tx) => {
+        assert.equal(await receiver.apply(tx as never, message), "new");
+        assert.equal(await receiver.apply(tx as never, message), "duplicate");
+        assert.equal(await effects(message), 0);
+      });
+      assert.equal(await effects(message), 1);
+      await assert.rejects(receiver.apply(pool as never, newMessage()), sendoff.TransactionError);
     });
 
     test("a handler that fails, hides an SQL error or rolls back commits nothing", async () => {

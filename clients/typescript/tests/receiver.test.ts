@@ -19,7 +19,7 @@ const options = { database, secret, consumer: "tests" };
 const ignore = () => {};
 
 test("a signed request carries every field", async () => {
-  const message = newMessage({ id: " é%41", orderingKey: "a\nb", tenant: "t", metadata: { K: "☃" }, payloadVersion: 2 });
+  const message = newMessage({ id: " é%41", orderingKey: "a\nb", tenant: "t", metadata: { K: "☃" }, payloadVersion: 2, claim: "a%b" });
   const request = signedRequest(message, secret);
   const found = await new Verifier({ secret }).verify(request.headers, request.body);
   assert.deepEqual({ ...found, json: message.json }, message);

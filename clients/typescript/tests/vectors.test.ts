@@ -31,6 +31,7 @@ for (const { name, message, format, secrets, headers, body_base64 } of requests)
         queue: headers["sendoff-queue"],
         attempt: Number(headers["sendoff-attempt"]),
         sequence: BigInt(headers["sendoff-sequence"]),
+        claim: null,
         json: found.json,
       });
     }

@@ -82,3 +82,21 @@ export async function transact<T>(database: Database, work: (tx: Transaction) =>
   if (!finished) throw new TransactionError("the handler ended its transaction; throw an error to roll back");
   return finished.result;
 }
+
+/** Runs `work` in an open transaction, and undoes all of it if it throws or has caught an SQL error. */
+export async function inSavepoint<T>(tx: Transaction, work: () => Promise<T>): Promise<T> {
+  const driver = driverOf(tx);
+  await select(tx, "savepoint sendoff_work");
+  try {
+    const result = await work();
+    await driver.query(tx, "release savepoint sendoff_work", []);
+    return result;
+  } catch (error) {
+    // If this fails too, the transaction cannot commit, and the first error says why.
+    await driver
+      .query(tx, "rollback to savepoint sendoff_work", [])
+      .then(() => driver.query(tx, "release savepoint sendoff_work", []))
+      .catch(() => undefined);
+    throw error;
+  }
+}

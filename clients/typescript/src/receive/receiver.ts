@@ -1,7 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 
 import { call } from "../call.js";
-import { type Database, transact, type TransactionOf } from "../drivers/index.js";
+import { type Database, inSavepoint, transact, type Transaction, type TransactionOf } from "../drivers/index.js";
 import { Rejected } from "../errors.js";
 import type { Message } from "../message.js";
 import { quoted, type SchemaOption } from "../schema.js";
@@ -20,6 +20,9 @@ export interface ReceiverOptions<Db> extends VerifierOptions, SchemaOption {
 
 /** Applies a message in `tx`. If it throws, nothing commits and the relay tries again. */
 export type Handler<Tx> = (tx: Tx, message: Message) => unknown;
+
+/** Only a `new` message is given to the handler. */
+export type InboxAnswer = "new" | "duplicate" | "stale" | "too_old";
 
 type NodeRequest = IncomingMessage & { body?: unknown };
 
@@ -53,12 +56,18 @@ export class Receiver<Db extends Database> {
     return new Response(text, { status, headers: plainText() });
   };
 
+  /** Runs the handler if the message is new, in a transaction of yours. If it fails, its work and marker are undone. */
+  apply(tx: TransactionOf<Db>, message: Message): Promise<InboxAnswer> {
+    return inSavepoint(tx as Transaction, () => this.#applyIn(tx as Transaction, message));
+  }
+
   async #reply(headers: RequestHeaders, body: RequestBody | "consumed"): Promise<[number, string]> {
     try {
       if (body === "consumed") {
         throw new TypeError("the body has been read; put this route before any body parser, such as express.json()");
       }
-      return [200, await this.#apply(await this.#verifier.verify(headers, body))];
+      const message = await this.#verifier.verify(headers, body);
+      return [200, await transact(this.#options.database, (tx) => this.#applyIn(tx, message))];
     } catch (error) {
       if (error instanceof Rejected) return [error.status, error.message];
       const { onError = console.error } = this.#options;
@@ -68,20 +77,18 @@ export class Receiver<Db extends Database> {
     }
   }
 
-  #apply(message: Message): Promise<string> {
-    const { database, consumer, schema, inOrder } = this.#options;
-    return transact(database, async (tx) => {
-      const [answer] = await call(tx, schema, "inbox_accept", {
-        consumer: ["text", consumer],
-        message_id: ["text", message.id],
-        created_at: ["timestamptz", message.createdAt],
-        ordering_key: ["text", inOrder?.(message)],
-        sequence: ["bigint", message.sequence],
-        tenant: ["text", message.tenant],
-      });
-      if (answer === "new") await this.#handler(tx as TransactionOf<Db>, message);
-      return answer as string;
+  async #applyIn(tx: Transaction, message: Message): Promise<InboxAnswer> {
+    const { consumer, schema, inOrder } = this.#options;
+    const [answer] = await call(tx, schema, "inbox_accept", {
+      consumer: ["text", consumer],
+      message_id: ["text", message.id],
+      created_at: ["timestamptz", message.createdAt],
+      ordering_key: ["text", inOrder?.(message)],
+      sequence: ["bigint", message.sequence],
+      tenant: ["text", message.tenant],
     });
+    if (answer === "new") await this.#handler(tx as TransactionOf<Db>, message);
+    return answer as InboxAnswer;
   }
 }
 

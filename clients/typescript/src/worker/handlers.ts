@@ -1,7 +1,7 @@
 import type { Job } from "./job.js";
 import { Retry } from "./outcomes.js";
 
-/** Does a job. Returning means that it is delivered. To choose another outcome, throw it. */
+/** Does a job. Returning means that it is delivered. To choose another outcome, throw an `Outcome`. */
 export type JobHandler = (job: Job) => unknown;
 
 /** A handler for each topic or pattern. In a pattern, `*` matches any run of characters. */

@@ -14,6 +14,7 @@ export class Heartbeat {
   readonly #relays: Relays;
   readonly #jobs: ReadonlySet<ClaimedJob>;
   readonly #retrying: RetryingOptions;
+  #timeoutMs = 0;
   #intervalMs = Infinity;
   #timer: NodeJS.Timeout | undefined;
   #isBeating = false;
@@ -29,7 +30,8 @@ export class Heartbeat {
 
   /** Beats often enough for claims that last so long. */
   cover(timeoutSeconds: number): void {
-    const intervalMs = Math.min(Math.ceil((timeoutSeconds * 1000) / BEATS_PER_TIMEOUT), MAX_INTERVAL_MS);
+    this.#timeoutMs = timeoutSeconds * 1000;
+    const intervalMs = Math.min(Math.ceil(this.#timeoutMs / BEATS_PER_TIMEOUT), MAX_INTERVAL_MS);
     if (intervalMs >= this.#intervalMs || this.#retrying.until.aborted) return;
     this.#intervalMs = intervalMs;
     clearInterval(this.#timer);
@@ -48,10 +50,12 @@ export class Heartbeat {
 
   async #extend(jobs: ClaimedJob[]): Promise<void> {
     const options = { timeoutMs: Math.max(this.#intervalMs, MIN_ANSWER_TIMEOUT_MS), abort: this.#retrying.until };
-    const held = new Set(await extend(this.#relays, { tokens: jobs.map((job) => job.claim) }, options));
+    const expires = performance.now() + this.#timeoutMs;
+    const held = new Set(await extend(this.#relays, { tokens: jobs.map((job) => job.token) }, options));
     for (const job of jobs) {
+      if (held.has(job.token)) job.expires = expires;
       // In any other state, the job may have ended the claim itself.
-      if (job.state === "held" && !held.has(job.claim)) job.lose(ClaimLost.of(job));
+      else if (job.state === "held") job.lose(ClaimLost.of(job));
     }
   }
 }

@@ -1,45 +1,39 @@
-import type { Transaction } from "../drivers/index.js";
+import { call } from "../call.js";
+import { select, type Transaction } from "../drivers/index.js";
 import { ClaimLost } from "../errors.js";
 import type { Message } from "../message.js";
-import { complete } from "./claims.js";
+import type { SchemaOption } from "../schema.js";
 import { Dead } from "./outcomes.js";
 
 /** A message that a worker has claimed. */
 export interface Job extends Readonly<Omit<Message, "sequence" | "claim">> {
   /** The token of the claim. */
-  readonly claim: string;
+  readonly token: string;
   /** Is aborted when the claim is lost, or a stopping worker's grace runs out. Another attempt may then start. */
   readonly signal: AbortSignal;
   /** Decodes the payload. If it is not JSON, this throws `Dead`. */
   json(): unknown;
-  /** Makes the message delivered if, and only if, `tx` commits. It throws `ClaimLost` if the claim is not held. */
-  complete(tx: Transaction): Promise<void>;
 }
 
 /** A message's canonical JSON. */
 export interface Envelope {
   id: string;
   topic: string;
-  payload: string;
+  /** A relay sends base64. */
+  payload: string | Buffer;
   payload_version: number;
   metadata?: Record<string, string>;
-  ordering_key?: string;
-  idempotency_key?: string;
-  tenant?: string;
+  ordering_key?: string | null;
+  idempotency_key?: string | null;
+  tenant?: string | null;
   attempts: number;
   available_at: string;
   created_at: string;
   content_type: string;
 }
 
-export function parseJobPayload(payload: Buffer): unknown {
-  try {
-    return JSON.parse(payload.toString());
-  } catch {
-    // The parser's own error quotes the payload.
-    throw new Dead("the payload is not JSON");
-  }
-}
+/** The token of a job that a test has made, which has no claim to complete. */
+export const TEST_TOKEN = "(test)";
 
 /** It makes the payload and the signal only when they are used, as each costs more than the rest of a job. */
 export class ClaimedJob implements Job {
@@ -55,14 +49,15 @@ export class ClaimedJob implements Job {
   readonly tenant: string | null;
   readonly availableAt: string;
   readonly createdAt: string;
-  readonly claim: string;
+  readonly token: string;
   /** `completing` means that the outcome is up to the handler's transaction. */
   state: "held" | "completing" | "settling" | "lost" = "held";
-  readonly #schema: string | undefined;
+  /** The claim is known to last until this `performance.now()`. */
+  expires: number;
   #payload: string | Buffer;
   #controller: AbortController | undefined;
 
-  constructor(claim: string, envelope: Envelope, queue: string, schema: string | undefined) {
+  constructor(queue: string, token: string, envelope: Envelope, expires: number) {
     this.id = envelope.id;
     this.topic = envelope.topic;
     this.queue = queue;
@@ -75,8 +70,8 @@ export class ClaimedJob implements Job {
     this.tenant = envelope.tenant ?? null;
     this.availableAt = envelope.available_at;
     this.createdAt = envelope.created_at;
-    this.claim = claim;
-    this.#schema = schema;
+    this.token = token;
+    this.expires = expires;
     this.#payload = envelope.payload;
   }
 
@@ -89,17 +84,16 @@ export class ClaimedJob implements Job {
     return (this.#controller ??= new AbortController()).signal;
   }
 
-  json(): unknown {
-    return parseJobPayload(this.payload);
+  get isAborted(): boolean {
+    return this.#controller?.signal.aborted ?? false;
   }
 
-  async complete(tx: Transaction): Promise<void> {
-    if (this.state === "held") this.state = "completing";
+  json(): unknown {
     try {
-      await complete(tx, this.claim, { schema: this.#schema });
-    } catch (error) {
-      if (error instanceof ClaimLost) this.lose(error);
-      throw error;
+      return JSON.parse(this.payload.toString());
+    } catch {
+      // The parser's own error quotes the payload.
+      throw new Dead("the payload is not JSON");
     }
   }
 
@@ -110,5 +104,21 @@ export class ClaimedJob implements Job {
 
   abort(reason: Error): void {
     (this.#controller ??= new AbortController()).abort(reason);
+  }
+}
+
+/**
+ * Makes a job, or the message of a claim's token, delivered if and only if `tx` commits.
+ * It throws `ClaimLost` if the claim is not held.
+ */
+export async function complete(tx: Transaction, claim: Job | string, { schema }: SchemaOption = {}): Promise<void> {
+  const token = typeof claim === "string" ? claim : claim.token;
+  const job = claim instanceof ClaimedJob ? claim : undefined;
+  if (job?.state === "held") job.state = "completing";
+  try {
+    await (token === TEST_TOKEN ? select(tx, "select ''") : call(tx, schema, "complete", { token: ["text", token] }, "''"));
+  } catch (error) {
+    if (error instanceof ClaimLost) job?.lose(error);
+    throw error;
   }
 }

@@ -1,15 +1,7 @@
 import { SendoffError } from "../errors.js";
 
-/** How an attempt ended. */
-export interface Settlement {
-  outcome: "delivered" | "retry" | "snooze" | "discard" | "dead" | "release" | "unknown";
-  /** Operators see its first 1,000 characters. */
-  reason?: string | undefined;
-  /** When to try again. A snooze needs it, and a retry may have it in place of the queue's backoff. */
-  afterSeconds?: number | undefined;
-}
-
 const MAX_SECONDS = 100 * 365 * 86_400;
+const MAX_REASON_LENGTH = 1000;
 
 /** Checks a number of seconds, and writes it as the API reads it. */
 export function duration(seconds: number): string {
@@ -17,43 +9,67 @@ export function duration(seconds: number): string {
   return `${String(Math.ceil(seconds * 1000))}ms`;
 }
 
-/** A handler throws one of these to choose its outcome. Throwing also rolls back a transaction that it has open. */
+/** How a claim ends. A handler throws one, which also rolls back a transaction that it has open. */
 export abstract class Outcome extends SendoffError {
-  readonly settlement: Settlement;
+  abstract readonly kind: "delivered" | "retry" | "snooze" | "discard" | "dead" | "release" | "unknown";
+  /** What operators see: the first 1,000 characters of the text that was given. */
+  readonly reason: string | undefined;
+  /** The wait before the next attempt, as the API reads it. */
+  after: string | undefined;
 
-  constructor(settlement: Settlement) {
-    // A bad wait must fail in its own handler, and not in a call that settles other jobs too.
-    if (settlement.outcome === "snooze" || settlement.afterSeconds !== undefined) duration(settlement.afterSeconds ?? NaN);
-    super(settlement.reason);
-    // JavaScript may give any value as the reason, and `message` has it as text.
-    this.settlement = settlement.reason === undefined ? settlement : { ...settlement, reason: this.message };
+  constructor(reason?: string) {
+    super(reason);
+    // Half a surrogate pair is not text, and would have a whole batch of outcomes refused.
+    this.reason = this.message.slice(0, MAX_REASON_LENGTH).replace(/[\p{Cc}\p{Cs}]/gu, " ") || undefined;
   }
 }
 
-/** The attempt failed, and took no effect. The message is tried again, until the queue's retries run out. */
+/** The work is done. A handler says so by returning. */
+export class Delivered extends Outcome {
+  readonly kind = "delivered";
+}
+
+/** The attempt failed, and took no effect. The next comes after the queue's backoff, or `afterSeconds`. */
 export class Retry extends Outcome {
-  constructor(reason: string, { afterSeconds }: { afterSeconds?: number | undefined } = {}) {
-    super({ outcome: "retry", reason, ...(afterSeconds !== undefined && { afterSeconds }) });
+  readonly kind = "retry";
+
+  constructor(reason?: string, { afterSeconds }: { afterSeconds?: number | undefined } = {}) {
+    super(reason);
+    if (afterSeconds !== undefined) this.after = duration(afterSeconds);
   }
 }
 
 /** The message is tried again later, with no attempt used. */
 export class Snooze extends Outcome {
+  readonly kind = "snooze";
+
   constructor(seconds: number) {
-    super({ outcome: "snooze", afterSeconds: seconds });
+    super();
+    this.after = duration(seconds);
   }
 }
 
 /** The message is not needed, and its key goes on. */
 export class Discard extends Outcome {
-  constructor(reason: string) {
-    super({ outcome: "discard", reason });
-  }
+  readonly kind = "discard";
 }
 
-/** The message cannot succeed, and waits for an operator. */
+/** No retry can succeed, so the message waits for an operator. */
 export class Dead extends Outcome {
-  constructor(reason: string) {
-    super({ outcome: "dead", reason });
-  }
+  readonly kind = "dead";
 }
+
+/** The work has not started. The message goes back at once, with no attempt used. */
+export class Release extends Outcome {
+  readonly kind = "release";
+}
+
+/** The attempt may have taken effect. The queue's `on_unknown` decides what follows. */
+export class Unknown extends Outcome {
+  readonly kind = "unknown";
+}
+
+export const DELIVERED = new Delivered();
+
+/** The outcome of a handler that returned this. One that returns an outcome means the same as if it threw it. */
+export const outcomeOf = (result: unknown): Outcome => (result instanceof Outcome ? result : DELIVERED);

@@ -1,5 +1,6 @@
 import http from "node:http";
 import https from "node:https";
+import type { SecureContextOptions } from "node:tls";
 
 import { RelayError } from "../errors.js";
 
@@ -8,6 +9,8 @@ export interface RelayOptions {
   url?: string | readonly string[] | undefined;
   /** A token with the role `worker`. The default is `SENDOFF_WORKER_TOKEN`. */
   token?: string | undefined;
+  /** Settings for `https://`, such as your own `ca`, or a client's `cert` and `key`. */
+  tls?: SecureContextOptions | undefined;
 }
 
 export interface CallOptions {
@@ -20,21 +23,23 @@ export interface CallOptions {
 
 // An idle connection is dropped before a relay or a usual proxy would close it under a new request.
 const KEEP_ALIVE = { keepAlive: true, timeout: 30_000 };
-const AGENTS = { "http:": new http.Agent(KEEP_ALIVE), "https:": new https.Agent(KEEP_ALIVE) };
 
 /** Calls the API on whichever relay answers. It uses node:http, which costs far less than fetch. */
 export class Relays {
   readonly #urls: URL[];
   readonly #authorization: string;
+  readonly #agents: { http: http.Agent; https: https.Agent };
   #current: number;
 
-  constructor({ url = process.env.SENDOFF_URL?.split(","), token = process.env.SENDOFF_WORKER_TOKEN }: RelayOptions) {
+  constructor(options: RelayOptions) {
+    const { url = process.env.SENDOFF_URL?.split(","), token = process.env.SENDOFF_WORKER_TOKEN, tls } = options;
     this.#urls = [url ?? []].flat().map(parseUrl);
     if (this.#urls.length === 0) throw new TypeError("give the url of a relay, or set SENDOFF_URL");
     if (!token || !/^[!-~]+$/.test(token.trim())) {
       throw new TypeError("give a token that is one word of ASCII, or set SENDOFF_WORKER_TOKEN");
     }
     this.#authorization = `Bearer ${token.trim()}`;
+    this.#agents = { http: new http.Agent(KEEP_ALIVE), https: new https.Agent({ ...tls, ...KEEP_ALIVE }) };
     // This spreads workers over the relays.
     this.#current = Math.floor(Math.random() * this.#urls.length);
   }
@@ -56,14 +61,14 @@ export class Relays {
     }
     options.withdraw?.throwIfAborted();
     // The call is refused only if every relay refuses it.
-    throw errors.find((error) => !error.refused) ?? (errors.at(0) as Error);
+    throw errors.reduce((chosen, error) => (chosen.isRefusal && !error.isRefusal ? error : chosen));
   }
 
   #exchange(url: URL, json: string, { timeoutMs, withdraw, abort }: CallOptions): Promise<Reply> {
     return new Promise((resolve, reject) => {
-      const request = (url.protocol === "https:" ? https : http).request(url, {
+      const request = http.request(url, {
         method: "POST",
-        agent: AGENTS[url.protocol as keyof typeof AGENTS],
+        agent: url.protocol === "https:" ? this.#agents.https : this.#agents.http,
         headers: { authorization: this.#authorization, "content-type": "application/json" },
         ...(abort && { signal: abort }),
       });
@@ -98,7 +103,7 @@ interface Reply {
 
 function parseUrl(text: string): URL {
   const url = URL.canParse(text) ? new URL(text) : undefined;
-  if (!url || !(url.protocol in AGENTS) || url.username || url.password) {
+  if (!url || !/^https?:$/.test(url.protocol) || url.username || url.password) {
     throw new TypeError("a relay's url must be like http://127.0.0.1:8080 or https://relay.example, with no password");
   }
   if (!url.pathname.endsWith("/")) url.pathname += "/";

@@ -1,7 +1,7 @@
 import { RelayError } from "../errors.js";
 import { ANSWER_TIMEOUT_MS, type Entry, MAX_CLAIMS, settle, toEntry } from "./claims.js";
 import type { ClaimedJob } from "./job.js";
-import type { Settlement } from "./outcomes.js";
+import type { Outcome } from "./outcomes.js";
 import type { Relays } from "./relays.js";
 import { retrying, type RetryingOptions } from "./retrying.js";
 
@@ -31,8 +31,8 @@ export class Settler {
     this.#onAnswer = onAnswer;
   }
 
-  add(job: ClaimedJob, settlement: Settlement): void {
-    const entry = toEntry(job.claim, settlement);
+  add(job: ClaimedJob, outcome: Outcome): void {
+    const entry = toEntry(job.token, outcome);
     const bytes = ENTRY_BYTES + 3 * (entry.reason?.length ?? 0);
     let batch = this.#batches.at(-1);
     if (!batch || batch.jobs.length === MAX_CLAIMS || batch.bytes + bytes > MAX_BODY_BYTES) {
@@ -57,7 +57,7 @@ export class Settler {
       const recorded = await retrying(() => settle(this.#relays, entries, options), this.#retrying);
       if (recorded && recorded.length < jobs.length) {
         const tokens = new Set(recorded);
-        unrecorded = jobs.filter((job) => !tokens.has(job.claim));
+        unrecorded = jobs.filter((job) => !tokens.has(job.token));
       }
     } catch (error) {
       // Repeating this body cannot help. Its claims run out, so no message is lost.

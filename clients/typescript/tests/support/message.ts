@@ -17,6 +17,7 @@ export const newMessage = (fields: Partial<Message> = {}): Message => ({
   createdAt: "2026-03-01T09:30:00.123456Z",
   attempt: 1,
   sequence: 1n,
+  claim: null,
   json: () => ({}),
   ...fields,
 });
