@@ -151,6 +151,7 @@ describe("a worker", { concurrency: 4 }, () => {
     await worker.stop();
     for (const message of messages) {
       const job = jobs.get(message.id)!;
+      if (job.contentType === "application/json") assert.deepEqual(job.json(), JSON.parse(String(message.payload)));
       assert.deepEqual({ ...job, payload: job.payload }, { ...job, ...message, queue: "all", attempt: 1 });
     }
   });

@@ -7,7 +7,9 @@ export const MAX_CLAIMS = 10_000;
 export const ANSWER_TIMEOUT_MS = 15_000;
 
 /** An outcome as the API takes it. */
-export const toEntry = (token: string, { kind, reason, after }: Outcome) => ({ token, outcome: kind, reason, after });
+export const toEntry = (token: string, { kind: outcome, reason, after }: Outcome) =>
+  // The usual entry is quicker to serialize without its empty fields.
+  reason === undefined && after === undefined ? { token, outcome } : { token, outcome, reason, after };
 export type Entry = ReturnType<typeof toEntry>;
 
 /** Returns the tokens whose claims are still held. */

@@ -35,6 +35,8 @@ export interface Envelope {
 /** The token of a job that a test has made, which has no claim to complete. */
 export const TEST_TOKEN = "(test)";
 
+const NOT_ASCII = /[\x80-\xff]/;
+
 /** It makes the payload and the signal only when they are used, as each costs more than the rest of a job. */
 export class ClaimedJob implements Job {
   readonly id: string;
@@ -90,11 +92,17 @@ export class ClaimedJob implements Job {
 
   json(): unknown {
     try {
-      return JSON.parse(this.payload.toString());
+      return JSON.parse(this.#text());
     } catch {
       // The parser's own error quotes the payload.
       throw new Dead("the payload is not JSON");
     }
+  }
+
+  /** Most payloads are ASCII, and so need no Buffer. */
+  #text(): string {
+    const latin1 = typeof this.#payload === "string" ? atob(this.#payload) : undefined;
+    return latin1 === undefined || NOT_ASCII.test(latin1) ? this.payload.toString() : latin1;
   }
 
   lose(reason: ClaimLost): void {

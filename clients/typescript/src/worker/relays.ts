@@ -1,3 +1,4 @@
+import { isAscii } from "node:buffer";
 import http from "node:http";
 import https from "node:https";
 import type { SecureContextOptions } from "node:tls";
@@ -119,7 +120,7 @@ function readAnswer(url: URL, { status, body }: Reply, list: string): unknown {
 
 function parseJson(body: Buffer): Record<string, unknown> | null {
   try {
-    return JSON.parse(body.toString()) as Record<string, unknown> | null;
+    return JSON.parse(body.toString(isAscii(body) ? "latin1" : "utf8")) as Record<string, unknown> | null;
   } catch {
     // A proxy's error page is not JSON. The parser's own error could quote a payload.
     return null;
