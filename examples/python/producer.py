@@ -4,16 +4,14 @@ import argparse
 import os
 
 import psycopg
-from psycopg.types.json import Json
+import sendoff
 
 
 def purchase(db: psycopg.Connection, account: str, points: int) -> None:
     with db.transaction():
         db.execute("insert into purchases (account, points) values (%s, %s)", [account, points])
-        db.execute(
-            "select sendoff.enqueue('points.earned', %s, ordering_key => %s)",
-            [Json({"account": account, "points": points}), account],
-        )
+        earned = {"account": account, "points": points}
+        sendoff.enqueue(db, "points.earned", earned, ordering_key=account)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,22 @@
-"""A Flask application that prints a line for each delivery. Run it with `gunicorn receiver:app`."""
+"""Verifies each delivery and prints a line, with no database. Run it with `gunicorn receiver:app`."""
 
 import json
-from urllib.parse import unquote
+import os
 
+import sendoff
 from flask import Flask, request
 
-from webhook import is_authentic, metadata
-
 app = Flask(__name__)
+verifier = sendoff.Verifier(os.environ["WEBHOOK_SECRET"])
 
 
 @app.post("/")
 def receive() -> tuple[str, int]:
-    headers = {name.lower(): value for name, value in request.headers.items()}
-    if not is_authentic(headers, request.get_data()):
-        return "the signature is wrong or too old", 401
-    delivery = {
-        "id": unquote(headers["webhook-id"]),
-        "attempt": int(headers["sendoff-attempt"]),
-        "metadata": metadata(headers, request.get_data()),
-    }
+    try:
+        message = verifier.verify(request.headers, request.get_data())
+    except sendoff.Rejected as rejected:
+        return rejected.reason, rejected.status
+    delivery = {"id": message.id, "attempt": message.attempt, "metadata": message.metadata}
     # One write, so that the lines of several threads do not mix.
     print(json.dumps(delivery) + "\n", end="", flush=True)
     return "", 204

@@ -1,4 +1,4 @@
-"""The tests need SENDOFF_BIN, and in SENDOFF_TEST_URL a role that can create databases."""
+"""The tests need SENDOFF_BIN, and start their own PostgreSQL."""
 
 import os
 from contextlib import contextmanager
@@ -10,14 +10,21 @@ import psycopg
 import pytest
 from django.conf import settings
 from libraries import LIBRARIES
+from processes import postgres
 from support import django_database
 
 import sendoff
 
 
+@pytest.fixture(scope="session")
+def server_url():
+    with postgres() as server:
+        yield server.url
+
+
 @contextmanager
-def new_database():
-    server, name = os.environ["SENDOFF_TEST_URL"], f"python_{uuid4().hex}"
+def new_database(server):
+    name = f"python_{uuid4().hex}"
     with psycopg.connect(server, autocommit=True) as admin:
         admin.execute(f"create database {name}")
         try:
@@ -27,18 +34,18 @@ def new_database():
 
 
 @pytest.fixture
-def empty_url():
-    with new_database() as url:
+def empty_url(server_url):
+    with new_database(server_url) as url:
         yield url
 
 
 @pytest.fixture(scope="session")
-def url():
-    """A database that tests share, with the schemas `sendoff` and `other`."""
-    with new_database() as url:
+def url(server_url):
+    """A database that tests share, with the schemas `sendoff`, `other` and, for relays, `pulled`."""
+    with new_database(server_url) as url:
         with psycopg.connect(url) as db:
-            db.execute(sendoff.migration_sql())
-            db.execute(sendoff.migration_sql(schema="other"))
+            for schema in "sendoff", "other", "pulled":
+                db.execute(sendoff.migration_sql(schema=schema))
             db.execute("create table effects (id text)")
         # One async suite drives the sync libraries too.
         os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"

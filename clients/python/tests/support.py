@@ -20,6 +20,12 @@ def run(*command, cwd=None):
     return done.stdout
 
 
+def install_version_1(db):
+    db.execute("create schema sendoff")
+    db.execute((ROOT / "crates/schema/versions/1.sql").read_text("utf-8"))
+    db.execute("insert into sendoff.migrations (version) values (1)")
+
+
 def django_database(url):
     options = conninfo_to_dict(url)
     return {

@@ -2,20 +2,19 @@
 
 import os
 import re
-import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager
+from pathlib import Path
 
 import psycopg
 import pytest
-from support import ROOT, SECRET, django_database, run, sqlalchemy_url
+from processes import TOKEN, Process, Relay, free_port, is_listening, wait_until
+from support import ROOT, SECRET, django_database, install_version_1, run, sqlalchemy_url
 
 import sendoff
 
 GUIDE = (ROOT / "docs/python.md").read_text("utf-8")
 EXAMPLES = dict(re.findall(r"```python ?(.*)\n([^`]*)```", GUIDE))
+[PULL, ASYNC_ON] = re.findall(r"```toml\n([^`]*)```", GUIDE)
 [TABLES] = re.findall(r"```sql\n([^`]*)```", GUIDE)
 
 SCAFFOLD = {
@@ -78,28 +77,18 @@ def python(arguments):
     return run(sys.executable, *arguments.split())
 
 
-@contextmanager
-def running(*command):
-    with subprocess.Popen(command) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
+def shipped(db):
+    return [order for (order,) in db.execute("select order_id from shipments order by 1")]
 
 
-def wait_until(condition, process):
-    # The limit only keeps a failure from hanging.
-    for _ in range(2400):
-        if condition():
-            return
-        assert process.poll() is None
-        time.sleep(0.05)
-    pytest.fail("the condition never held")
+def delivered(db):
+    return db.execute("select from sendoff.attempts where outcome = 'delivered'").rowcount
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def enqueue_once_declared(db, topic, payload):
+    wait_until(lambda: db.execute("select from sendoff.queues").rowcount)
+    with db.transaction():
+        sendoff.enqueue(db, topic, payload)
 
 
 def test_every_example_is_one_that_is_run():
@@ -107,6 +96,7 @@ def test_every_example_is_one_that_is_run():
         *("versions/0001_sendoff.py", "shop/migrations/0001_sendoff.py", "install.py"),
         *("orders.py", "orders_sqlalchemy.py", "shop/orders.py", "reminders.py"),
         *("flask_app.py", "fastapi_app.py", "shop/urls.py", "test_orders.py", "shop/tests.py"),
+        *("worker.py", "async_worker.py", "slow_app.py", "test_worker.py"),
     }
 
 
@@ -118,10 +108,20 @@ def test_migrations(db, command):
     python("reminders.py")
 
 
+@pytest.mark.parametrize("command", ["-m alembic upgrade head", "-m django migrate"])
+def test_upgrades(db, command):
+    install_version_1(db)
+    for path in Path().glob("**/0001_sendoff.py"):
+        path.write_text(path.read_text().replace("migration_sql(", "migration_sql(from_version=1"))
+    python(command)
+    [(version,)] = db.execute("select max(version) from sendoff.migrations")
+    assert version == sendoff.schema_version()
+
+
 def test_the_guides_own_tests(db):
     python("install.py")
     db.execute(TABLES)
-    assert "1 passed" in python("-m pytest test_orders.py")
+    assert "2 passed" in python("-m pytest test_orders.py test_worker.py")
     assert "Found 1 test" in python("-m django test shop --noinput")
 
 
@@ -130,8 +130,7 @@ def test_a_relay_delivers_in_every_format(db, tmp_path, server):
     python("install.py")
     db.execute(TABLES)
     python("place_order.py")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     config = ""
     for order, format in enumerate(["raw", "envelope", "cloudevents"], 4):
         # Every queue takes the first three orders, so the inbox must drop two copies of each.
@@ -149,10 +148,46 @@ def test_a_relay_delivers_in_every_format(db, tmp_path, server):
             sendoff.enqueue(db, format, {"order": order}, tenant=" é%", metadata=metadata)
     (tmp_path / "sendoff.toml").write_text(config)
 
-    delivered = "select from sendoff.attempts where outcome = 'delivered'"
-    with running(sys.executable, "-m", *SERVERS[server].format(port=port).split()) as receiver:
+    with Process(sys.executable, "-m", *SERVERS[server].format(port=port).split()) as receiver:
         wait_until(lambda: is_listening(port), receiver)
-        with running(os.environ["SENDOFF_BIN"], "serve") as relay:
-            wait_until(lambda: db.execute(delivered).rowcount == 12, relay)
-    shipped = db.execute("select order_id from shipments order by 1")
-    assert [order for (order,) in shipped] == [1, 2, 3, 4, 5, 6]
+        with Process(os.environ["SENDOFF_BIN"], "serve") as relay:
+            wait_until(lambda: delivered(db) == 12, relay)
+    assert shipped(db) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("script", ["worker.py", "async_worker.py"])
+def test_a_worker_ships_and_stops_on_sigterm(db, empty_url, tmp_path, monkeypatch, script):
+    python("install.py")
+    db.execute(TABLES)
+    (tmp_path / "sendoff.toml").write_text(PULL)
+    with Relay(empty_url, tmp_path) as relay:
+        monkeypatch.setenv("SENDOFF_URL", relay.url)
+        monkeypatch.setenv("SENDOFF_WORKER_TOKEN", TOKEN)
+        with Process(sys.executable, script) as worker:
+            enqueue_once_declared(db, "orders.placed", {"order": 1})
+            wait_until(lambda: delivered(db), relay, worker)
+            worker.stop()
+    assert shipped(db) == [1]
+
+
+def test_a_receiver_settles_after_its_reply(db, empty_url, tmp_path, monkeypatch):
+    python("install.py")
+    db.execute(TABLES)
+    port = free_port()
+    (tmp_path / "sendoff.toml").write_text(ASYNC_ON.replace("5000", str(port)))
+    with Relay(empty_url, tmp_path) as relay:
+        monkeypatch.setenv("SENDOFF_URL", relay.url)
+        monkeypatch.setenv("SENDOFF_WORKER_TOKEN", TOKEN)
+        with Process(sys.executable, *f"-m flask --app slow_app run --port {port}".split()) as app:
+            wait_until(lambda: is_listening(port), app)
+            with db.transaction():
+                # The receiver has replied and extended its claim by the time that it waits here.
+                db.execute("lock shipments")
+                with psycopg.connect(empty_url, autocommit=True) as other:
+                    enqueue_once_declared(other, "orders.placed", {"order": 1})
+                    wait_until(
+                        lambda: other.execute("select from pg_locks where not granted").rowcount
+                    )
+                    assert not delivered(other)
+            wait_until(lambda: delivered(db), relay, app)
+    assert shipped(db) == [1]

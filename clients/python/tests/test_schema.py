@@ -4,7 +4,7 @@ import os
 
 import psycopg
 import pytest
-from support import ROOT, run
+from support import install_version_1, run
 
 import sendoff
 
@@ -20,9 +20,7 @@ def test_the_sql_is_what_the_command_prints(schema, version):
 
 def test_version_1_is_upgraded_with_its_messages(empty_url):
     with psycopg.connect(empty_url, autocommit=True) as db:
-        db.execute("create schema sendoff")
-        db.execute((ROOT / "crates/schema/versions/1.sql").read_text("utf-8"))
-        db.execute("insert into sendoff.migrations (version) values (1)")
+        install_version_1(db)
         db.execute("select sendoff.enqueue('t', '{}', id => 'old')")
         # The second run must do nothing, as after an install of the newest version.
         for _ in range(2):

@@ -28,6 +28,19 @@ class Rejected(SendoffError):
         return self.reason
 
 
+class RelayError(SendoffError):
+    """No relay took a call. `status` is the last one's HTTP status, or None if it gave none."""
+
+    def __init__(self, text: str, status: int | None = None) -> None:
+        super().__init__(text)
+        self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the call or the settings are wrong, so that trying again will not help."""
+        return self.status is not None and self.status < 500 and self.status not in (408, 429)
+
+
 class Refused(SendoffError):
     """One of Sendoff's SQL functions refused the call, which aborted the transaction."""
 
@@ -60,6 +73,10 @@ class InvalidMarker(Refused):
     """The inbox cannot record the consumer's name or one of the message's fields."""
 
 
+class ClaimLost(Refused):
+    """The claim has run out or was settled, so the transaction must not commit."""
+
+
 _BY_SQLSTATE: dict[str, type[Refused]] = {
     **{f"SD{code:03}": InvalidMessage for code in (*range(1, 17), 20, 21, 23)},
     "SD017": DuplicateId,
@@ -67,6 +84,7 @@ _BY_SQLSTATE: dict[str, type[Refused]] = {
     "SD019": DuplicateKey,
     "SD022": NeedsRepair,
     **{f"SD{code:03}": InvalidMarker for code in (*range(30, 37), 40)},
+    "SD060": ClaimLost,
 }
 
 

@@ -42,6 +42,7 @@ def _read_raw(headers: Mapping[str, str], body: bytes) -> Message:
         queue=decoded["sendoff-queue"],
         attempt=int(decoded["sendoff-attempt"]),
         sequence=int(decoded["sendoff-sequence"]),
+        claim=decoded.get("sendoff-claim"),
     )
 
 

@@ -29,6 +29,8 @@ class Message:
     # Of a request's formats, only "envelope" carries these two.
     idempotency_key: str | None = None
     available_at: datetime | None = None
+    # The claim's token, if the queue has `async_on`.
+    claim: str | None = field(default=None, repr=False)
 
     def json(self) -> Any:
         """Decodes the payload. If it is not JSON, the request is answered with 422."""

@@ -1,4 +1,4 @@
-"""Enqueues, cancels and reschedules on a sync connection's open transaction."""
+"""Enqueues, cancels, reschedules and completes on a sync connection's open transaction."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -6,6 +6,7 @@ from typing import Unpack
 
 from . import _statements
 from ._drivers import Connection, driver
+from ._job import Job
 from ._new_message import Fields, Key, NewMessage
 from ._schema import DEFAULT_SCHEMA
 from ._statements import ChangeAnswer, Enqueued, IfDuplicate
@@ -50,3 +51,11 @@ def reschedule(
 ) -> ChangeAnswer:
     """Changes when a message is due. Check the answer, since a relay may have sent it already."""
     return driver(db).run(_statements.reschedule(schema, id, at))
+
+
+def complete(db: Connection, claim: Job | str, *, schema: str = DEFAULT_SCHEMA) -> None:
+    """Records a job or a claim's token as delivered, if and only if the open transaction commits.
+
+    Raises `ClaimLost` if the claim is not held.
+    """
+    driver(db).run(_statements.complete(schema, claim))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from ._job import TEST_TOKEN, Job
 from ._message import JSON, Message
 from ._new_message import Key, NewMessage, to_json
 from ._schema import in_schema
@@ -86,6 +87,15 @@ def cancel(schema: str, id: Key) -> Statement[ChangeAnswer]:
 
 def reschedule(schema: str, id: Key, at: datetime) -> Statement[ChangeAnswer]:
     return _call(schema, "reschedule", _scalars(id=id, at=at), _only_value)
+
+
+def complete(schema: str, claim: Job | str) -> Statement[None]:
+    if isinstance(claim, Job):
+        claim._completing = True
+        if claim.token == TEST_TOKEN:
+            return Statement("select 1", (), lambda rows: None)
+        claim = claim.token
+    return _call(schema, "complete", _scalars(token=claim), lambda rows: None)
 
 
 def inbox_accept(

@@ -1,4 +1,4 @@
-"""Enqueues, cancels and reschedules on an async connection's open transaction."""
+"""Enqueues, cancels, reschedules and completes on an async connection's open transaction."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -6,11 +6,12 @@ from typing import Unpack
 
 from . import _statements
 from ._drivers import AsyncConnection, async_driver
+from ._job import Job
 from ._new_message import Fields, Key, NewMessage
 from ._schema import DEFAULT_SCHEMA
 from ._statements import ChangeAnswer, Enqueued, IfDuplicate
 
-__all__ = ["cancel", "enqueue", "enqueue_many", "reschedule"]
+__all__ = ["cancel", "complete", "enqueue", "enqueue_many", "reschedule"]
 
 
 async def enqueue(
@@ -52,3 +53,11 @@ async def reschedule(
 ) -> ChangeAnswer:
     """Changes when a message is due. Check the answer, since a relay may have sent it already."""
     return await async_driver(db).run(_statements.reschedule(schema, id, at))
+
+
+async def complete(db: AsyncConnection, claim: Job | str, *, schema: str = DEFAULT_SCHEMA) -> None:
+    """Records a job or a claim's token as delivered, if and only if the open transaction commits.
+
+    Raises `ClaimLost` if the claim is not held.
+    """
+    await async_driver(db).run(_statements.complete(schema, claim))

@@ -1,6 +1,8 @@
-"""For your own tests: reads what was enqueued, and signs a request as a relay does."""
+"""For your own tests: reads what was enqueued, runs a handler, and signs a request."""
 
+import asyncio
 import json
+import math
 import time
 from base64 import b64encode
 from datetime import UTC, datetime
@@ -8,12 +10,16 @@ from typing import Any
 from urllib.parse import quote
 
 from ._drivers import AsyncConnection, Connection, async_driver, driver
+from ._job import TEST_TOKEN, Job
 from ._message import Message
+from ._outcomes import Outcome
 from ._schema import DEFAULT_SCHEMA, in_schema
 from ._signatures import read_secret, signatures
 from ._statements import Statement
+from ._worker import Worker
+from ._worker.handlers import returned
 
-__all__ = ["enqueued", "enqueued_async", "signed_headers"]
+__all__ = ["enqueued", "enqueued_async", "run_handler", "run_handler_async", "signed_headers"]
 
 # The text fields travel as JSON, so that no codec on the caller's connection changes them.
 _ENQUEUED = """
@@ -44,6 +50,31 @@ async def enqueued_async(
     return await async_driver(db).run(_statement(schema, committed))
 
 
+def run_handler(worker: Worker, message: Message) -> Outcome:
+    """Runs the worker's handler for a message on this thread, with no relay.
+
+    Any error but an `Outcome` reaches the caller. `complete` checks only that a transaction is open.
+    """
+    handler = worker._handlers.find(message.topic)
+    if handler.is_async:
+        return asyncio.run(run_handler_async(worker, message))
+    try:
+        return returned(handler.call(_job(worker, message)))
+    except Outcome as outcome:
+        return outcome
+
+
+async def run_handler_async(worker: Worker, message: Message) -> Outcome:
+    """`run_handler` on the running event loop."""
+    handler = worker._handlers.find(message.topic)
+    if not handler.is_async:
+        return run_handler(worker, message)
+    try:
+        return returned(await handler.call(_job(worker, message)))
+    except Outcome as outcome:
+        return outcome
+
+
 def signed_headers(message: Message, secret: str) -> dict[str, str]:
     """The headers with which to POST `message.payload` to a receiver."""
     fields = {
@@ -53,6 +84,7 @@ def signed_headers(message: Message, secret: str) -> dict[str, str]:
         "sendoff-topic": message.topic,
         "sendoff-ordering-key": message.ordering_key,
         "sendoff-tenant": message.tenant,
+        "sendoff-claim": message.claim,
         "sendoff-attempt": message.attempt,
         "sendoff-created-at": message.created_at.isoformat(),
         "sendoff-sequence": message.sequence,
@@ -64,6 +96,16 @@ def signed_headers(message: Message, secret: str) -> dict[str, str]:
         entries = (f"{_base64(key)}:{_base64(value)}" for key, value in message.metadata.items())
         headers["sendoff-metadata"] = ",".join(entries)
     return headers | signatures(read_secret(secret), headers, message.payload)
+
+
+def _job(worker: Worker, message: Message) -> Job:
+    canonical = vars(message) | {
+        "payload": b64encode(message.payload),
+        "attempts": message.attempt - 1,
+        "created_at": message.created_at.isoformat(),
+        "available_at": (message.available_at or message.created_at).isoformat(),
+    }
+    return Job(worker.queue, TEST_TOKEN, canonical, math.inf)
 
 
 def _statement(schema: str, committed: bool) -> Statement[list[Message]]:

@@ -84,6 +84,7 @@ impl Server {
         } else {
             command = Command::new(Path::new(CHECKOUT).join("target/python/bin/python"));
             command.args(["-B", "-m", "gunicorn", "--chdir=examples/python", "receiver:app"]);
+            command.env("PYTHONPATH", Path::new(CHECKOUT).join("clients/python/src"));
             command.arg(format!("--bind={address}")).env("XDG_RUNTIME_DIR", dir.path());
             command.args((kind == Kind::GunicornThreads).then_some("--threads=4"));
         }

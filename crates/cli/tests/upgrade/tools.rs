@@ -25,10 +25,7 @@ fn section(heading: &str) -> &'static str {
 
 /// Follows a section's commands to install, and again with `--from 1` to upgrade.
 fn follow(heading: &str, prepare: impl Fn(&App)) {
-    let checkout = Path::new(CHECKOUT);
-    let tools =
-        [binary().parent().unwrap(), &checkout.join("target/python/bin"), shared().bin_dir()]
-            .map(Path::to_owned);
+    let tools = [binary().parent().unwrap(), shared().bin_dir()].map(Path::to_owned);
     let path =
         env::join_paths(tools.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap())));
     let script = examples(section(heading), "sh").concat();
@@ -71,16 +68,6 @@ fn sendoff_itself() {
 #[test]
 fn psql() {
     follow("psql", |_| {});
-}
-
-#[test]
-fn alembic() {
-    follow_in_project("Alembic", Some(("python", "versions/0001_sendoff.py")));
-}
-
-#[test]
-fn django() {
-    follow_in_project("Django", Some(("python", "shop/migrations/0001_sendoff.py")));
 }
 
 #[test]

@@ -84,6 +84,7 @@ impl Language {
         };
         let mut command = Command::new(program);
         command.args(script).current_dir(examples).stdin(Stdio::null()).kill_on_drop(true);
+        command.env("PYTHONPATH", examples.join("../clients/python/src"));
         command.env("DATABASE_URL", &db.url).env("WEBHOOK_SECRET", SECRET).env("PORT", "0");
         command
     }

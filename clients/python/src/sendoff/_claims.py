@@ -1,0 +1,99 @@
+"""The API's three calls on claims."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import timedelta
+from math import ceil
+from ssl import SSLContext
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from ._errors import RelayError
+from ._http import Connection, Relays
+from ._outcomes import Delivered, Outcome, checked
+
+# The API's limits on one call.
+MAX_CLAIMS = 10_000
+_MAX_BODY = 4 << 20
+
+# A relay gives up on a statement after 10 s.
+_TIMEOUT = 15.0
+_WAIT = 30.0
+
+Settlement = dict[str, str]
+
+
+class Claimed(NamedTuple):
+    claims: list[dict[str, Any]]
+    # The seconds for which each claim lasts, unless it is extended.
+    timeout: float
+
+
+def claim(connection: Connection, queue: str, most: int) -> Claimed:
+    path = f"/queues/{quote(queue, safe='')}/claim"
+    body = _encode({"max": most, "wait": _duration(_WAIT)})
+    answer = connection.post(path, body, _WAIT + _TIMEOUT)
+    return Claimed(answer["claims"], answer["timeout"])
+
+
+def extend(
+    connection: Connection, tokens: list[str], seconds: float | None, timeout: float = _TIMEOUT
+) -> set[str]:
+    """Returns the tokens that are still held."""
+    body = {"tokens": tokens} | ({} if seconds is None else {"for": _duration(seconds)})
+    return set(connection.post("/claims/extend", _encode(body), min(timeout, _TIMEOUT))["held"])
+
+
+def settle(connection: Connection, settlements: list[Settlement]) -> set[str]:
+    """Returns the tokens whose outcomes were recorded."""
+    body = _encode({"claims": settlements})
+    if len(body) > _MAX_BODY and len(settlements) > 1:
+        raise RelayError("the outcomes are too large for one call", 413)
+    return set(connection.post("/claims/settle", body, _TIMEOUT)["recorded"])
+
+
+def settlement(token: str, outcome: Outcome) -> Settlement:
+    fields = {"token": token, "outcome": outcome.name}
+    if outcome.reason:
+        fields["reason"] = outcome.reason
+    if outcome.after is not None:
+        fields["after"] = _duration(outcome.after.total_seconds())
+    return fields
+
+
+def _duration(seconds: float) -> str:
+    return f"{ceil(seconds * 1000)}ms"
+
+
+def _encode(body: object) -> bytes:
+    return json.dumps(body, separators=(",", ":"), check_circular=False).encode()
+
+
+class Claims:
+    """Extends and settles the claims that a receiver gets from a queue with `async_on`.
+
+    `url` is one relay or several, and defaults to SENDOFF_URL. `token` defaults to
+    SENDOFF_WORKER_TOKEN. Any thread may call. A call blocks, and raises `RelayError` if no relay
+    takes it; it is safe to repeat.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        token: str | None = None,
+        *,
+        tls: SSLContext | None = None,
+    ) -> None:
+        self._relays = Relays(url, token, tls)
+
+    def extend(self, claim: str, time: timedelta | None = None) -> bool:
+        """Keeps a claim for this long from now, or for the queue's timeout. Says if it is held."""
+        seconds = None if time is None else checked("time", time).total_seconds()
+        with closing(Connection(self._relays)) as connection:
+            return claim in extend(connection, [claim], seconds)
+
+    def settle(self, claim: str, outcome: Outcome | None = None) -> bool:
+        """Ends a claim, by default as delivered. Says whether the outcome was recorded."""
+        with closing(Connection(self._relays)) as connection:
+            return claim in settle(connection, [settlement(claim, outcome or Delivered())])

@@ -1,0 +1,119 @@
+"""A connection to the API of whichever relay answers."""
+
+import json
+import os
+import random
+import re
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from ssl import SSLContext
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+from ._errors import RelayError
+
+
+class Relays:
+    """Where the relays are, and the token that they take."""
+
+    def __init__(
+        self, url: str | Sequence[str] | None, token: str | None, tls: SSLContext | None
+    ) -> None:
+        url = os.environ.get("SENDOFF_URL", "") if url is None else url
+        urls = url.replace(",", " ").split() if isinstance(url, str) else url
+        if not urls:
+            raise ValueError("no relay is named: pass `url`, or set SENDOFF_URL")
+        self.urls = [_parse(one) for one in urls]
+        token = (os.environ.get("SENDOFF_WORKER_TOKEN", "") if token is None else token).strip()
+        if not re.fullmatch(r"[!-~]+", token):
+            raise ValueError(
+                "a token is one word of printable ASCII: pass `token`, or set SENDOFF_WORKER_TOKEN"
+            )
+        self.headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
+        self.tls = tls
+
+
+def _parse(url: str) -> SplitResult:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = re.fullmatch(r"[!-~]+", url) and not re.search(r"[@?#]", url)
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    # The text is left out, since it may hold a password.
+    raise ValueError("a relay's URL must look like http://HOST:PORT or https://HOST/PREFIX")
+
+
+class Connection:
+    """Keeps to one relay until that fails. One thread calls it, and any other may interrupt it."""
+
+    def __init__(self, relays: Relays) -> None:
+        self._relays = relays
+        self._index = random.randrange(len(relays.urls))
+        self._http: HTTPConnection | None = None
+        self._interrupted = False
+        self._lock = threading.Lock()
+
+    def post(self, path: str, body: bytes, timeout: float) -> Any:
+        """Tries each relay once, and returns the first good answer's JSON."""
+        urls = self._relays.urls
+        # A connection that was kept may have been closed since, which is worth one more try.
+        tries = len(urls) + (self._http is not None)
+        while True:
+            try:
+                return self._post(urls[self._index], path, body, timeout)
+            except RelayError as error:
+                self.close()
+                self._index = (self._index + 1) % len(urls)
+                tries -= 1
+                if not tries or self._interrupted or error.status in (400, 413):
+                    raise
+
+    def interrupt(self) -> None:
+        """Ends a waiting call, and refuses later ones. An answer on its way can still be read."""
+        with self._lock, suppress(OSError):
+            self._interrupted = True
+            if self._http and (sock := self._http.sock):
+                # A TLS socket's own method would end the reading too.
+                socket.socket.shutdown(sock, socket.SHUT_WR)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._http:
+                self._http.close()
+            self._http = None
+
+    def _post(self, url: SplitResult, path: str, body: bytes, timeout: float) -> Any:
+        try:
+            http = self._connect(url, timeout)
+            http.request("POST", f"{url.path.rstrip('/')}/api/v1{path}", body, self._relays.headers)
+            with http.getresponse() as response:
+                status, text = response.status, response.read()
+        except (OSError, HTTPException) as error:
+            raise RelayError(f"{url.netloc} did not answer: {error!r}") from None
+        try:
+            answer = json.loads(text)
+            if status == 200 and isinstance(answer, dict):
+                return answer
+            problem = repr(answer["error"])
+        except (ValueError, KeyError, TypeError):
+            problem = "the answer is not a relay's"
+        raise RelayError(f"{url.netloc} answered {status}: {problem}", status)
+
+    def _connect(self, url: SplitResult, timeout: float) -> HTTPConnection:
+        http = self._http
+        if not (http and http.sock):
+            if url.scheme == "https":
+                http = HTTPSConnection(url.netloc, context=self._relays.tls)
+            else:
+                http = HTTPConnection(url.netloc)
+            http.timeout = min(timeout, 5)
+            http.connect()
+        with self._lock:
+            self._http = http
+            if self._interrupted:
+                raise InterruptedError
+        http.sock.settimeout(timeout)
+        return http

@@ -1,0 +1,87 @@
+"""A claimed message, as a worker's handler gets it."""
+
+import json
+from binascii import a2b_base64
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from ._outcomes import Dead
+
+# The token of a job that a test has made, which has no claim to complete.
+TEST_TOKEN = "(test)"
+
+
+class Job:
+    """A claimed message. Each field is decoded only when it is read."""
+
+    # Whether the worker has lost the claim, or has given it up at the end of its grace.
+    lost = False
+    # Whether the handler has called `complete`, after which only the database knows the outcome.
+    _completing = False
+    # Cancels the async handler that is running on the job, if there is one.
+    _cancel: Callable[[], object] | None = None
+
+    def __init__(self, queue: str, token: str, fields: dict[str, Any], expires: float) -> None:
+        """`fields` is the message's canonical JSON, and `expires` is on the monotonic clock."""
+        self.queue = queue
+        self.token = token
+        self.topic: str = fields["topic"]
+        self._fields = fields
+        self._expires = expires
+
+    def __repr__(self) -> str:
+        """Has no payload, metadata or token, to keep them out of logs."""
+        return f"Job(queue={self.queue!r}, topic={self.topic!r}, id={self.id!r})"
+
+    def json(self) -> Any:
+        """Decodes the payload. If it is not JSON, the message is dead."""
+        try:
+            return json.loads(self.payload)
+        except (ValueError, RecursionError):
+            raise Dead("the payload is not JSON") from None
+
+    @property
+    def id(self) -> str:
+        return str(self._fields["id"])
+
+    @property
+    def payload(self) -> bytes:
+        return a2b_base64(self._fields["payload"])
+
+    @property
+    def content_type(self) -> str:
+        return str(self._fields["content_type"])
+
+    @property
+    def payload_version(self) -> int:
+        return int(self._fields["payload_version"])
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._fields.get("metadata", {}))
+
+    @property
+    def ordering_key(self) -> str | None:
+        return self._fields.get("ordering_key")
+
+    @property
+    def idempotency_key(self) -> str | None:
+        return self._fields.get("idempotency_key")
+
+    @property
+    def tenant(self) -> str | None:
+        return self._fields.get("tenant")
+
+    @property
+    def attempt(self) -> int:
+        """This attempt's number, from 1."""
+        return int(self._fields["attempts"]) + 1
+
+    @property
+    def available_at(self) -> datetime:
+        return datetime.fromisoformat(self._fields["available_at"])
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.fromisoformat(self._fields["created_at"])
