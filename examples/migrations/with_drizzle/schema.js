@@ -1,2 +1,0 @@
-// The application's own tables go here. Sendoff's are not declared to Drizzle.
-export {};

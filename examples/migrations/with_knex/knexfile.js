@@ -1,1 +1,0 @@
-export default { client: "pg", connection: process.env.DATABASE_URL };
