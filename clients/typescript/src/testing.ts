@@ -82,13 +82,13 @@ export async function runHandler(worker: Worker, message: Message): Promise<Outc
     payload_version: message.payloadVersion,
     ordering_key: message.orderingKey,
     idempotency_key: message.idempotencyKey,
-    attempts: message.attempt - 1,
     available_at: message.availableAt ?? message.createdAt,
     created_at: message.createdAt,
     content_type: message.contentType,
   };
+  const claim = { token: TEST_TOKEN, sequence: message.sequence, attempt: message.attempt, message: envelope };
   try {
-    return outcomeOf(await worker.handler(new ClaimedJob(worker.queue, TEST_TOKEN, envelope, Infinity)));
+    return outcomeOf(await worker.handler(new ClaimedJob(worker.queue, claim, Infinity)));
   } catch (error) {
     if (error instanceof Outcome) return error;
     throw error;

@@ -36,6 +36,8 @@ const QUEUES = {
   late: HOLD,
   grace: HOLD,
   idle: "",
+  asked: 'delivered_topic = "answered"\ndelivered_payload = "reply"',
+  answered: "",
   secure: "",
   ...Object.fromEntries(Object.keys(LIBRARIES).map((_, at) => [`library${at}`, ""])),
 };
@@ -149,6 +151,9 @@ describe("a worker", { concurrency: 4 }, () => {
     const { worker } = own.work(t, { queue: "all" }, { "*": (job) => jobs.set(job.id, job) });
     await eventually("all arrive", () => jobs.size === messages.length);
     await worker.stop();
+    for (const { id, sequence } of await own.sql`select id, sequence from sendoff.attempts`) {
+      assert.equal(jobs.get(id)!.sequence, BigInt(sequence));
+    }
     for (const message of messages) {
       const job = jobs.get(message.id)!;
       if (job.contentType === "application/json") assert.deepEqual(job.json(), JSON.parse(String(message.payload)));
@@ -207,6 +212,21 @@ describe("a worker", { concurrency: 4 }, () => {
     finish();
     await until("flood", ...Array<string>(count).fill("dead"));
     assert.deepEqual(errors, []);
+  });
+
+  test("passes on replies, however many large ones end at once", async (t) => {
+    const replies = [null, "\ud800", ...Array<string>(6).fill("語".repeat(300_000))];
+    await send(...replies.map((_, at) => ({ topic: "asked", payload: at })));
+    const { handlers, started, finish } = blocking();
+    const answer = (job: Job) => new sendoff.Delivered({ reply: replies[job.json() as number] });
+    const { errors } = work(t, { queue: "asked" }, { asked: (job) => handlers["*"](job).then(() => answer(job)) });
+    await started(replies.length);
+    finish();
+    const answers: unknown[] = [];
+    work(t, { queue: "answered" }, { answered: (job) => answers.push(job.json()) });
+    await eventually("all are answered", () => answers.length === replies.length);
+    assert.deepEqual([answers.sort(), errors], [replies.sort(), []]);
+    assert.throws(() => new sendoff.Delivered({ reply: "a".repeat(1 << 20) }), /1 MiB/);
   });
 
   test("claims only as many as it can run", async (t) => {

@@ -7,9 +7,11 @@ export const MAX_CLAIMS = 10_000;
 export const ANSWER_TIMEOUT_MS = 15_000;
 
 /** An outcome as the API takes it. */
-export const toEntry = (token: string, { kind: outcome, reason, after }: Outcome) =>
+export function toEntry(token: string, { kind: outcome, reason, after, reply }: Outcome) {
   // The usual entry is quicker to serialize without its empty fields.
-  reason === undefined && after === undefined ? { token, outcome } : { token, outcome, reason, after };
+  if ((reason ?? after ?? reply) === undefined) return { token, outcome };
+  return { token, outcome, reason, after, reply: reply && (JSON.parse(reply) as unknown) };
+}
 export type Entry = ReturnType<typeof toEntry>;
 
 /** Returns the tokens whose claims are still held. */

@@ -6,7 +6,7 @@ import type { SchemaOption } from "../schema.js";
 import { Dead } from "./outcomes.js";
 
 /** A message that a worker has claimed. */
-export interface Job extends Readonly<Omit<Message, "sequence" | "claim">> {
+export interface Job extends Readonly<Omit<Message, "claim">> {
   /** The token of the claim. */
   readonly token: string;
   /** Is aborted when the claim is lost, or a stopping worker's grace runs out. Another attempt may then start. */
@@ -15,8 +15,16 @@ export interface Job extends Readonly<Omit<Message, "sequence" | "claim">> {
   json(): unknown;
 }
 
+/** A claim as a relay gives it. */
+export interface Claim {
+  token: string;
+  sequence: number | bigint;
+  attempt: number;
+  message: Envelope;
+}
+
 /** A message's canonical JSON. */
-export interface Envelope {
+interface Envelope {
   id: string;
   topic: string;
   /** A relay sends base64. */
@@ -26,7 +34,6 @@ export interface Envelope {
   ordering_key?: string | null;
   idempotency_key?: string | null;
   tenant?: string | null;
-  attempts: number;
   available_at: string;
   created_at: string;
   content_type: string;
@@ -56,14 +63,15 @@ export class ClaimedJob implements Job {
   state: "held" | "completing" | "settling" | "lost" = "held";
   /** The claim is known to last until this `performance.now()`. */
   expires: number;
+  readonly #sequence: number | bigint;
   #payload: string | Buffer;
   #controller: AbortController | undefined;
 
-  constructor(queue: string, token: string, envelope: Envelope, expires: number) {
+  constructor(queue: string, { token, sequence, attempt, message: envelope }: Claim, expires: number) {
     this.id = envelope.id;
     this.topic = envelope.topic;
     this.queue = queue;
-    this.attempt = envelope.attempts + 1;
+    this.attempt = attempt;
     this.contentType = envelope.content_type;
     this.payloadVersion = envelope.payload_version;
     this.metadata = envelope.metadata ?? {};
@@ -74,12 +82,17 @@ export class ClaimedJob implements Job {
     this.createdAt = envelope.created_at;
     this.token = token;
     this.expires = expires;
+    this.#sequence = sequence;
     this.#payload = envelope.payload;
   }
 
   get payload(): Buffer {
     if (typeof this.#payload === "string") this.#payload = Buffer.from(this.#payload, "base64");
     return this.#payload;
+  }
+
+  get sequence(): bigint {
+    return BigInt(this.#sequence);
   }
 
   get signal(): AbortSignal {

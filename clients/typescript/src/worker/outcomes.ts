@@ -2,6 +2,7 @@ import { SendoffError } from "../errors.js";
 
 const MAX_SECONDS = 100 * 365 * 86_400;
 const MAX_REASON_LENGTH = 1000;
+const MAX_REPLY_BYTES = 1 << 20;
 
 /** Checks a number of seconds, and writes it as the API reads it. */
 export function duration(seconds: number): string {
@@ -16,6 +17,8 @@ export abstract class Outcome extends SendoffError {
   readonly reason: string | undefined;
   /** The wait before the next attempt, as the API reads it. */
   after: string | undefined;
+  /** The reply, as JSON text. */
+  reply: string | undefined;
 
   constructor(reason?: string) {
     super(reason);
@@ -24,9 +27,17 @@ export abstract class Outcome extends SendoffError {
   }
 }
 
-/** The work is done. A handler says so by returning. */
+/** The work is done. A handler says so by returning, and returns one of these only to give a reply. */
 export class Delivered extends Outcome {
   readonly kind = "delivered";
+
+  constructor({ reply }: { reply?: unknown } = {}) {
+    super();
+    if (reply === undefined) return;
+    // A bad reply must fail in its own handler, and not in a call that settles other jobs too.
+    this.reply = JSON.stringify(reply);
+    if (Buffer.byteLength(this.reply) > MAX_REPLY_BYTES) throw new RangeError("a reply may have at most 1 MiB of JSON");
+  }
 }
 
 /** The attempt failed, and took no effect. The next comes after the queue's backoff, or `afterSeconds`. */

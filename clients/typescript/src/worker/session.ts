@@ -4,7 +4,7 @@ import { ClaimLost, RelayError, SendoffError } from "../errors.js";
 import { ANSWER_TIMEOUT_MS } from "./claims.js";
 import type { JobHandler } from "./handlers.js";
 import { Heartbeat } from "./heartbeat.js";
-import { ClaimedJob, type Envelope, type Job } from "./job.js";
+import { type Claim, ClaimedJob, type Job } from "./job.js";
 import type { Outcome } from "./outcomes.js";
 import type { Relays } from "./relays.js";
 import { pause, retrying } from "./retrying.js";
@@ -21,7 +21,7 @@ export interface Settings {
 }
 
 interface ClaimAnswer {
-  claims: { token: string; message: Envelope }[];
+  claims: Claim[];
   timeout: number;
 }
 
@@ -145,7 +145,7 @@ export class Session {
 
   #accept({ claims, timeout }: ClaimAnswer): void {
     const expires = performance.now() + timeout * 1000;
-    const jobs = claims.map(({ token, message }) => new ClaimedJob(this.#settings.queue, token, message, expires));
+    const jobs = claims.map((claim) => new ClaimedJob(this.#settings.queue, claim, expires));
     for (const job of jobs) this.#jobs.add(job);
     this.#heartbeat.cover(timeout);
     this.#runner.add(jobs);

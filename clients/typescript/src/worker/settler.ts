@@ -8,7 +8,7 @@ import { retrying, type RetryingOptions } from "./retrying.js";
 /** So many outcomes are worth a call of their own. Fewer wait for the calls in flight. */
 const FULL_BATCH = 500;
 const MAX_BODY_BYTES = 4 << 20;
-/** The most that an entry takes besides its reason, each of whose characters takes up to three bytes. */
+/** The most that an entry takes besides its reason and reply, each of whose characters takes up to three bytes. */
 const ENTRY_BYTES = 300;
 
 interface Batch {
@@ -32,14 +32,13 @@ export class Settler {
   }
 
   add(job: ClaimedJob, outcome: Outcome): void {
-    const entry = toEntry(job.token, outcome);
-    const bytes = ENTRY_BYTES + 3 * (entry.reason?.length ?? 0);
+    const bytes = ENTRY_BYTES + 3 * ((outcome.reason?.length ?? 0) + (outcome.reply?.length ?? 0));
     let batch = this.#batches.at(-1);
     if (!batch || batch.jobs.length === MAX_CLAIMS || batch.bytes + bytes > MAX_BODY_BYTES) {
       this.#batches.push((batch = { jobs: [], entries: [], bytes: 0 }));
     }
     batch.jobs.push(job);
-    batch.entries.push(entry);
+    batch.entries.push(toEntry(job.token, outcome));
     batch.bytes += bytes;
   }
 
