@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     Options,
-    contestants::{BARE_INSERT, Contestant, SENDOFF},
+    contestants::{BARE_INSERT, Contestant, PYTHON_PEERS, SENDOFF},
     database::Database,
     report::{Entry, Outcome},
     run::Run,
@@ -34,12 +34,13 @@ pub(crate) async fn run(
             (Participants::TwoSizes | Participants::TwoSizesAndBare, SENDOFF) => {
                 vec![messages, messages.div_ceil(10)]
             }
+            (Participants::Everyone, _) if PYTHON_PEERS.contains(&name) => Vec::new(),
             (Participants::Everyone, _)
             | (_, SENDOFF)
             | (Participants::TwoSizesAndBare, BARE_INSERT) => {
                 vec![messages]
             }
-            (Participants::SendoffAnd(peer), _) if peer == name => vec![messages],
+            (Participants::SendoffAnd(peers), _) if peers.contains(&name) => vec![messages],
             _ => Vec::new(),
         };
         for messages in sizes {

@@ -36,6 +36,14 @@ pub(crate) struct Workload {
     pub(crate) http: bool,
     /// Messages come one at a time, to a consumer that is waiting for them.
     pub(crate) from_idle: bool,
+    /// The handler is in one worker process, which is written in this language.
+    pub(crate) worker: Option<Language>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Language {
+    Node,
+    Python,
 }
 
 /// Where a consumer delivers.

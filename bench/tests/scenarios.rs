@@ -37,5 +37,6 @@ fn every_scenario_with_tenants_runs() {
 #[test]
 fn the_contests_run_with_the_peers_that_are_built_in() {
     let contests = "drain one-key snapshot http http2 sustained transactions-64 bulk wal cost";
+    run("waiting-workers", "--messages 20");
     run(contests, "--messages 100 --only sendoff river outbox");
 }

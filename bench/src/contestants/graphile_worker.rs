@@ -6,7 +6,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::json;
 
-use super::{Contestant, node::Script, spread_names};
+use super::{Contestant, NODE_PEERS, script::Script, spread_names};
 use crate::{
     consumer::{Consumer, POLL_INTERVAL},
     run::{Run, Target, Workload},
@@ -19,7 +19,7 @@ pub(super) struct GraphileWorker;
 #[async_trait(?Send)]
 impl Contestant for GraphileWorker {
     fn name(&self) -> &'static str {
-        "graphile-worker"
+        NODE_PEERS[0]
     }
 
     fn most_messages(&self, workload: Workload) -> usize {

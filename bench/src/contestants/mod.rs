@@ -3,12 +3,15 @@
 mod bare_insert;
 mod claim;
 mod graphile_worker;
-mod node;
 mod outbox;
 mod pg_boss;
 mod pgmq;
 mod pgq;
+mod pgqueuer;
+mod procrastinate;
+pub(crate) mod pulling;
 mod river;
+mod script;
 pub(crate) mod sendoff;
 
 use anyhow::Result;
@@ -28,6 +31,12 @@ pub(crate) const BARE_INSERT: &str = "bare-insert";
 /// The name of the peer that has a limit for each tenant.
 pub(crate) const PG_BOSS: &str = "pg-boss";
 
+/// The peers that have a worker in Node.
+pub(crate) const NODE_PEERS: [&str; 2] = ["graphile-worker", PG_BOSS];
+
+/// The peers that have a worker in Python. They take part only in the contests of such workers.
+pub(crate) const PYTHON_PEERS: [&str; 2] = ["pgqueuer", "procrastinate"];
+
 /// The reason that a queue with no worker of its own gives for skipping some scenarios.
 const NO_WORKER: &str = "it has no worker of its own";
 
@@ -44,6 +53,8 @@ pub(crate) fn all() -> Vec<Box<dyn Contestant>> {
         Box::new(sendoff::Sendoff),
         Box::new(graphile_worker::GraphileWorker),
         Box::new(pg_boss::PgBoss),
+        Box::new(pgqueuer::PgQueuer),
+        Box::new(procrastinate::Procrastinate),
         Box::new(river::River),
         Box::new(pgmq::Pgmq::default()),
         Box::new(pgq::Pgq::default()),

@@ -5,7 +5,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::json;
 
-use super::{Contestant, PG_BOSS, POLLS_EACH, node::Script};
+use super::{Contestant, PG_BOSS, POLLS_EACH, script::Script};
 use crate::{
     consumer::{Consumer, POLL_INTERVAL},
     run::{Run, Target, Workload},

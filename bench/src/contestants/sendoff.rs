@@ -13,7 +13,7 @@ use sendoff::{
     destinations::http::{Http, Options, Trust},
 };
 
-use super::{Contestant, SENDOFF, spread_names};
+use super::{Contestant, SENDOFF, pulling, spread_names};
 use crate::{
     consumer::Consumer,
     message,
@@ -35,6 +35,9 @@ impl Contestant for Sendoff {
     async fn install(&self, run: &Run) -> Result<()> {
         let database = database(run)?;
         database.migrate().await?;
+        if run.workload.worker.is_some() {
+            return pulling::PullRelay::declare(run).await;
+        }
         let queues = spread_queues(run).chain([queue_for(run)]).map(QueueBuilder::build);
         Ok(database.declare(&queues.collect::<Result<Vec<_>, _>>()?, &[]).await?)
     }
@@ -52,6 +55,9 @@ impl Contestant for Sendoff {
     }
 
     async fn start(&self, run: &Run, target: Target) -> Result<Consumer> {
+        if let Some(language) = run.workload.worker {
+            return pulling::start(run, language).await;
+        }
         match target {
             Target::Handler if run.workload.spread => spread_relay(run),
             Target::Handler => relay(run, Handler::new(run)),

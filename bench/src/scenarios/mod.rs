@@ -31,7 +31,9 @@ mod transactions;
 mod trickle;
 mod upgrade;
 mod variants;
+mod waiting_workers;
 mod wal;
+mod workers;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -68,6 +70,7 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(bulk::Bulk),
         Box::new(latency::Latency),
         Box::new(wal::Wal),
+        Box::new(waiting_workers::WaitingWorkers),
         Box::new(cost::Cost),
         Box::new(Variant::Tiny),
         Box::new(Variant::Big),
@@ -114,7 +117,8 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(console::Pages),
         Box::new(console::Watched),
     ];
-    trickles.into_iter().chain(others).collect()
+    let workers = workers::ALL.map(|it| Box::new(it) as Box<dyn Scenario>);
+    trickles.into_iter().chain(workers).chain(others).collect()
 }
 
 #[async_trait(?Send)]
@@ -139,8 +143,8 @@ pub(crate) trait Scenario {
 pub(crate) enum Participants {
     Everyone,
     Sendoff,
-    /// Sendoff, and the peer of this name.
-    SendoffAnd(&'static str),
+    /// Sendoff, and the peers of these names.
+    SendoffAnd(&'static [&'static str]),
     /// Sendoff, and again with a tenth of the messages, which shows how its cost grows.
     TwoSizes,
     /// As `TwoSizes`, beside a bare table.

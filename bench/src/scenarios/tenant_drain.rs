@@ -55,7 +55,7 @@ impl Scenario for TenantDrain {
 
     fn participants(&self) -> Participants {
         match self {
-            Self::Limits => Participants::SendoffAnd(PG_BOSS),
+            Self::Limits => Participants::SendoffAnd(&[PG_BOSS]),
             _ => Participants::Sendoff,
         }
     }
