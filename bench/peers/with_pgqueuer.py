@@ -7,7 +7,8 @@ from pgqueuer import AsyncpgPoolDriver, Job, Queries, QueueManager
 
 from protocol import note_arrival, number_of, run_command, work_until_told
 
-BATCH = int(os.environ.get("B", 1000))
+# The best of 100, 300, 1,000 and 3,000.
+BATCH = 300
 
 
 async def migrate() -> None:

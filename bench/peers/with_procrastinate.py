@@ -1,6 +1,7 @@
 """Runs Procrastinate for the benchmark. It fetches one job at a time, whatever its settings."""
 
 import asyncio
+import logging
 import os
 from contextlib import suppress
 
@@ -8,7 +9,11 @@ from procrastinate import App, PsycopgConnector
 
 from protocol import note_arrival, run_command, work_until_told
 
-CONCURRENCY = int(os.environ.get("C", 16))
+# The best of 4, 16 and 64.
+CONCURRENCY = 16
+
+# It warns of an app in the main module, which matters only if another module imports that.
+logging.disable(logging.WARNING)
 
 app = App(connector=PsycopgConnector(conninfo=os.environ["DATABASE_URL"], min_size=8))
 
@@ -25,8 +30,8 @@ async def migrate() -> None:
 
 async def work() -> None:
     async with app.open_async():
-        options = {"concurrency": CONCURRENCY, "delete_jobs": os.environ.get("D", "never")}
-        worker = asyncio.create_task(app.run_worker_async(**options))
+        run = app.run_worker_async(concurrency=CONCURRENCY, delete_jobs="always")
+        worker = asyncio.create_task(run)
         with suppress(asyncio.CancelledError):
             await work_until_told(worker, worker.cancel)
 

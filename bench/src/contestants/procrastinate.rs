@@ -42,6 +42,6 @@ impl Contestant for Procrastinate {
     }
 
     async fn unsettled(&self, run: &Run) -> Result<i64> {
-        run.count("select count(*) from procrastinate_jobs where status <> 'succeeded'").await
+        run.count("select count(*) from procrastinate_jobs").await
     }
 }

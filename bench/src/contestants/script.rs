@@ -90,7 +90,10 @@ async fn fetch_node() -> Result<PathBuf> {
     let folder = tools::folder("node")?;
     fs::write(folder.join("package.json"), NODE_PACKAGE)?;
     tools::output(Command::new("npm").arg("install").args(QUIETLY).current_dir(&folder)).await?;
-    tools::output(Command::new("npm").arg("ci").args(QUIETLY).current_dir(PEERS)).await?;
+    // Installing Sendoff's own package builds it.
+    for package in [PEERS, &format!("{CLIENTS}/typescript")] {
+        tools::output(Command::new("npm").arg("ci").args(QUIETLY).current_dir(package)).await?;
+    }
     Ok(folder.join("node_modules/node/bin/node"))
 }
 
