@@ -22,12 +22,14 @@ class Job:
     # Cancels the async handler that is running on the job, if there is one.
     _cancel: Callable[[], object] | None = None
 
-    def __init__(self, queue: str, token: str, fields: dict[str, Any], expires: float) -> None:
-        """`fields` is the message's canonical JSON, and `expires` is on the monotonic clock."""
+    def __init__(self, queue: str, claim: dict[str, Any], expires: float) -> None:
+        """`claim` is as the API gives it, and `expires` is on the monotonic clock."""
         self.queue = queue
-        self.token = token
-        self.topic: str = fields["topic"]
-        self._fields = fields
+        self.token: str = claim["token"]
+        self.attempt: int = claim["attempt"]
+        self.sequence: int = claim["sequence"]
+        self._fields: dict[str, Any] = claim["message"]
+        self.topic: str = self._fields["topic"]
         self._expires = expires
 
     def __repr__(self) -> str:
@@ -72,11 +74,6 @@ class Job:
     @property
     def tenant(self) -> str | None:
         return self._fields.get("tenant")
-
-    @property
-    def attempt(self) -> int:
-        """This attempt's number, from 1."""
-        return int(self._fields["attempts"]) + 1
 
     @property
     def available_at(self) -> datetime:

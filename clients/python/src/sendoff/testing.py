@@ -101,11 +101,11 @@ def signed_headers(message: Message, secret: str) -> dict[str, str]:
 def _job(worker: Worker, message: Message) -> Job:
     canonical = vars(message) | {
         "payload": b64encode(message.payload),
-        "attempts": message.attempt - 1,
         "created_at": message.created_at.isoformat(),
         "available_at": (message.available_at or message.created_at).isoformat(),
     }
-    return Job(worker.queue, TEST_TOKEN, canonical, math.inf)
+    claim = vars(message) | {"token": TEST_TOKEN, "message": canonical}
+    return Job(worker.queue, claim, math.inf)
 
 
 def _statement(schema: str, committed: bool) -> Statement[list[Message]]:

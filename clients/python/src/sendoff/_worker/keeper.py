@@ -15,8 +15,11 @@ from .._claims import MAX_CLAIMS, Settlement
 from .._errors import RelayError
 from .._http import Connection, Relays
 from .._job import Job
-from .._outcomes import Outcome
+from .._outcomes import Delivered, Outcome, Retry
 from .handlers import log
+
+# The relay leaves this unrecorded if the transaction committed, because that ended the claim.
+UNLESS_COMMITTED = Retry("the handler called `complete`, and its transaction did not commit")
 
 
 class Backoff:
@@ -97,8 +100,13 @@ class Keeper:
                     return
         backoff.succeeded()
         for settlement in batch:
-            job = self.held.pop(settlement["token"])
-            if job.token not in recorded and not (job._completing or job.lost):
+            token = settlement["token"]
+            if token in recorded:
+                del self.held[token]
+            elif settlement.get("reason") == UNLESS_COMMITTED.reason:
+                # `complete` sends the relay no signal. This does, so the key goes on at once.
+                self.settle(self.held[token], Delivered())
+            elif not ((job := self.held.pop(token))._completing or job.lost):
                 log.warning("%r was no longer claimed when its outcome arrived", job)
 
     def keep_extending(self) -> None:

@@ -11,17 +11,15 @@ from .._claims import MAX_CLAIMS
 from .._errors import RelayError
 from .._http import Connection, Relays
 from .._job import Job
-from .._outcomes import Delivered, Outcome, Retry, Unknown
+from .._outcomes import Delivered, Outcome, Unknown
 from .handlers import Handlers, log
-from .keeper import Backoff, Keeper
+from .keeper import UNLESS_COMMITTED, Backoff, Keeper
 from .runners import Runners
 
 # After the grace, the seconds for which interrupted handlers may end and their outcomes be sent.
 _LAST_WAIT = 2.0
 
 _INTERRUPTED = Unknown("the worker interrupted the handler")
-# The relay ignores this if the transaction committed, because that ended the claim.
-_UNLESS_COMMITTED = Retry("the handler called `complete`, and its transaction did not commit")
 
 
 class Session:
@@ -114,7 +112,7 @@ class Session:
     def _claim(self, most: int) -> None:
         claims, timeout = _claims.claim(self._connection, self._queue, most)
         queue, expires = self._queue, monotonic() + timeout
-        jobs = [Job(queue, claim["token"], claim["message"], expires) for claim in claims]
+        jobs = [Job(queue, claim, expires) for claim in claims]
         self._unfinished.update(jobs)
         self._keeper.hold(jobs, timeout)
         self._runners.add(jobs)
@@ -130,7 +128,7 @@ class Session:
                 # The handler may have returned only because it was told to stop.
                 outcome = _INTERRUPTED
             elif job._completing:
-                outcome = _UNLESS_COMMITTED
+                outcome = UNLESS_COMMITTED
         self._unfinished.discard(job)
         self._keeper.settle(job, outcome)
         if not self._has_room.is_set():
