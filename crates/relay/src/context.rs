@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::{
     byte_budget::ByteBudget, clock::Clock, committer::Committer, group::GroupCommand,
-    monitor::Monitor,
+    monitor::Monitor, workers::Workers,
 };
 
 pub(crate) struct SessionContext {
@@ -30,6 +30,7 @@ pub(crate) struct SessionContext {
     /// The runtime that handlers run on.
     pub(crate) application: Handle,
     pub(crate) committer: Committer,
+    pub(crate) workers: Workers,
     /// Whether other relays should hand lanes to this one.
     pub(crate) accepting: AtomicBool,
     pub(crate) bytes: Mutex<ByteBudget>,
@@ -64,6 +65,11 @@ impl SessionContext {
     /// Tells a lane's group, if this relay has it, that the lane has a new batch.
     pub(crate) fn announce(&self, lane: LaneId, batch: Option<Batch>) {
         self.tell(lane, GroupCommand::Batch(lane, batch));
+    }
+
+    /// Tells a lane, if this relay has it, that it has new settlements or a new ask.
+    pub(crate) fn wake_exchange(&self, lane: LaneId) {
+        self.tell(lane, GroupCommand::Exchange(lane));
     }
 
     /// Uses the budget of claimed bytes, and then wakes the lanes that this has made room for.

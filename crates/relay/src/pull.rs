@@ -1,34 +1,36 @@
 //! For those who write their own loop: claim messages, and say what became of each.
 //!
-//! A [`Source`] takes the place of a destination, so the queue's order, limits, retry policy and
-//! `on_unknown` all apply. A message starts only when [`Source::claim`] is waiting for one.
+//! A [`Source`] is a worker in the relay's own process. The queue's order, limits, retry policy and
+//! `on_unknown` all apply, and a message starts only when some worker is waiting for one.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
+    future::pending,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use sendoff_core::{
-    Delivery, MAX_DURATION, Outcome, Time,
-    lane::{AttemptEnd, Dispatch},
-};
+use futures_util::future::select_all;
+pub use sendoff_core::store::Token;
+use sendoff_core::{Delivery, MAX_DURATION, Outcome, Reply, lane::AttemptEnd};
 use tokio::{
-    sync::{mpsc, oneshot},
-    time::{Instant, timeout, timeout_at},
+    runtime::Handle,
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
-use crate::{
-    attempt::{Attempt, Receipt},
-    context::{SessionContext, lock},
-    group::GroupCommand,
-};
+use crate::context::lock;
+#[doc(hidden)]
+pub use crate::workers::{NotServed, Workers};
+
+/// How long a source waits before it repeats a call that the store has failed.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Where a loop gets its messages, once it has been given to [`Engine::pull`](crate::Engine::pull).
 /// Its clones share it.
 #[derive(Clone, Default)]
-pub struct Source(Arc<Mutex<SourceState>>);
+pub struct Source(Arc<Inner>);
 
 /// One attempt, which has started and is the caller's to make.
 #[derive(Clone, Debug)]
@@ -40,44 +42,36 @@ pub struct Claim {
     pub token: Token,
 }
 
-/// Names one claim. It is random, and a message that is claimed again has a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Token(pub u128);
-
 /// Why a claim could not be extended or settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refused {
     /// The token is not that of a current claim, so nothing was changed.
-    #[error(
-        "the claim is not held: it has expired or been settled, the relay has lost its lane, or the token is wrong"
-    )]
+    #[error("the claim is not held: it has expired or been settled, or the token is wrong")]
     NotHeld,
-    /// The relay lost the lane before it saw the outcome recorded.
-    #[error(
-        "the relay lost its lane before it saw the outcome recorded, so the message may be claimed again"
-    )]
+    /// The relay stopped, or lost the store for a while, before it saw the outcome recorded.
+    #[error("the relay did not see the outcome recorded, so the message may be claimed again")]
     LaneLost,
 }
 
 #[derive(Default)]
-struct SourceState {
-    /// The calls of `claim` that are waiting, each with the most that it takes.
-    waiters: VecDeque<(usize, oneshot::Sender<Handoff>)>,
-    open: HashMap<Token, OpenClaim>,
-    groups: Vec<mpsc::UnboundedSender<GroupCommand>>,
+struct Inner {
+    /// By queue, the relay that serves it, and that relay's runtime.
+    relays: watch::Sender<BTreeMap<String, (Workers, Handle)>>,
+    claims: Mutex<Claims>,
+    /// A claim has ended.
+    ended: Notify,
 }
 
-struct OpenClaim {
-    expires: Instant,
-    context: Arc<SessionContext>,
-    end: oneshot::Sender<(AttemptEnd, Option<Receipt>)>,
+#[derive(Default)]
+struct Claims {
+    /// The claims that this source has given out, each with when it runs out.
+    open: HashMap<Token, Instant>,
+    /// Those that have been extended here and not yet in the store.
+    extended: Vec<Token>,
+    is_extending: bool,
+    /// Claims that ran out are dropped once there are this many in all.
+    prune_at: usize,
 }
-
-/// Claims on their way to a caller. They are released if it has stopped waiting.
-struct Handoff(Source, Vec<Claim>);
-
-/// Ends a claim when its attempt ends, however that happens.
-struct ClaimGuard(Source, Token);
 
 impl Source {
     /// A source that no relay feeds yet.
@@ -87,36 +81,49 @@ impl Source {
 
     /// Waits up to `wait` for a message, and returns up to `most`, never two of one key.
     ///
-    /// Nothing is fetched ahead, so `wait` must leave time for a commit and a read. Dropping the
-    /// future uses no attempt.
+    /// Nothing is fetched ahead, so `wait` must leave time for a few commits. Dropping the future
+    /// uses no attempt.
     pub async fn claim(&self, most: usize, wait: Duration) -> Vec<Claim> {
         if most == 0 {
             return Vec::new();
         }
-        let (ask, answer) = oneshot::channel();
-        {
-            let mut state = lock(&self.0);
-            state.drop_ended_waiters();
-            state.waiters.push_back((most, ask));
-            state.groups.retain(|group| group.send(GroupCommand::Poll).is_ok());
+        let deliveries = timeout(wait, self.next(most)).await.unwrap_or_default();
+        let (now, mut claims) = (Instant::now(), lock(&self.0.claims));
+        if claims.open.len() >= claims.prune_at {
+            claims.open.retain(|_, expires| now < *expires);
+            claims.prune_at = 2 * claims.open.len() + 64;
         }
-        match timeout(wait, answer).await {
-            Ok(Ok(mut handoff)) => std::mem::take(&mut handoff.1),
-            _ => Vec::new(),
-        }
+        let claim = |delivery: Delivery| {
+            let token = delivery.claim.expect("it was offered");
+            claims.open.insert(token, now + delivery.timeout);
+            Claim { delivery, token }
+        };
+        deliveries.into_iter().map(claim).collect()
     }
 
-    /// Keeps a claim for at least `time` from now.
+    /// Keeps a claim for at least `time` from now. The store is told in the background, so call this
+    /// well before the claim runs out.
     pub fn extend(&self, token: Token, time: Duration) -> Result<(), Refused> {
-        let mut state = lock(&self.0);
-        let open = state.current(token)?;
-        open.expires = open.expires.max(Instant::now() + time.min(MAX_DURATION));
+        let (workers, runtime) = self.relay().ok_or(Refused::NotHeld)?;
+        let (now, mut claims) = (Instant::now(), lock(&self.0.claims));
+        let expires =
+            claims.open.get_mut(&token).filter(|it| now < **it).ok_or(Refused::NotHeld)?;
+        *expires = (*expires).max(now + time.min(MAX_DURATION));
+        claims.extended.push(token);
+        if !std::mem::replace(&mut claims.is_extending, true) {
+            runtime.spawn(self.clone().store_extensions(workers));
+        }
         Ok(())
     }
 
     /// Records the message as delivered, and returns once that is durable.
     pub async fn deliver(&self, token: Token) -> Result<(), Refused> {
         self.settle(token, Outcome::Delivered).await
+    }
+
+    /// As [`deliver`](Self::deliver), with a reply to keep or to pass to the next step.
+    pub async fn reply(&self, token: Token, reply: Reply) -> Result<(), Refused> {
+        self.end(token, AttemptEnd::Sent(Outcome::Delivered, reply)).await
     }
 
     /// Records a failed attempt, and returns once that is durable. The queue's retry policy says
@@ -145,113 +152,97 @@ impl Source {
         self.end(token, AttemptEnd::Released).await
     }
 
+    /// Has a relay that is starting serve `queue`.
+    pub(crate) fn attach(&self, queue: &str, workers: &Workers) {
+        let relay = (workers.clone(), Handle::current());
+        self.0.relays.send_modify(|relays| _ = relays.insert(queue.into(), relay));
+        // An earlier relay's runtime may have ended while it was storing extensions.
+        lock(&self.0.claims).is_extending = false;
+    }
+
+    /// Waits until every claim that it gave out has been settled or has run out.
+    pub(crate) async fn is_done(&self) {
+        loop {
+            let ended = self.0.ended.notified();
+            let last = lock(&self.0.claims).open.values().max().copied();
+            let Some(last) = last.filter(|&last| last > Instant::now()) else { return };
+            _ = timeout_at(last, ended).await;
+        }
+    }
+
+    /// Waits for messages of any of its queues.
+    async fn next(&self, most: usize) -> Vec<Delivery> {
+        let mut relays = self.0.relays.subscribe();
+        loop {
+            let queues = relays.borrow_and_update().clone();
+            let claims = queues.iter().map(|(queue, (workers, _))| {
+                Box::pin(async move {
+                    let deliveries = workers.claim(queue, most).await;
+                    // The relay has stopped, and another may yet take its place.
+                    if deliveries.is_empty() { pending().await } else { deliveries }
+                })
+            });
+            tokio::select! {
+                biased;
+                deliveries = async { select_all(claims).await.0 }, if !queues.is_empty() => return deliveries,
+                _ = relays.changed() => {}
+            }
+        }
+    }
+
+    /// Any relay can extend and settle any claim, so this is one that is running, if there is one.
+    fn relay(&self) -> Option<(Workers, Handle)> {
+        self.0.relays.borrow().values().find(|(workers, _)| workers.is_running()).cloned()
+    }
+
     async fn end(&self, token: Token, how: AttemptEnd) -> Result<(), Refused> {
-        let (receipt, recorded) = oneshot::channel();
-        lock(&self.0).end(token, how, Some(receipt))?;
-        recorded.await.map_err(|_| Refused::LaneLost)
-    }
-
-    /// Wakes this lane group whenever a caller begins to wait.
-    pub(crate) fn attach(&self, group: mpsc::UnboundedSender<GroupCommand>) {
-        let groups = &mut lock(&self.0).groups;
-        groups.retain(|group| !group.is_closed());
-        groups.push(group);
-    }
-
-    /// How many messages are being asked for.
-    pub(crate) fn wanted(&self) -> usize {
-        let mut state = lock(&self.0);
-        state.drop_ended_waiters();
-        state.waiters.iter().fold(0, |sum, (most, _)| most.saturating_add(sum))
-    }
-
-    /// Gives the oldest waiting caller what `start` returns, and returns an attempt for each message.
-    pub(crate) fn offer(
-        &self,
-        lane: usize,
-        context: &Arc<SessionContext>,
-        now: Time,
-        start: impl FnOnce(usize) -> Option<Dispatch>,
-    ) -> Option<Vec<Attempt>> {
-        let mut state = lock(&self.0);
-        state.drop_ended_waiters();
-        let Dispatch::Send(batch) = start(state.waiters.front()?.0)? else {
-            unreachable!("a source has no reconciler")
+        let (claims, mut refusal) = ([(token, how)], Refused::NotHeld);
+        let is_recorded = loop {
+            let Some((workers, _)) = self.relay() else { break false };
+            match workers.settle(None, &claims).await {
+                Ok(recorded) => break !recorded.is_empty(),
+                Err(_) => refusal = Refused::LaneLost,
+            }
+            sleep(RETRY_PAUSE).await;
         };
-        let (_, ask) = state.waiters.pop_front()?;
-        let open = |delivery: Delivery| {
-            let (token, (end, ended)) = (Token(fastrand::u128(..)), oneshot::channel());
-            let expires = Instant::now() + delivery.timeout;
-            state.open.insert(token, OpenClaim { expires, context: context.clone(), end });
-            let outcome = ClaimGuard(self.clone(), token).outcome(expires, ended);
-            (Attempt::external(lane, delivery.sequence, now, outcome), Claim { delivery, token })
-        };
-        let (attempts, claims) = batch.into_iter().map(open).unzip();
-        drop(state);
-        _ = ask.send(Handoff(self.clone(), claims));
-        Some(attempts)
+        lock(&self.0.claims).open.remove(&token);
+        self.0.ended.notify_waiters();
+        is_recorded.then_some(()).ok_or(refusal)
+    }
+
+    async fn store_extensions(self, workers: Workers) {
+        while let Some((mut tokens, until)) = self.next_extension() {
+            let time = until.saturating_duration_since(Instant::now());
+            match workers.extend(None, &tokens, Some(time)).await {
+                Ok(held) => {
+                    let held = HashSet::<_>::from_iter(held);
+                    tokens.retain(|token| !held.contains(token));
+                }
+                Err(NotServed::NotRunning) => {}
+                Err(_) => {
+                    lock(&self.0.claims).extended.append(&mut tokens);
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+            let mut claims = lock(&self.0.claims);
+            tokens.iter().for_each(|lost| _ = claims.open.remove(lost));
+            self.0.ended.notify_waiters();
+        }
+    }
+
+    /// Takes some extended claims that run out at about the same time, and returns them with the last such time.
+    fn next_extension(&self) -> Option<(Vec<Token>, Instant)> {
+        let Claims { open, extended, is_extending, .. } = &mut *lock(&self.0.claims);
+        extended.retain(|token| open.contains_key(token));
+        let first = extended.iter().map(|token| open[token]).min();
+        *is_extending = first.is_some();
+        let until = first? + RETRY_PAUSE;
+        Some((extended.extract_if(.., |token| open[token] <= until).collect(), until))
     }
 }
 
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Source").finish_non_exhaustive()
-    }
-}
-
-impl SourceState {
-    fn drop_ended_waiters(&mut self) {
-        self.waiters.retain(|(_, ask)| !ask.is_closed());
-    }
-
-    /// Checks the expiry and the lease itself, since the group's task may not have noticed them yet.
-    fn current(&mut self, token: Token) -> Result<&mut OpenClaim, Refused> {
-        let open = self.open.get_mut(&token).filter(|open| Instant::now() < open.expires);
-        open.filter(|open| open.context.clock.now_if_leased().is_some()).ok_or(Refused::NotHeld)
-    }
-
-    fn end(
-        &mut self,
-        token: Token,
-        how: AttemptEnd,
-        receipt: Option<Receipt>,
-    ) -> Result<(), Refused> {
-        self.current(token)?;
-        let sent = self.open.remove(&token).map(|open| open.end.send((how, receipt)));
-        sent.and_then(Result::ok).ok_or(Refused::NotHeld)
-    }
-}
-
-impl ClaimGuard {
-    async fn outcome(
-        self,
-        mut expires: Instant,
-        mut ended: oneshot::Receiver<(AttemptEnd, Option<Receipt>)>,
-    ) -> (AttemptEnd, Option<Receipt>) {
-        loop {
-            if let Ok(Ok(answer)) = timeout_at(expires, &mut ended).await {
-                return answer;
-            }
-            if let Ok(open) = lock(&self.0.0).current(self.1) {
-                expires = open.expires;
-                continue;
-            }
-            let expired = Outcome::Unknown("the claim expired before it was settled".into());
-            return ended.try_recv().unwrap_or((expired.into(), None));
-        }
-    }
-}
-
-impl Drop for ClaimGuard {
-    fn drop(&mut self) {
-        lock(&self.0.0).open.remove(&self.1);
-    }
-}
-
-impl Drop for Handoff {
-    fn drop(&mut self) {
-        self.1
-            .iter()
-            .for_each(|claim| _ = lock(&self.0.0).end(claim.token, AttemptEnd::Released, None));
     }
 }

@@ -50,13 +50,19 @@ pub struct Http {
     endpoint: Endpoint,
     format: Format,
     rules: ReplyRules,
+    async_on: Vec<u16>,
 }
 
 impl Http {
     /// Prepares to deliver to `url`. Nothing is connected until the first message.
     pub fn new(url: &Url, options: &Options, trust: &mut Trust) -> Result<Self, Error> {
         let endpoint = Endpoint::new(url, options, trust)?;
-        Ok(Self { endpoint, format: options.format, rules: ReplyRules::new(options) })
+        Ok(Self {
+            endpoint,
+            format: options.format,
+            rules: ReplyRules::new(options),
+            async_on: options.async_on.clone(),
+        })
     }
 
     async fn deliver(&self, delivery: &Delivery) -> (Outcome, Reply) {
@@ -96,6 +102,10 @@ impl Destination for Http {
             }
             outcomes
         })
+    }
+
+    fn async_on(&self) -> &[u16] {
+        &self.async_on
     }
 
     fn connects_for_each_attempt(&self) -> bool {

@@ -1,7 +1,9 @@
 //! The store's contract. Each call is one step under one lock, and so atomic.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
-use sendoff_core::{Time, store::*};
+use sendoff_core::{Envelope, Time, store::*};
 use tokio::sync::broadcast;
 
 use super::MemoryStore;
@@ -85,9 +87,10 @@ impl Store for MemoryStore {
 
     async fn resume_lane(&self, lease: Lease) -> Result<LaneStart> {
         let database = self.open();
-        database
-            .check_token(lease)
-            .map(|_| database.lanes[&lease.lane].resume(database.tenants(lease.lane)))
+        database.check_token(lease)?;
+        let (tenants, offers) =
+            (database.tenants(lease.lane), database.offers.unrecorded(lease.lane));
+        Ok(database.lanes[&lease.lane].resume(tenants, offers))
     }
 
     async fn commit(&self, checkpoints: &[&Checkpoint]) -> Result<Vec<Result<()>>> {
@@ -107,5 +110,31 @@ impl Store for MemoryStore {
     async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<LoadedMessage>> {
         let database = self.open();
         database.check_token(lease).map(|_| database.load(lease.lane, positions))
+    }
+
+    async fn exchange(&self, lease: Lease, exchange: &Exchange) -> Result<Exchanged> {
+        self.open().exchange(lease, exchange)
+    }
+
+    async fn ask(&self, ask: Ask<'_>) -> Result<Asked> {
+        Ok(self.open().ask(ask))
+    }
+
+    async fn read(&self, positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
+        let database = self.open();
+        Ok(positions.iter().map(|&position| database.log.load(position).envelope).collect())
+    }
+
+    async fn extend(
+        &self,
+        by: Holder<'_>,
+        tokens: &[Token],
+        time: Option<Duration>,
+    ) -> Result<Vec<Token>> {
+        Ok(self.open().extend(by, tokens, time))
+    }
+
+    async fn settle(&self, by: Holder<'_>, claims: &[(Token, AttemptEnd)]) -> Result<Settled> {
+        Ok(self.open().settle(by, claims))
     }
 }

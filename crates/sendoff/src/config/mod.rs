@@ -151,13 +151,15 @@ impl Config {
         self.queues.iter().map(|config| config.queue.clone()).collect()
     }
 
-    /// Reads the secrets and certificates, and builds each queue's endpoint. It uses no network.
+    /// Reads the secrets and certificates, and builds the endpoint of each queue that is not pulled.
+    /// It uses no network.
     pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let (mut trust, mut brokers) = (Trust::default(), Brokers::default());
         let endpoint = |QueueConfig { queue, destination }: &QueueConfig| {
-            Ok((queue.name.clone(), destination.connect(&mut trust, &mut brokers)?))
+            let endpoint = destination.connect(&mut trust, &mut brokers).transpose()?;
+            Some(endpoint.map(|endpoint| (queue.name.clone(), endpoint)))
         };
-        self.queues.iter().map(endpoint).collect()
+        self.queues.iter().filter_map(endpoint).collect()
     }
 
     /// Reads the archive's secrets and builds it, if the file has one. It uses no network.
@@ -182,7 +184,10 @@ impl Config {
         let relay = self.limits.iter().cloned().fold(relay, RelayBuilder::limit);
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);
         let relay = self.archive()?.into_iter().fold(relay, RelayBuilder::archive);
-        let queues = self.declarations().into_iter().zip(self.endpoints()?);
+        let (pulled, pushed): (Vec<_>, Vec<_>) =
+            self.declarations().into_iter().partition(|queue| queue.policy.pull);
+        let relay = pulled.into_iter().fold(relay, RelayBuilder::pull_by_workers);
+        let queues = pushed.into_iter().zip(self.endpoints()?);
         Ok(queues.fold(relay, |relay, (queue, (_, to))| relay.deliver(queue, to)))
     }
 }
