@@ -74,6 +74,7 @@ impl Api {
             "CreateTask" => Role::Enqueue,
             _ => Role::Operator,
         });
+        let allowed = allowed.and_then(|()| caller.require_unconfined());
         allowed.map_err(|why| Refusal::new(Code::PermissionDenied, why.to_string()))?;
         let actor = || caller.actor(Some("through the Cloud Tasks API".into()));
         match method {

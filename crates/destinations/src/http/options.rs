@@ -21,6 +21,8 @@ pub struct Options {
     /// Status codes that count as an unknown outcome, on a queue with `on_unknown = "hold"`. Other
     /// ambiguous codes than the default's always do, such as 303 and 524.
     pub unknown_on: Vec<u16>,
+    /// Status codes by which the receiver keeps the claim in `sendoff-claim`, to settle it later.
+    pub async_on: Vec<u16>,
     /// Speak HTTP/2 to an `http://` URL. Over TLS the receiver chooses.
     pub http2: bool,
     /// A PEM file of the authorities to trust, in place of the system's.
@@ -46,6 +48,7 @@ impl Default for Options {
             headers: Vec::new(),
             dead_on: Vec::new(),
             unknown_on: UNKNOWN_BY_DEFAULT.into(),
+            async_on: Vec::new(),
             http2: false,
             ca_file: None,
             identity: None,

@@ -30,7 +30,7 @@ pub(super) struct Lanes {
 
 impl Lanes {
     /// Offers each lane in turn what the shared limit allows, until one starts some messages.
-    /// `start` gets a lane's index, its driver and that allowance, and returns how many it started.
+    /// `start` gets a lane's index, its driver and that allowance. Both return how many were started.
     ///
     /// A slot is kept for each lane whose turn is earlier and that is not ready yet. Otherwise a lane
     /// that claims ahead would take every slot from one that claims only what starts now.
@@ -38,7 +38,7 @@ impl Lanes {
         &mut self,
         now: Time,
         mut start: impl FnMut(usize, &mut LaneDriver, usize) -> usize,
-    ) {
+    ) -> usize {
         if let Some(limit) = &mut self.shared_limit {
             let quiet_until = self.drivers.iter().flatten().map(|it| it.lane.quiet_until()).max();
             let is_new = |until: &Time| *until > limit.quiet_until().max(now);
@@ -52,11 +52,13 @@ impl Lanes {
                     limit.start(count, now);
                     self.end_turn(turn, count);
                 }
-                return self.time_slice.begin_once(now);
+                self.time_slice.begin_once(now);
+                return count;
             }
             let reserves = self.shared_limit.is_some() && driver.wants_slot(now);
             allowed = allowed.saturating_sub(reserves.into());
         }
+        0
     }
 
     /// Charges the lane at this place in the turns for `count` starts. The lanes that it went ahead
@@ -86,10 +88,11 @@ impl Lanes {
     /// When the lanes next need to be polled, if nothing happens before then.
     pub(super) fn poll_timeout(&self, now: Time) -> Option<Time> {
         let token = self.shared_limit.as_ref().and_then(|limit| limit.next_token(now));
-        let times = self.iter().flat_map(|lane| {
+        let times = self.drivers.iter().flatten().flat_map(|driver| {
+            let lane = &driver.lane;
             let token = token.filter(|_| lane.usage().demand > 0);
             let claim = token.map(|token| token - lane.config().claim_horizon());
-            [lane.poll_timeout(now), token, claim]
+            [lane.poll_timeout(now), token, claim, driver.next_exchange(now)]
         });
         times.flatten().filter(|&time| time > now).min()
     }
@@ -103,6 +106,6 @@ impl Lanes {
     }
 
     pub(super) fn is_idle(&self, now: Time) -> bool {
-        self.iter().all(|lane| lane.is_idle(now))
+        self.drivers.iter().flatten().all(|driver| driver.is_idle(now))
     }
 }

@@ -55,7 +55,7 @@ impl Lane {
         row.or_else(blocked).or_else(spilled).unwrap_or(TrackedMessage::pending(entry))
     }
 
-    pub(super) fn resume(&self, tenants: TenantChanges) -> LaneStart {
+    pub(super) fn resume(&self, tenants: TenantChanges, offers: Vec<Offer>) -> LaneStart {
         let orphan = |sequence| {
             let chunked = self.blocked.entries().chain(self.spilled.entries());
             let batched = self.batches_from(sequence).iter().flat_map(|batch| &batch.entries);
@@ -86,6 +86,7 @@ impl Lane {
             spilled: spilled.into_iter().collect(),
             flows: self.flows.clone().into_iter().collect(),
             tenants,
+            offers,
         }
     }
 
@@ -160,6 +161,7 @@ impl Database {
         if has_new_topic {
             self.signal(Signal::Changed);
         }
+        changes.closed.iter().for_each(|(&offer, places)| self.offers.close(offer, places));
         changes.follow_ups.iter().for_each(|follow_up| self.follow_up(lease.lane, follow_up));
         Ok(())
     }
@@ -235,11 +237,12 @@ impl Database {
     fn follow_up(
         &mut self,
         lane: LaneId,
-        FollowUp { position, topic, outcome, in_doubt }: &FollowUp,
+        FollowUp { position, topic, outcome, in_doubt, payload, reply }: &FollowUp,
     ) {
         let queue = self.queues.get_mut(&self.lanes[&lane].queue);
         let first = queue.is_some_and(|queue| queue.followed.insert((*position, *outcome)));
         let Some(mut message) = self.log.load(*position).envelope.filter(|_| first) else { return };
+        payload.apply(&mut message, reply);
         let cause = std::mem::replace(&mut message.id, self.serial().to_string());
         let cause = [
             ("id", cause),

@@ -25,7 +25,7 @@ use std::{
 
 use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention};
 use sendoff_postgres::{Database, Declaration, Error, Pruned, Pruner, operations::Status};
-use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget};
+use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget, pull::Workers};
 use tokio::{
     runtime::Handle,
     sync::{OnceCell, oneshot},
@@ -62,6 +62,7 @@ struct Inner {
     health: Mutex<Health>,
     /// The totals of all runs.
     meter: Meter,
+    workers: Workers,
 }
 
 /// What a relay is given besides its queues.
@@ -121,7 +122,8 @@ impl Relay {
         }
         let ((stop, stopped), pruner) = (oneshot::channel::<()>(), self.pruner());
         let families = self.0.settings.families.iter().cloned();
-        let engine = families.fold(self.engine(), |engine, (name, to)| engine.deliver(name, to));
+        let engine = self.engine().workers(self.0.workers.clone());
+        let engine = families.fold(engine, |engine, (name, to)| engine.deliver(name, to));
         let work = threads::run(self.watched(engine).run(async { _ = stopped.await }));
         let (Settings { database, lease, .. }, declaration) =
             (&self.0.settings, self.declaration());
@@ -160,6 +162,12 @@ impl Relay {
     /// Its database.
     pub fn database(&self) -> &Database {
         &self.0.settings.database
+    }
+
+    /// What answers the calls of workers, while it runs.
+    #[doc(hidden)]
+    pub fn workers(&self) -> &Workers {
+        &self.0.workers
     }
 
     /// An operator on its database, with its observer.
