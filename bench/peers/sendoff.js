@@ -4,8 +4,8 @@
 import { Worker } from "../../clients/typescript/dist/index.js";
 import { noteArrival, noteStart, runCommand, toldToStop } from "./protocol.js";
 
-/** The queue's own `concurrency` must be twice this, since a claim is open until its outcome is recorded. */
-const CONCURRENCY = 8000;
+/** The queue's own `concurrency` should be twice this, since a claim is open until its outcome is recorded. */
+const CONCURRENCY = 5000;
 
 /** @param {{ concurrency?: number } | null} settings */
 async function work(settings) {

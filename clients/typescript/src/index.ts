@@ -21,7 +21,7 @@ export * from "./receive/verifier.js";
 export type { SchemaOption } from "./schema.js";
 export { Claims } from "./worker/claims.js";
 export type { Handlers, JobHandler } from "./worker/handlers.js";
-export { complete, type Job } from "./worker/job.js";
+export { complete, type CompleteOptions, type Job } from "./worker/job.js";
 export { Dead, Delivered, Discard, Outcome, Release, Retry, Snooze, Unknown } from "./worker/outcomes.js";
 export type { RelayOptions } from "./worker/relays.js";
 export * from "./worker/worker.js";

@@ -219,13 +219,19 @@ describe("a worker", { concurrency: 4 }, () => {
     await send(...replies.map((_, at) => ({ topic: "asked", payload: at })));
     const { handlers, started, finish } = blocking();
     const answer = (job: Job) => new sendoff.Delivered({ reply: replies[job.json() as number] });
-    const { errors } = work(t, { queue: "asked" }, { asked: (job) => handlers["*"](job).then(() => answer(job)) });
+    const { errors } = work(t, { queue: "asked" }, {
+      asked: (job) => handlers["*"](job).then(() => answer(job)),
+      "asked.completing": (job) => sql.begin((tx) => sendoff.complete(tx, job, { reply: { in: "transaction" } })),
+    });
     await started(replies.length);
     finish();
     const answers: unknown[] = [];
     work(t, { queue: "answered" }, { answered: (job) => answers.push(job.json()) });
     await eventually("all are answered", () => answers.length === replies.length);
     assert.deepEqual([answers.sort(), errors], [replies.sort(), []]);
+    await send("asked.completing");
+    await eventually("the last is answered", () => answers.length > replies.length);
+    assert.deepEqual(answers.at(-1), { in: "transaction" });
     assert.throws(() => new sendoff.Delivered({ reply: "a".repeat(1 << 20) }), /1 MiB/);
   });
 

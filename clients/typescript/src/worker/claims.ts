@@ -38,7 +38,7 @@ export class Claims {
     return (await extend(this.#relays, body, { timeoutMs: ANSWER_TIMEOUT_MS })).length > 0;
   }
 
-  /** Ends a claim, and returns whether the outcome is recorded. It is safe to repeat after a `RelayError`. */
+  /** Ends a claim, and returns whether this call recorded the outcome. It is safe to repeat after a `RelayError`. */
   async settle(claim: string, outcome: Outcome = DELIVERED): Promise<boolean> {
     return (await settle(this.#relays, [toEntry(claim, outcome)], { timeoutMs: ANSWER_TIMEOUT_MS })).length > 0;
   }

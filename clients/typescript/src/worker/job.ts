@@ -1,4 +1,4 @@
-import { call } from "../call.js";
+import { type Arguments, call } from "../call.js";
 import { select, type Transaction } from "../drivers/index.js";
 import { ClaimLost } from "../errors.js";
 import type { Message } from "../message.js";
@@ -128,16 +128,22 @@ export class ClaimedJob implements Job {
   }
 }
 
+export interface CompleteOptions extends SchemaOption {
+  /** Up to 1 MiB of JSON, which is kept with the attempt. */
+  reply?: unknown;
+}
+
 /**
  * Makes a job, or the message of a claim's token, delivered if and only if `tx` commits.
  * It throws `ClaimLost` if the claim is not held.
  */
-export async function complete(tx: Transaction, claim: Job | string, { schema }: SchemaOption = {}): Promise<void> {
+export async function complete(tx: Transaction, claim: Job | string, { schema, reply }: CompleteOptions = {}): Promise<void> {
   const token = typeof claim === "string" ? claim : claim.token;
   const job = claim instanceof ClaimedJob ? claim : undefined;
+  const args: Arguments = { token: ["text", token], reply: ["jsonb", JSON.stringify(reply)] };
   if (job?.state === "held") job.state = "completing";
   try {
-    await (token === TEST_TOKEN ? select(tx, "select ''") : call(tx, schema, "complete", { token: ["text", token] }, "''"));
+    await (token === TEST_TOKEN ? select(tx, "select ''") : call(tx, schema, "complete", args, "''"));
   } catch (error) {
     if (error instanceof ClaimLost) job?.lose(error);
     throw error;

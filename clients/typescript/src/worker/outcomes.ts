@@ -40,7 +40,7 @@ export class Delivered extends Outcome {
   }
 }
 
-/** The attempt failed, and took no effect. The next comes after the queue's backoff, or `afterSeconds`. */
+/** The attempt failed, and took no effect. The next comes after the queue's backoff, and no sooner than `afterSeconds`. */
 export class Retry extends Outcome {
   readonly kind = "retry";
 

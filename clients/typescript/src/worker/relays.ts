@@ -20,6 +20,8 @@ export interface CallOptions {
   /** Tells the relay that the caller is leaving. An answer that is already on its way still arrives. */
   withdraw?: AbortSignal;
   abort?: AbortSignal;
+  /** Is called for each relay that fails, which may yet have done what it was asked. */
+  onFailure?: () => void;
 }
 
 // An idle connection is dropped before a relay or a usual proxy would close it under a new request.
@@ -57,6 +59,7 @@ export class Relays {
         return answer as Answer;
       } catch (error) {
         options.abort?.throwIfAborted();
+        options.onFailure?.();
         errors.push(error as RelayError);
       }
     }

@@ -52,9 +52,11 @@ export class Settler {
     this.#calls++;
     let unrecorded: ClaimedJob[] = [];
     try {
-      const options = { timeoutMs: ANSWER_TIMEOUT_MS, abort: this.#retrying.until };
+      let failures = 0;
+      const options = { timeoutMs: ANSWER_TIMEOUT_MS, abort: this.#retrying.until, onFailure: () => failures++ };
       const recorded = await retrying(() => settle(this.#relays, entries, options), this.#retrying);
-      if (recorded && recorded.length < jobs.length) {
+      // The answer to a repeat leaves out what the first call recorded, so it does not show which claims were lost.
+      if (recorded && failures === 0 && recorded.length < jobs.length) {
         const tokens = new Set(recorded);
         unrecorded = jobs.filter((job) => !tokens.has(job.token));
       }
