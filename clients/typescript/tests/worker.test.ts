@@ -46,7 +46,10 @@ const QUEUES = {
 async function setUp(config: string) {
   const url = await newDatabase(`${migrationSql()} create table effects (id text)`);
   const [sql, relay] = [postgres(url, { max: 3 }), await Relay.start(url, config)];
-  const rows = (queue: string) => sql`select * from sendoff.messages where queue = ${queue} order by sequence`;
+  const rows = (queue: string) => sql`
+    select sequence, state, last_error from sendoff.messages where queue = ${queue} union all
+    select sequence, outcome, reason from sendoff.attempts where queue = ${queue} and outcome in ('delivered', 'discarded')
+    order by sequence`;
   return {
     url,
     sql,
@@ -103,7 +106,7 @@ async function listen(t: TestContext, server: Server): Promise<number> {
   return (server.address() as AddressInfo).port;
 }
 
-describe("a worker", { concurrency: 4 }, () => {
+describe("a worker", { concurrency: 6 }, () => {
   test("keeps a job that outlasts the queue's timeout", async (t) => {
     await send("long");
     const { errors } = work(t, { queue: "long" }, { long: (job) => sleep(LONGER_THAN_SHORT_MS, null, { signal: job.signal }) });

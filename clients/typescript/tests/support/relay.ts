@@ -56,7 +56,7 @@ export class Relay {
     if (config) writeFileSync(`${this.#folder}/sendoff.toml`, config);
     const env = { DATABASE_URL: this.#database, SECRET, SENDOFF_WORKER_TOKEN: TOKEN, SENDOFF_LOG: process.env.SENDOFF_LOG ?? "off" };
     const args = ["serve", "--listen", new URL(this.url).port];
-    this.process = spawn(required("SENDOFF_BIN"), args, { cwd: this.#folder, env, stdio: ["ignore", 2, 2] });
+    this.process = spawn(required("SENDOFF_BIN"), args, { cwd: this.#folder, env, stdio: ["ignore", "ignore", process.env.SENDOFF_LOG ? 2 : "ignore"] });
     await eventually("the relay is ready", () => {
       if (this.process.exitCode !== null) throw new Error("the relay has ended; set SENDOFF_LOG=info to see why");
       return fetch(`${this.url}/readyz`).then((reply) => reply.ok, () => false);
