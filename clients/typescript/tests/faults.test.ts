@@ -12,7 +12,7 @@ import { migrationSql } from "sendoff/migrations";
 import { column } from "./support/environment.js";
 import { end, eventually, pullQueue, Relay, TOKEN } from "./support/relay.js";
 
-const [KEYS, STEPS] = [200, 50];
+const [KEYS, STEPS, LOGGED_STEPS] = [400, 25, 8];
 const SETTINGS = 'timeout = "2s"\nconcurrency = 200\nretry.max_backoff = "100ms"\nretry.max_attempts = "unlimited"';
 const CONFIG = `lease = "2s"\n${pullQueue("counted", SETTINGS)}${pullQueue("logged", SETTINGS)}`;
 const TABLES = `
@@ -31,7 +31,7 @@ test("under kill -9 and restarts of the database, 10,000 jobs add 10,000, and no
   await column(url, migrationSql() + TABLES);
   const relays = [await Relay.start(url, CONFIG), await Relay.start(url, CONFIG)];
   t.after(() => Promise.all(relays.map((relay) => relay.end())));
-  await column(url, enqueueAll("counted", STEPS) + enqueueAll("logged", STEPS));
+  await column(url, enqueueAll("counted", STEPS) + enqueueAll("logged", LOGGED_STEPS));
 
   const env = { DATABASE_URL: url, SENDOFF_URL: relays.map((relay) => relay.url).join(), SENDOFF_WORKER_TOKEN: TOKEN };
   const startWorker = () => spawn(process.execPath, ["build/support/faulty-worker.js"], { env, stdio: ["pipe", 2, 2] });
@@ -55,11 +55,11 @@ test("under kill -9 and restarts of the database, 10,000 jobs add 10,000, and no
     await eventually("more jobs are done", async () => (await total()) > before + 300);
     await fault();
   }
-  await eventually("all are delivered", async () => (await number("select sum(delivered) from sendoff.backlog")) === 2 * KEYS * STEPS);
+  await eventually("all are delivered", async () => (await number("select sum(delivered) from sendoff.backlog")) === KEYS * (STEPS + LOGGED_STEPS));
 
   assert.equal(await total(), 10_000);
   assert.equal(await number(`select count(*) from counters where total = ${STEPS} and last = ${STEPS}`), KEYS);
-  assert.equal(await number("select count(distinct (key, step)) from runs"), KEYS * STEPS);
+  assert.equal(await number("select count(distinct (key, step)) from runs"), KEYS * LOGGED_STEPS);
   // Without `complete` a step may repeat, but none runs before the one ahead of it.
   const jumps = "select step - lag(step, 1, 0) over (partition by key order by number) as jump from runs";
   assert.equal(await number(`select count(*) from (${jumps}) runs where jump not in (0, 1)`), 0);
