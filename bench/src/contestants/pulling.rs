@@ -15,7 +15,7 @@ use crate::{
     served::TOKEN,
 };
 
-/// The worker's, as River's benchmark has thousands. The queue allows twice as many, because a
+/// The worker's concurrency. The queue allows twice as many claims, because a
 /// claim stays open after its handler has returned, until it is settled.
 const CONCURRENCY: usize = 5000;
 

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,14 @@ class Relay(Process):
         command = [os.environ["SENDOFF_BIN"], "serve", "--listen", str(self.port), *options]
         settings = {"DATABASE_URL": database_url, "SENDOFF_WORKER_TOKEN": TOKEN}
         super().__init__(*command, cwd=folder, env=os.environ | settings)
+
+    def __exit__(self, *error):
+        # A relay that is killed keeps its leases, which would hold up the next test's.
+        self.send_signal(signal.SIGCONT)
+        self.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.wait(5)
+        self.kill()
 
     def start(self):
         super().start()

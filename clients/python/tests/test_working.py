@@ -61,6 +61,7 @@ def new_queue(url, observer, unique, tmp_path):
 
     def new_queue(settings=""):
         (tmp_path / "sendoff.toml").write_text(f"""
+            lease = "3s"
             [queues.q{unique}]
             topics = ["q{unique}*"]
             pull = {{}}
@@ -424,6 +425,9 @@ async def test_complete_commits_the_effect_with_the_outcome(new_queue, library, 
         else:
             worker.stop()
             raise sendoff.Retry("an outcome after the commit changes nothing")
+        finally:
+            # Django gives each task a connection of its own.
+            django.db.connections.close_all()
 
     [id] = queue.send(0)
     await asyncio.wait_for(worker.serve(), 120)
