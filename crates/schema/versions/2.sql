@@ -3397,18 +3397,24 @@ declare
     part json;
     places int4multirange;
     ended int4multirange;
+    has_news boolean;
 begin
     for it in select * from sendoff.lock_offers(ids, queue_names) loop
         ended := '{}';
+        has_news := false;
         for part in select * from jsonb_array_elements(parts -> it.id::text) loop
             places := sendoff.held_places(it.secrets, it.open - ended,
                 given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
             if not isempty(places) then
                 ended := ended + sendoff.add_settlement(it.id, it.lane, places, part);
+                -- If that added nothing, sendoff.complete has, and it wakes nobody.
+                has_news := true;
             end if;
         end loop;
         if not isempty(ended) then
             update sendoff.offers set open = open - ended where id = it.id;
+        end if;
+        if has_news then
             perform sendoff.wake_lane(it.lane, caller);
             return query select it.id, sendoff.secrets_at(it.secrets, ended), it.lane;
         end if;
