@@ -13,6 +13,7 @@ macro_rules! files {
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "commands" "amending" "leases" "jobs"
     "retention" "samples" "inbox" "erase"
+    "schedules" "capture"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
@@ -22,6 +23,7 @@ const FUNCTIONS: &str = files!("functions":
     "amending" "leases" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
+    "cron" "ticks" "schedules" "captured_rows" "capture"
     "planning"
 );
 

@@ -35,7 +35,7 @@ begin
     end if;
 end $$;
 
--- Lets a role enqueue, cancel, reschedule and create tasks. It can read only the schema's version.
+-- Lets a role enqueue, cancel, reschedule, create tasks and keep schedules. It can read only the schema's version.
 create or replace function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -50,6 +50,7 @@ begin
         select oid from pg_proc
         where pronamespace = sendoff.own_schema() and proname in (
             'enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule', 'create_task',
+            'put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick',
             'enqueue_as_owner', 'enqueue_many_as_owner', 'create_task_as_owner',
             'enqueue_v1', 'enqueue_bytes_v1', 'enqueue_many_v1')
     loop
@@ -65,6 +66,7 @@ begin
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
         sendoff.audit_log, sendoff.tenants to %I', role);
+    execute format('grant select on sendoff.schedules, sendoff.captures to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
         sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
     execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);

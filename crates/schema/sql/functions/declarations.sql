@@ -33,5 +33,7 @@ begin
             where rank > own.rank and exists (select from sendoff.running_relays where declaration = d.fingerprint)
             intersect
             select unnest(own.subjects)),
+        -- Relays ask this all the time, so they learn of schedules with no statement of their own.
+        'schedule_due_in', sendoff.next_due_in('-infinity'),
         'last_joined', (select sendoff.micros(max(joined_at)) from sendoff.declarations where fingerprint <> of_fingerprint));
 end $$;

@@ -21,14 +21,16 @@ begin
         or exists (select from sendoff.lanes l join sendoff.commands c on c.lane = l.id where l.queue = q.id);
 end $$;
 
--- The "hold" queues that have a backlog, or that another queue's backlog reaches through its next steps.
+-- The "hold" queues that have a backlog, or that a due tick or another queue's backlog would reach.
 create or replace function sendoff.hold_queues_with_work() returns text[]
 language plpgsql stable as $$
 declare
     next_topics text[] := array(
         select topic from sendoff.subscriptions q,
             unnest(array[policy ->> 'delivered_topic', policy ->> 'dead_letter_topic']) topic
-        where case when topic is not null then sendoff.has_backlog(q) end);
+        where case when topic is not null then sendoff.has_backlog(q) end)
+        -- The original may have sent a tick that is due here.
+        || array(select distinct topic from sendoff.stored_schedules where next_tick_at <= now());
     downstream constant text[] := sendoff.queues_downstream(next_topics);
 begin
     next_topics := next_topics || array(
