@@ -76,9 +76,9 @@ perform set_config('lock_timeout', least(upgrade_tries * 50, 400)::text, true);
 create index drops on sendoff.commands (lane, id) where verb in ('discard', 'cancel') and action is not null;
 drop trigger after_erase on sendoff.commands;
 
--- A message has a tenant. A column with no default rewrites no row.
-alter table sendoff.log add column tenant text;
-alter table sendoff.history add column tenant text;
+-- A message has a tenant and an expiry. A column with no default rewrites no row.
+alter table sendoff.log add column tenant text, add column expires_at timestamptz;
+alter table sendoff.history add column tenant text, add column expires_at timestamptz;
 
 -- The functions that gain a parameter move aside, to the names in sql/functions/old_signatures.sql.
 for upgrade_object in
@@ -627,6 +627,9 @@ $$;
 create or replace function sendoff.broken_tenant_rule(tenant text) returns text
 language sql immutable parallel safe return case when octet_length(tenant) > 255 then 'SD023' end;
 
+create or replace function sendoff.broken_expiry_rule(expires_at timestamptz) returns text
+language sql immutable parallel safe return case when not sendoff.is_storable(expires_at) then 'SD075' end;
+
 -- Raises a rule's error, which never quotes a payload or metadata. In a batch, `nth` says which message broke it.
 create or replace function sendoff.refuse(rule text, nth bigint default null, about text default null) returns void
 language plpgsql as $$
@@ -665,7 +668,8 @@ begin
         ('SD021', 'each array', 'must be as long as payloads, though one topic or tenant can serve them all', null, null),
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without its newest value', null,
             'Run `select sendoff.repair()` as the schema''s owner.'),
-        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.')
+        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.'),
+        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.')
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 
@@ -833,7 +837,7 @@ end $$;
 create or replace function sendoff.enqueue_as_owner(
     topic text, bytes bytea, ordering_key text, idempotency_key text, available_at timestamptz, metadata text, id text,
     content_type text, payload_version bigint, created_at timestamptz, idempotency_scope text, if_duplicate text,
-    tenant text, is_text boolean
+    tenant text, is_text boolean, expires_at timestamptz default null
 ) returns text
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -843,8 +847,8 @@ declare
     generated uuid;
     first_id text;
 begin
-    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate) = 0
-        and sendoff.broken_tenant_rule(tenant) is null
+    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate,
+        expires_at) = 0 and sendoff.broken_tenant_rule(tenant) is null
     then
         rule := sendoff.broken_rule(topic, bytes, ordering_key, null, null, null, null, null, payload_version, null, null);
     else
@@ -852,7 +856,8 @@ begin
         rule := coalesce(
             sendoff.broken_rule(topic, bytes, ordering_key, idempotency_key, available_at, meta, id, content_type,
                 payload_version, created_at, idempotency_scope),
-            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant));
+            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant),
+            sendoff.broken_expiry_rule(expires_at));
     end if;
     if is_text and rule is null and content_type is null then
         -- This writes nothing, so catching an error costs it no subtransaction id.
@@ -886,10 +891,11 @@ begin
     end if;
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id,
-        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant)
+        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
     values (
         pos, coalesce(created_at, clock_timestamp()), available_at, nullif(payload_version, 1), generated,
-        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''));
+        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''),
+        expires_at);
     if sendoff.sorter_sleeps() then
         -- This is sendoff.wake_sorter written out, for speed. An assignment is much cheaper than PERFORM.
         rule := sendoff.signal('enqueued');
@@ -904,48 +910,53 @@ create or replace function sendoff.enqueue(
     topic text, payload text, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true)
+    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true, $14)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload json, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload jsonb, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
 $$;
 
 create or replace function sendoff.enqueue_bytes(
     topic text, payload bytea, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
     select sendoff.enqueue_as_owner($1, $2, $3, $4, $5, $6::text, $7, coalesce($8, 'application/octet-stream'),
-        $9, $10, $11, $12, $13, false)
+        $9, $10, $11, $12, $13, false, $14)
 $$;
 
 -- The payloads are in either bytes or texts.
 create or replace function sendoff.enqueue_many_as_owner(
     topics text[], bytes bytea[], texts text[], ordering_keys text[], idempotency_keys text[], available_ats timestamptz[],
     metadata jsonb[], ids text[], content_types text[], payload_versions bigint[], created_ats timestamptz[],
-    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean
+    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean,
+    expires_ats timestamptz[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 -- Planning would cost more than a small batch does.
@@ -969,7 +980,8 @@ begin
     end if;
     if total <> any(array[cardinality(topics), cardinality(ordering_keys), cardinality(idempotency_keys),
         cardinality(available_ats), cardinality(metadata), cardinality(ids), cardinality(content_types),
-        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants)])
+        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants),
+        cardinality(expires_ats)])
     then
         perform sendoff.refuse('SD021');
     elsif if_duplicate not in ('ignore', 'error') then
@@ -998,6 +1010,11 @@ begin
     if tenants is not null then
         perform sendoff.refuse(rule, nth)
         from (select generate_series(1, total) as nth, sendoff.broken_tenant_rule(unnest(tenants)) as rule) checked
+        where rule is not null;
+    end if;
+    if expires_ats is not null then
+        perform sendoff.refuse(rule, nth)
+        from (select generate_series(1, total) as nth, sendoff.broken_expiry_rule(unnest(expires_ats)) as rule) checked
         where rule is not null;
     end if;
     if check_json then
@@ -1050,16 +1067,16 @@ begin
 
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id, given_id, topic,
-        ordering_key, idempotency_key, content_type, metadata, payload, tenant)
+        ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
     select pos, coalesce(created_at, clock_timestamp()), available_at, nullif(version, 1), made, given, topic,
         nullif(key, ''), nullif(idempotency_key, ''), coalesce(content_type, default_type), nullif(meta, 'null'), payload,
-        nullif(tenant, '')
+        nullif(tenant, ''), expires_at
     from (
         select unnest(positions) as pos, unnest(created_ats) as created_at, unnest(available_ats) as available_at,
             unnest(payload_versions) as version, unnest(generated) as made, unnest(ids) as given,
             unnest(topics) as topic, unnest(ordering_keys) as key, unnest(idempotency_keys) as idempotency_key,
             unnest(content_types) as content_type, unnest(metadata) as meta, unnest(bytes) as payload,
-            unnest(first_ids) as first_id, unnest(tenants) as tenant) m
+            unnest(first_ids) as first_id, unnest(tenants) as tenant, unnest(expires_ats) as expires_at) m
     where first_id is null;
     perform sendoff.wake_sorter();
 
@@ -1082,7 +1099,8 @@ create or replace function sendoff.enqueue_many(
     created_ats timestamptz[] default null,
     idempotency_scopes text[] default null,
     if_duplicate text default null,
-    tenants text[] default null
+    tenants text[] default null,
+    expires_ats timestamptz[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql as $$
 declare
@@ -1100,7 +1118,7 @@ begin
     return query
     select * from sendoff.enqueue_many_as_owner(topics, bytes, texts, ordering_keys, idempotency_keys, available_ats, metadata,
         ids, content_types, payload_versions, created_ats, idempotency_scopes, if_duplicate, tenants,
-        kind = any('{text[], varchar[]}'::regtype[]));
+        kind = any('{text[], varchar[]}'::regtype[]), expires_ats);
 end $$;
 
 -- Keeps Cloud Tasks from other queues, since a task's metadata has credentials.
@@ -3247,11 +3265,11 @@ end $$;
 -- The log, and the messages that are only in the history. The columns are named so that a new one can go last.
 create or replace view sendoff.remembered as
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, false as pruned, tenant
+    content_type, cancelled, metadata, payload, kept, false as pruned, tenant, expires_at
 from sendoff.log
 union all
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, true, tenant
+    content_type, cancelled, metadata, payload, kept, true, tenant, expires_at
 from sendoff.history h
 where not exists (
     select from sendoff.log where sendoff.slot(position) = sendoff.slot(h.position) and position = h.position offset 0);
@@ -3259,7 +3277,7 @@ where not exists (
 -- The same messages, without their content. A read must name the slot as well as the position, or it locks every slot.
 create or replace view sendoff.envelopes as
 select sendoff.slot(position) as slot, position, coalesce(given_id, generated_id::text) as id, topic, ordering_key,
-    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant
+    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant, expires_at
 from sendoff.remembered;
 
 -- Each queue's lanes, with their newest checkpoints.
@@ -3457,7 +3475,7 @@ select d.queue, (m).id, (m).topic, (m).ordering_key, (m).idempotency_key, d.stat
     case when d.state not in ('unknown', 'dead') then sendoff.moment(d.due) end as due_at,
     sendoff.shown_reason(d.reason) as last_error,
     case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end as behind, (m).cause_id, d.sequence,
-    (m).tenant
+    (m).tenant, (m).expires_at
 from (
     select * from sendoff.undelivered
     union all
@@ -4714,9 +4732,9 @@ begin
                 returning *)
             insert into sendoff.kept (
                 position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, kept)
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, kept)
             select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, true
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, true
             from gone', source) using needed;
         get diagnostics moved = row_count;
         insert into sendoff.moves (slot) values (of_slot) on conflict (slot) do update set slot = excluded.slot;
@@ -4746,9 +4764,9 @@ begin
     execute format($insert$
         insert into sendoff.history (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, cancelled, metadata)
+            idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, cancelled,
+            idempotency_key, content_type, tenant, expires_at, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end

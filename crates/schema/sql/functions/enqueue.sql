@@ -15,7 +15,7 @@ end $$;
 create or replace function sendoff.enqueue_as_owner(
     topic text, bytes bytea, ordering_key text, idempotency_key text, available_at timestamptz, metadata text, id text,
     content_type text, payload_version bigint, created_at timestamptz, idempotency_scope text, if_duplicate text,
-    tenant text, is_text boolean
+    tenant text, is_text boolean, expires_at timestamptz default null
 ) returns text
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -25,8 +25,8 @@ declare
     generated uuid;
     first_id text;
 begin
-    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate) = 0
-        and sendoff.broken_tenant_rule(tenant) is null
+    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate,
+        expires_at) = 0 and sendoff.broken_tenant_rule(tenant) is null
     then
         rule := sendoff.broken_rule(topic, bytes, ordering_key, null, null, null, null, null, payload_version, null, null);
     else
@@ -34,7 +34,8 @@ begin
         rule := coalesce(
             sendoff.broken_rule(topic, bytes, ordering_key, idempotency_key, available_at, meta, id, content_type,
                 payload_version, created_at, idempotency_scope),
-            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant));
+            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant),
+            sendoff.broken_expiry_rule(expires_at));
     end if;
     if is_text and rule is null and content_type is null then
         -- This writes nothing, so catching an error costs it no subtransaction id.
@@ -68,10 +69,11 @@ begin
     end if;
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id,
-        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant)
+        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
     values (
         pos, coalesce(created_at, clock_timestamp()), available_at, nullif(payload_version, 1), generated,
-        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''));
+        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''),
+        expires_at);
     if sendoff.sorter_sleeps() then
         -- This is sendoff.wake_sorter written out, for speed. An assignment is much cheaper than PERFORM.
         rule := sendoff.signal('enqueued');
@@ -86,48 +88,53 @@ create or replace function sendoff.enqueue(
     topic text, payload text, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true)
+    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true, $14)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload json, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload jsonb, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
 $$;
 
 create or replace function sendoff.enqueue_bytes(
     topic text, payload bytea, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
     select sendoff.enqueue_as_owner($1, $2, $3, $4, $5, $6::text, $7, coalesce($8, 'application/octet-stream'),
-        $9, $10, $11, $12, $13, false)
+        $9, $10, $11, $12, $13, false, $14)
 $$;
 
 -- The payloads are in either bytes or texts.
 create or replace function sendoff.enqueue_many_as_owner(
     topics text[], bytes bytea[], texts text[], ordering_keys text[], idempotency_keys text[], available_ats timestamptz[],
     metadata jsonb[], ids text[], content_types text[], payload_versions bigint[], created_ats timestamptz[],
-    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean
+    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean,
+    expires_ats timestamptz[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 -- Planning would cost more than a small batch does.
@@ -151,7 +158,8 @@ begin
     end if;
     if total <> any(array[cardinality(topics), cardinality(ordering_keys), cardinality(idempotency_keys),
         cardinality(available_ats), cardinality(metadata), cardinality(ids), cardinality(content_types),
-        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants)])
+        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants),
+        cardinality(expires_ats)])
     then
         perform sendoff.refuse('SD021');
     elsif if_duplicate not in ('ignore', 'error') then
@@ -180,6 +188,11 @@ begin
     if tenants is not null then
         perform sendoff.refuse(rule, nth)
         from (select generate_series(1, total) as nth, sendoff.broken_tenant_rule(unnest(tenants)) as rule) checked
+        where rule is not null;
+    end if;
+    if expires_ats is not null then
+        perform sendoff.refuse(rule, nth)
+        from (select generate_series(1, total) as nth, sendoff.broken_expiry_rule(unnest(expires_ats)) as rule) checked
         where rule is not null;
     end if;
     if check_json then
@@ -232,16 +245,16 @@ begin
 
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id, given_id, topic,
-        ordering_key, idempotency_key, content_type, metadata, payload, tenant)
+        ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
     select pos, coalesce(created_at, clock_timestamp()), available_at, nullif(version, 1), made, given, topic,
         nullif(key, ''), nullif(idempotency_key, ''), coalesce(content_type, default_type), nullif(meta, 'null'), payload,
-        nullif(tenant, '')
+        nullif(tenant, ''), expires_at
     from (
         select unnest(positions) as pos, unnest(created_ats) as created_at, unnest(available_ats) as available_at,
             unnest(payload_versions) as version, unnest(generated) as made, unnest(ids) as given,
             unnest(topics) as topic, unnest(ordering_keys) as key, unnest(idempotency_keys) as idempotency_key,
             unnest(content_types) as content_type, unnest(metadata) as meta, unnest(bytes) as payload,
-            unnest(first_ids) as first_id, unnest(tenants) as tenant) m
+            unnest(first_ids) as first_id, unnest(tenants) as tenant, unnest(expires_ats) as expires_at) m
     where first_id is null;
     perform sendoff.wake_sorter();
 
@@ -264,7 +277,8 @@ create or replace function sendoff.enqueue_many(
     created_ats timestamptz[] default null,
     idempotency_scopes text[] default null,
     if_duplicate text default null,
-    tenants text[] default null
+    tenants text[] default null,
+    expires_ats timestamptz[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql as $$
 declare
@@ -282,5 +296,5 @@ begin
     return query
     select * from sendoff.enqueue_many_as_owner(topics, bytes, texts, ordering_keys, idempotency_keys, available_ats, metadata,
         ids, content_types, payload_versions, created_ats, idempotency_scopes, if_duplicate, tenants,
-        kind = any('{text[], varchar[]}'::regtype[]));
+        kind = any('{text[], varchar[]}'::regtype[]), expires_ats);
 end $$;

@@ -78,6 +78,9 @@ $$;
 create or replace function sendoff.broken_tenant_rule(tenant text) returns text
 language sql immutable parallel safe return case when octet_length(tenant) > 255 then 'SD023' end;
 
+create or replace function sendoff.broken_expiry_rule(expires_at timestamptz) returns text
+language sql immutable parallel safe return case when not sendoff.is_storable(expires_at) then 'SD075' end;
+
 -- Raises a rule's error, which never quotes a payload or metadata. In a batch, `nth` says which message broke it.
 create or replace function sendoff.refuse(rule text, nth bigint default null, about text default null) returns void
 language plpgsql as $$
@@ -116,7 +119,8 @@ begin
         ('SD021', 'each array', 'must be as long as payloads, though one topic or tenant can serve them all', null, null),
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without its newest value', null,
             'Run `select sendoff.repair()` as the schema''s owner.'),
-        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.')
+        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.'),
+        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.')
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 

@@ -178,9 +178,9 @@ begin
                 returning *)
             insert into sendoff.kept (
                 position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, kept)
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, kept)
             select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, true
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, true
             from gone', source) using needed;
         get diagnostics moved = row_count;
         insert into sendoff.moves (slot) values (of_slot) on conflict (slot) do update set slot = excluded.slot;
@@ -210,9 +210,9 @@ begin
     execute format($insert$
         insert into sendoff.history (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, cancelled, metadata)
+            idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, cancelled,
+            idempotency_key, content_type, tenant, expires_at, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end

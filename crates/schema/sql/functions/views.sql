@@ -3,11 +3,11 @@
 -- The log, and the messages that are only in the history. The columns are named so that a new one can go last.
 create or replace view sendoff.remembered as
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, false as pruned, tenant
+    content_type, cancelled, metadata, payload, kept, false as pruned, tenant, expires_at
 from sendoff.log
 union all
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, true, tenant
+    content_type, cancelled, metadata, payload, kept, true, tenant, expires_at
 from sendoff.history h
 where not exists (
     select from sendoff.log where sendoff.slot(position) = sendoff.slot(h.position) and position = h.position offset 0);
@@ -15,7 +15,7 @@ where not exists (
 -- The same messages, without their content. A read must name the slot as well as the position, or it locks every slot.
 create or replace view sendoff.envelopes as
 select sendoff.slot(position) as slot, position, coalesce(given_id, generated_id::text) as id, topic, ordering_key,
-    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant
+    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant, expires_at
 from sendoff.remembered;
 
 -- Each queue's lanes, with their newest checkpoints.
@@ -213,7 +213,7 @@ select d.queue, (m).id, (m).topic, (m).ordering_key, (m).idempotency_key, d.stat
     case when d.state not in ('unknown', 'dead') then sendoff.moment(d.due) end as due_at,
     sendoff.shown_reason(d.reason) as last_error,
     case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end as behind, (m).cause_id, d.sequence,
-    (m).tenant
+    (m).tenant, (m).expires_at
 from (
     select * from sendoff.undelivered
     union all

@@ -36,7 +36,8 @@ create table sendoff.log (
     metadata jsonb,
     payload bytea, -- null once erased
     kept boolean,
-    tenant text
+    tenant text,
+    expires_at timestamptz
 ) partition by list (kept);
 
 -- Sendoff's schema, whatever it is called.

@@ -1,6 +1,6 @@
--- A message has a tenant. A column with no default rewrites no row.
-alter table sendoff.log add column tenant text;
-alter table sendoff.history add column tenant text;
+-- A message has a tenant and an expiry. A column with no default rewrites no row.
+alter table sendoff.log add column tenant text, add column expires_at timestamptz;
+alter table sendoff.history add column tenant text, add column expires_at timestamptz;
 
 -- The functions that gain a parameter move aside, to the names in sql/functions/old_signatures.sql.
 for upgrade_object in
