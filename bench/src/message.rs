@@ -48,7 +48,7 @@ pub(crate) fn by_tenant(arrivals: &[SystemTime], tenants: usize) -> Vec<Vec<Syst
 /// Messages that are enqueued in one statement.
 pub(crate) struct Batch {
     pub(crate) numbers: Range<usize>,
-    payloads: Vec<String>,
+    pub(crate) payloads: Vec<String>,
     keys: Option<Vec<String>>,
     due: Option<SystemTime>,
     tenants: Option<Vec<String>>,

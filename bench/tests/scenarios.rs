@@ -39,3 +39,8 @@ fn the_contests_run_with_the_peers_that_are_built_in() {
     let contests = "drain one-key snapshot http http2 sustained transactions-64 bulk wal cost";
     run(contests, "--messages 100 --only sendoff river outbox");
 }
+
+#[test]
+fn schedules_and_capture_run() {
+    run("schedules capture", "--messages 100 --only sendoff");
+}

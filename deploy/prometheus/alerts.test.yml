@@ -155,6 +155,7 @@ tests:
       - { series: 'up{job="sendoff", instance="a"}', values: 1x400 }
       - { series: 'sendoff_unsorted_messages{job="sendoff", instance="a"}', values: 100000x20 }
       - { series: 'sendoff_unrouted_messages{job="sendoff", instance="a"}', values: 2x20 }
+      - { series: 'sendoff_schedules_failing{job="sendoff", instance="a"}', values: 1x20 }
       - { series: 'sendoff_retention_failing{job="sendoff", instance="a"}', values: 1x20 }
       - { series: 'sendoff_horizon_age_seconds{job="sendoff", instance="a"}', values: 10800+60x20 }
     promql_expr_test:
@@ -166,5 +167,6 @@ tests:
         exp_samples:
           - { labels: '{alertname="SendoffNotSorting", severity="critical", alertstate="firing", job="sendoff"}', value: 1 }
           - { labels: '{alertname="SendoffUnroutedMessages", severity="warning", alertstate="firing", job="sendoff"}', value: 1 }
+          - { labels: '{alertname="SendoffSchedulesStuck", severity="warning", alertstate="firing", job="sendoff"}', value: 1 }
           - { labels: '{alertname="SendoffRetentionFailing", severity="warning", alertstate="firing", job="sendoff"}', value: 1 }
           - { labels: '{alertname="SendoffOldTransaction", severity="warning", alertstate="firing", job="sendoff"}', value: 1 }

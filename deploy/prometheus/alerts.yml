@@ -109,6 +109,14 @@ groups:
           summary: No queue takes some messages
           description: "`sendoff messages list --state unrouted` has their topics."
 
+      - alert: SendoffSchedulesStuck
+        expr: max by (job) (sendoff_schedules_failing) > 0 or max by (job) (sendoff_schedule_lag_seconds) > 300
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A schedule is not ticking
+          description: "`sendoff schedules list` shows its error or its overdue tick."
+
       - alert: SendoffRetentionFailing
         expr: max by (job) (sendoff_retention_failing) == 1
         for: 15m

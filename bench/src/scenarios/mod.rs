@@ -4,6 +4,7 @@ mod adapters;
 mod api;
 mod brokers;
 mod bulk;
+mod capture;
 mod cloud_tasks;
 mod console;
 mod cost;
@@ -21,6 +22,7 @@ mod quiet_tenant;
 mod recycle;
 mod replay;
 mod routing;
+mod schedules;
 mod stuck_key;
 mod sustained;
 mod tenant_drain;
@@ -102,6 +104,8 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(TenantDrain::Limits),
         Box::new(tomorrow::Tomorrow),
         Box::new(replay::Replay),
+        Box::new(schedules::Schedules),
+        Box::new(capture::Capture),
         Box::new(routing::CreateQueues),
         Box::new(routing::Adopt),
         Box::new(lookups::Lookups),

@@ -52,7 +52,9 @@ impl Globals {
     pub(crate) fn relay_config(&self) -> Result<Config> {
         let config = self.config()?;
         ensure!(
-            !config.queues.is_empty() || config.cloud_tasks.is_some(),
+            !config.queues.is_empty()
+                || !config.schedules.is_empty()
+                || config.cloud_tasks.is_some(),
             "{} has no queues, so a relay would deliver nothing; \
              add a [queues.NAME] table with topics and a destination",
             self.config_path().display()

@@ -13,6 +13,7 @@ mod message;
 mod producer;
 mod refusal;
 mod rules;
+mod schedules;
 mod transaction;
 
 pub use enqueue::{Amended, Enqueue, Enqueued};

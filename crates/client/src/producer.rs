@@ -19,7 +19,7 @@ type Source<T> = Option<Arc<dyn Fn() -> T + Send + Sync>>;
 /// It holds settings and no connection, so it is cheap to make or clone.
 #[derive(Clone, Default)]
 pub struct Producer {
-    schema: Schema,
+    pub(crate) schema: Schema,
     limits: Limits,
     clock: Source<Timestamp>,
     ids: Source<String>,

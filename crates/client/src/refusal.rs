@@ -80,6 +80,9 @@ pub enum Refusal {
         "tenant is over the limit of {limit} bytes. Use a shorter name, such as the tenant's id."
     )]
     TenantTooLong { limit: usize },
+    /// A schedule is wrong, or belongs to a relay's configuration. The text names the field.
+    #[error("{message}")]
+    Schedule { sqlstate: &'static str, message: String },
     #[error("{field} has a NUL character, which PostgreSQL cannot store in text")]
     Nul { field: &'static str },
 }
@@ -122,12 +125,17 @@ impl Refusal {
             Self::ArrayLengths => "SD021",
             Self::SequenceBehind => "SD022",
             Self::TenantTooLong { .. } => "SD023",
+            Self::Schedule { sqlstate, .. } => sqlstate,
             Self::Nul { .. } => "22021",
         }
     }
 
     /// Parses the database's error from its SQLSTATE and text, which is all that some drivers give.
     pub(crate) fn from_database(sqlstate: &str, text: &str) -> Option<Self> {
+        let of_schedules = ["SD080", "SD081", "SD082", "SD083", "SD084", "SD085"];
+        if let Some(sqlstate) = of_schedules.into_iter().find(|&code| code == sqlstate) {
+            return Some(Self::Schedule { sqlstate, message: text.into() });
+        }
         let after = |words| text.split_once(words).map_or("", |(_, rest)| rest);
         let limit = after("the limit of ").split(' ').next()?.parse().unwrap_or_default();
         let first_id = after(": message ").strip_suffix(" has it").unwrap_or_default();

@@ -17,6 +17,7 @@ mod policy;
 mod ranges;
 mod resize;
 mod retention;
+mod schedule;
 pub mod shares;
 pub mod sorter;
 mod state;
@@ -41,6 +42,7 @@ pub use ranges::RangeSet;
 pub use retention::{
     Archive, Archived, ArchivedAttempt, ArchivedDelivery, InvalidRetention, Retention, archive_fn,
 };
+pub use schedule::{Missed, Schedule};
 pub use state::{Counts, State};
 pub use time::Time;
 pub use topics::{patterns_overlap, topic_matches};

@@ -85,6 +85,17 @@ pub enum Error {
         /// The cause and the remedy.
         message: String,
     },
+    /// A schedule cannot work.
+    #[error("{message}")]
+    InvalidSchedule {
+        /// The field at fault, such as `cron`.
+        field: String,
+        /// The cause and the remedy, after the line if the schedule came from a file.
+        message: String,
+    },
+    /// No schedule has this name.
+    #[error("there is no schedule {0:?}; `sendoff schedules list` names them all")]
+    NoSchedule(String),
     /// A retention policy is invalid.
     #[error(transparent)]
     InvalidRetention(#[from] InvalidRetention),

@@ -21,6 +21,7 @@ mod pool;
 mod retention;
 mod schema;
 mod store;
+mod ticks;
 
 pub use check_retention::check_retention;
 pub use connect::{ConnectError, Connection, Target};

@@ -98,6 +98,7 @@ pub use sendoff_core::{
     OnDead, OnUnknown, Ordering, Outcome, Policy, Queue, Reconciler, Reply, Resolution, Retention,
     Retry, Start, State, Step, Subject, archive_fn,
 };
+pub use sendoff_core::{Missed, Schedule};
 #[cfg(feature = "relay")]
 pub use sendoff_postgres::{
     Database, Target,
@@ -146,6 +147,7 @@ pub mod postgres {
             Setting, Slowdowns, Status, StatusReport, TenantFilter, TenantOverrides, TenantSetting,
             TenantSettings, TenantState, TenantStatus, Verb,
         };
+        pub use sendoff_postgres::operations::{ScheduleFilter, ScheduleState, ScheduleStatus};
     }
 }
 
@@ -189,3 +191,7 @@ mod telemetry {}
 #[cfg(all(doctest, feature = "relay"))]
 #[doc = include_str!("../../../docs/tenants.md")]
 mod tenants {}
+
+#[cfg(all(doctest, feature = "relay"))]
+#[doc = include_str!("../../../docs/schedules.md")]
+mod schedules {}

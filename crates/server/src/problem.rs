@@ -118,6 +118,10 @@ impl From<Error> for Problem {
             Error::Enqueue(EnqueueError::Refused { refusal, .. }) => refusal.clone().into(),
             Error::Invalid(invalid) => Self::invalid(invalid.field, &error),
             Error::InvalidTenant { field, .. } => Self::invalid(*field, &error),
+            Error::InvalidSchedule { .. } => conflict("schedule", &error),
+            Error::NoSchedule(name) => {
+                missing("schedule", &format!("there is no schedule {name:?}"))
+            }
             Error::Backwards { .. } => Self::invalid("since", &error),
             Error::NoDryRun => conflict("as_of", &error),
             Error::ReasonNeeded => Self::invalid("reason", "give a reason, for the audit log"),

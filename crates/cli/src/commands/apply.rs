@@ -35,8 +35,9 @@ impl Apply {
             let stored = database.retention().await.into_diagnostic()?;
             needs_force = losses(&stored, policy).filter(|_| !self.force);
         }
+        let in_schedules = database.plan_schedules(&config.schedules).await.into_diagnostic()?;
         let mut changes = if self.dry_run {
-            database.plan(&queues, &limits).await.into_diagnostic()?
+            [database.plan(&queues, &limits).await.into_diagnostic()?, in_schedules].concat()
         } else if let Some(losses) = &needs_force {
             bail!("nothing was changed, as the file {losses}: correct [retention], or add --force");
         } else {
@@ -47,7 +48,7 @@ impl Apply {
             if let Some(queue) = applying.queue_losing_topic() {
                 self.waiting.sort(&database, queue).await?;
             }
-            applying.finish().await.into_diagnostic()?
+            applying.schedules(&config.schedules).finish().await.into_diagnostic()?
         };
         changes.extend(in_retention);
         globals.format.print(&json!({ "changes": changes, "dry_run": self.dry_run }), |_| {

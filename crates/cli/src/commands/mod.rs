@@ -11,6 +11,7 @@ mod migrate;
 mod prune;
 mod queues;
 mod run_once;
+mod schedules;
 mod serve;
 mod status;
 mod tenants;
@@ -29,7 +30,7 @@ pub(crate) enum Command {
     Serve(serve::Serve),
     /// Deliver what is due, starting only what can finish within a budget, and exit.
     RunOnce(run_once::RunOnce),
-    /// Make the database's queues, topics, limits and retention exactly those of the configuration file.
+    /// Make the database's queues, topics, limits, schedules and retention exactly those of the configuration file.
     Apply(apply::Apply),
     /// Say whether the file, the server, the role and the schema are ready.
     Check(check::Check),
@@ -42,6 +43,9 @@ pub(crate) enum Command {
     Queues(queues::Queues),
     /// List tenants with their backlogs, worst first.
     Tenants(tenants::Tenants),
+    /// List, pause, run and delete schedules.
+    #[command(subcommand)]
+    Schedules(schedules::Schedules),
     /// Find messages, and replay, drop, erase or settle them.
     #[command(subcommand)]
     Messages(messages::Messages),
@@ -66,6 +70,7 @@ impl Command {
             Self::Status => status::run(globals).await,
             Self::Queues(command) => command.run(globals).await,
             Self::Tenants(command) => command.run(globals).await,
+            Self::Schedules(command) => command.run(globals).await,
             Self::Messages(command) => command.run(globals).await,
             Self::Prune(command) => command.run(globals).await,
             Self::Audit(command) => command.run(globals).await,

@@ -33,7 +33,7 @@ impl RunOnce {
         shutdown::survive_hangups()?;
         let config = globals.relay_config()?;
         ensure!(
-            !config.queues.is_empty(),
+            !config.queues.is_empty() || !config.schedules.is_empty(),
             "the file has no queues, and only `serve` sends Cloud Tasks"
         );
         let (relay, _) = globals.relay(&config)?;

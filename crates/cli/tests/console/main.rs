@@ -9,6 +9,7 @@ mod limits;
 mod lineage;
 mod looking;
 mod nginx;
+mod schedules;
 mod sessions;
 mod stale;
 #[path = "../support/mod.rs"]

@@ -17,6 +17,7 @@ mod queued;
 mod queues;
 mod reasons;
 mod replicas;
+mod schedules;
 mod slowdowns;
 mod stale;
 #[path = "../support/mod.rs"]

@@ -15,10 +15,10 @@ use crate::{
 };
 
 /// A file that says how far the server's clock is from the machine's.
-struct Offset(NamedTempFile);
+pub(crate) struct Offset(NamedTempFile);
 
 impl Offset {
-    fn set(&self, seconds: i64) {
+    pub(crate) fn set(&self, seconds: i64) {
         let next = NamedTempFile::new().unwrap();
         fs::write(&next, format!("{seconds:+}\n")).unwrap();
         fs::set_permissions(&next, fs::Permissions::from_mode(0o644)).unwrap();
@@ -26,7 +26,7 @@ impl Offset {
     }
 }
 
-fn with_settable_clock(config: &str) -> (Server, App, Offset) {
+pub(crate) fn with_settable_clock(config: &str) -> (Server, App, Offset) {
     let offset = Offset(NamedTempFile::new().unwrap());
     offset.set(0);
     let server = quick_server()

@@ -3,6 +3,7 @@
 //! Tests named `at_scale_*` have a long form, which `scripts/test-long` runs. Only that holds a
 //! relay to the recovery times in `docs/production.md`.
 
+mod captures;
 mod clock;
 mod failover;
 mod moves;
@@ -17,6 +18,7 @@ mod scarcity;
 mod site;
 #[path = "../support/mod.rs"]
 mod support;
+mod ticking;
 mod waking;
 
 use support::{checks, examples, scale, traffic};

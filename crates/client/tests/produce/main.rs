@@ -6,5 +6,6 @@ mod envelopes;
 mod footprint;
 mod migrations;
 mod rules;
+mod schedules;
 mod statements;
 mod suite;

@@ -12,6 +12,7 @@ use sendoff_devdb::testing::{PgBouncer, shared};
 use crate::{
     db::{Db, Refund, number, refused},
     drivers::Driver,
+    schedules::schedules_join_the_transaction,
 };
 
 macro_rules! for_each_driver {
@@ -40,6 +41,7 @@ for_each_driver!(
     a_repeat_follows_its_scope_and_its_choice,
     a_large_batch_keeps_its_order_and_names_its_fault,
     messages_are_cancelled_and_rescheduled,
+    schedules_join_the_transaction,
     other_errors_keep_their_sqlstate_and_source,
     it_works_behind_pgbouncer_in_transaction_mode,
 );

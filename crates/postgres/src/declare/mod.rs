@@ -2,10 +2,11 @@
 
 mod merge;
 mod precedence;
+mod schedules;
 
 use std::collections::BTreeMap;
 
-use sendoff_core::{Limit, Queue, Retention};
+use sendoff_core::{Limit, Queue, Retention, Schedule};
 use serde_json::{Value, json};
 use tokio_postgres::{error::SqlState, types::Json};
 
@@ -25,12 +26,15 @@ pub struct Declaration {
     pub limits: Vec<Limit>,
     /// Its retention policy, if it has one.
     pub retention: Option<Retention>,
+    /// Its schedules.
+    pub schedules: Vec<Schedule>,
 }
 
 /// A part of a [`Declaration`] that another declaration can have too.
 enum Subject<'a> {
     Queue(&'a str),
     Limit(&'a str),
+    Schedule(&'a str),
     Retention,
 }
 
@@ -39,6 +43,7 @@ impl Subject<'_> {
         match self {
             Self::Queue(name) => format!("queue {name}"),
             Self::Limit(name) => format!("limit {name}"),
+            Self::Schedule(name) => format!("schedule {name}"),
             Self::Retention => "retention".into(),
         }
     }
@@ -54,7 +59,9 @@ impl Declaration {
         };
         let queues: BTreeMap<_, _> = self.queues.iter().map(queue).collect();
         let limits: BTreeMap<_, _> = self.limits.iter().map(|it| (&it.name, it)).collect();
-        let text = json!([queues, limits, self.retention]).to_string();
+        let schedules: BTreeMap<_, _> = self.schedules.iter().map(|it| (&it.name, it)).collect();
+        let mut text = json!([queues, limits, self.retention]).to_string();
+        text.extend(schedules.values().map(|schedule| json!(schedule).to_string()));
         xxhash_rust::xxh3::xxh3_64(text.as_bytes()).cast_signed()
     }
 
@@ -67,7 +74,9 @@ impl Declaration {
         let queues = self.queues.iter().map(|queue| Subject::Queue(&queue.name));
         let limits = self.limits.iter().map(|limit| Subject::Limit(&limit.name));
         let retention = self.retention.iter().map(|_| Subject::Retention);
-        queues.chain(limits).chain(retention).map(|subject| subject.name()).collect()
+        let schedules = self.schedules.iter().map(|schedule| Subject::Schedule(&schedule.name));
+        let all = queues.chain(limits).chain(retention).chain(schedules);
+        all.map(|subject| subject.name()).collect()
     }
 }
 
@@ -75,16 +84,17 @@ impl Database {
     /// As [`store_declaration`](Self::store_declaration), for queues and limits alone.
     pub async fn declare(&self, queues: &[Queue], limits: &[Limit]) -> Result<(), Error> {
         let (queues, limits) = (queues.to_vec(), limits.to_vec());
-        self.store_declaration(&Declaration { queues, limits, retention: None }).await
+        self.store_declaration(&Declaration { queues, limits, ..<_>::default() }).await
     }
 
-    /// Creates a declaration's queues and limits, adds their topics, and updates their policies and
-    /// the retention. What it changes in an existing queue or limit is logged and audited.
+    /// Creates a declaration's queues, limits and schedules, adds the queues' topics, and updates
+    /// their settings and the retention. What it changes in an existing queue or limit is logged and audited.
     ///
     /// It leaves alone what a later declaration has, if that one was applied or a relay is running
     /// with it. It keeps a stored `hold`, and removes a topic only to move it to or from such a queue.
     #[doc(hidden)]
     pub async fn store_declaration(&self, declaration: &Declaration) -> Result<(), Error> {
+        self.check_schedules(&declaration.schedules).await?;
         self.declare_except(declaration, &Outranked::default(), true).await
     }
 
@@ -136,6 +146,7 @@ impl Database {
             }
             break outranked;
         };
+        self.declare_schedules(it, lately, first).await?;
         match &it.retention {
             Some(policy) if outranked.covers(&Subject::Retention) => {
                 outranked.warn_about(self.plan_retention(policy).await?.filter(|_| first));

@@ -7,13 +7,17 @@ use std::{
 };
 
 use serde::Deserialize;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use super::{Declaration, Subject};
 use crate::{
     Database, Error,
     operations::Change,
     pool::{PATIENCE, within},
+    ticks::{Due, due_in},
 };
 
 const POLL: Duration = Duration::from_secs(2);
@@ -25,6 +29,8 @@ pub(super) struct Precedence {
     stored: bool,
     /// When a relay with another declaration last took a lease.
     last_joined: Option<i64>,
+    /// The microseconds until any schedule is due.
+    schedule_due_in: Option<u64>,
     #[serde(flatten)]
     pub(super) outranked: Outranked,
 }
@@ -60,6 +66,10 @@ impl Outranked {
                 Change::CreateLimit { limit } | Change::UpdateLimit { limit, .. } => {
                     Subject::Limit(limit)
                 }
+                Change::DeleteSchedule { .. } => continue,
+                Change::CreateSchedule { schedule } | Change::UpdateSchedule { schedule, .. } => {
+                    Subject::Schedule(schedule)
+                }
                 _ => change.queue().map_or(Subject::Retention, Subject::Queue),
             };
             if self.covers(&subject) {
@@ -87,11 +97,26 @@ impl Database {
     /// Stores a running relay's declaration again whenever that may change something, until it is
     /// dropped. That is after the tables have been emptied, after a relay with another declaration
     /// has joined, and once no relay has had a later one for `grace`, which must outlast a restart.
+    ///
+    /// It also ticks every schedule, since its regular statement says when the next one is due.
     pub async fn keep_declared(&self, declaration: &Declaration, grace: Duration) -> Infallible {
+        let (due, heard) = watch::channel(None);
+        tokio::select! {
+            never = self.poll_declaration(declaration, grace, &due) => never,
+            never = self.keep_ticking(heard) => never,
+        }
+    }
+
+    async fn poll_declaration(
+        &self,
+        declaration: &Declaration,
+        grace: Duration,
+        due: &watch::Sender<Due>,
+    ) -> Infallible {
         let (mut known, mut last_error) = (LastSeen::default(), None);
         loop {
             let looked =
-                within(PATIENCE, self.declare_if_due(declaration, grace, &mut known)).await;
+                within(PATIENCE, self.declare_if_due(declaration, grace, &mut known, due)).await;
             // The relay itself reports a database that it cannot reach or use.
             let error = looked.err().filter(|error| matches!(error, Error::Invalid(_)));
             let error = error.map(|error| error.to_string());
@@ -108,8 +133,11 @@ impl Database {
         it: &Declaration,
         grace: Duration,
         known: &mut LastSeen,
+        due: &watch::Sender<Due>,
     ) -> Result<(), Error> {
-        let Precedence { stored, last_joined, outranked } = self.precedence(it).await?;
+        let Precedence { stored, last_joined, schedule_due_in, outranked } =
+            self.precedence(it).await?;
+        due.send_replace(due_in(schedule_due_in));
         let mut held = known.held.clone();
         held.retain(|_, seen| seen.elapsed() < grace);
         held.extend(outranked.held.into_iter().map(|subject| (subject, Instant::now())));

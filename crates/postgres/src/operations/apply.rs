@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sendoff_core::{Limit, Queue, Retention, validate};
+use sendoff_core::{Limit, Queue, Retention, Schedule, validate};
 use serde_json::json;
 
 use super::{Actor, Change, FieldChange};
@@ -19,6 +19,8 @@ pub struct Applying<'a> {
     force: bool,
     actor: &'a Actor,
     changes: Vec<Change>,
+    /// Whether the file decides which schedules there are, even if it has none.
+    sets_schedules: bool,
 }
 
 impl Database {
@@ -65,8 +67,8 @@ impl Database {
             }
         }
         let file =
-            Declaration { queues: queues.to_vec(), limits: limits.to_vec(), retention: None };
-        Ok(Applying { database: self, file, force, actor, changes })
+            Declaration { queues: queues.to_vec(), limits: limits.to_vec(), ..<_>::default() };
+        Ok(Applying { database: self, file, force, actor, changes, sets_schedules: false })
     }
 }
 
@@ -96,16 +98,24 @@ impl Applying<'_> {
         self
     }
 
+    /// Also makes these the only declared schedules. Pauses stay, as do the schedules that were
+    /// made with `put_schedule`.
+    pub fn schedules(mut self, schedules: &[Schedule]) -> Self {
+        (self.file.schedules, self.sets_schedules) = (schedules.to_vec(), true);
+        self
+    }
+
     /// A queue that is about to lose a topic. If there is one, have the log sorted before
     /// [`finish`](Self::finish), or it will miss messages that were committed for it.
     pub fn queue_losing_topic(&self) -> Option<&str> {
         self.changes.iter().find(|change| matches!(change, Change::RemoveTopic { .. }))?.queue()
     }
 
-    /// Makes the changes, and returns those to queues and limits. The queues all change between two
-    /// rounds, so a topic that moves is never in two queues or in none.
+    /// Makes the changes, and returns those to queues, limits and schedules. The queues all change
+    /// between two rounds, so a topic that moves is never in two queues or in none.
     pub async fn finish(self) -> Result<Vec<Change>, Error> {
-        let Self { database, file, force, actor, changes } = self;
+        let Self { database, file, force, actor, mut changes, sets_schedules } = self;
+        database.check_schedules(&file.schedules).await?;
         let (mut deletions, mut gone_limits) = (Vec::new(), Vec::new());
         for change in &changes {
             match change {
@@ -129,6 +139,9 @@ impl Applying<'_> {
         if !gone_limits.is_empty() {
             let params = params![gone_limits => TEXT_ARRAY];
             database.pool.query("select sendoff.delete_limits($1)", params).await?;
+        }
+        if sets_schedules {
+            changes.extend(database.apply_schedules(&file.schedules, actor).await?);
         }
         // The policy comes after the queues, or a shorter period could prune a new queue's
         // backfill.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use jiff::SignedDuration;
-use sendoff_core::{Limit, Queue, Retention, family, text::format_rate};
+use sendoff_core::{Limit, Queue, Retention, Schedule, family, text::format_rate};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -34,6 +34,12 @@ pub enum Change {
     DeleteLimit { limit: String },
     /// These fields of the retention policy differ.
     UpdateRetention { fields: Vec<FieldChange> },
+    /// The file has a new schedule.
+    CreateSchedule { schedule: String },
+    /// These fields of a schedule differ.
+    UpdateSchedule { schedule: String, fields: Vec<FieldChange> },
+    /// The file lacks a schedule that a configuration has declared.
+    DeleteSchedule { schedule: String },
 }
 
 /// A setting that differs. A value that is not set reads `none`, or `forever` for a period of retention.
@@ -67,8 +73,34 @@ impl Change {
             Self::CreateLimit { .. }
             | Self::UpdateLimit { .. }
             | Self::DeleteLimit { .. }
+            | Self::CreateSchedule { .. }
+            | Self::UpdateSchedule { .. }
+            | Self::DeleteSchedule { .. }
             | Self::UpdateRetention { .. } => None,
         }
+    }
+
+    pub(crate) fn schedule(&self) -> Option<&str> {
+        match self {
+            Self::CreateSchedule { schedule }
+            | Self::UpdateSchedule { schedule, .. }
+            | Self::DeleteSchedule { schedule } => Some(schedule),
+            _ => None,
+        }
+    }
+
+    /// Changes are logged and audited, so this shows no payload or metadata.
+    pub(crate) fn in_schedule(was_declared: bool, old: &Schedule, new: &Schedule) -> Option<Self> {
+        let shown = |it: &Schedule, declared: bool| {
+            let word = |differs: bool| if differs { "(changed)" } else { "(hidden)" };
+            let mut fields = json!(it);
+            fields["payload"] = word(it.payload != old.payload).into();
+            fields["metadata"] = word(it.metadata != old.metadata).into();
+            fields["declared"] = declared.into();
+            fields
+        };
+        let fields = in_fields(&shown(old, was_declared), &shown(new, true))?;
+        Some(Self::UpdateSchedule { schedule: new.name.clone(), fields })
     }
 
     pub(super) fn in_retention(old: &Retention, new: &Retention) -> Option<Self> {
@@ -101,6 +133,11 @@ impl fmt::Display for Change {
             Self::UpdateLimit { limit, fields } => write!(f, "~ limit {limit}: {}", list(fields)),
             Self::DeleteLimit { limit } => write!(f, "- limit {limit}"),
             Self::UpdateRetention { fields } => write!(f, "~ retention: {}", list(fields)),
+            Self::CreateSchedule { schedule } => write!(f, "+ schedule {schedule}"),
+            Self::UpdateSchedule { schedule, fields } => {
+                write!(f, "~ schedule {schedule}: {}", list(fields))
+            }
+            Self::DeleteSchedule { schedule } => write!(f, "- schedule {schedule}"),
         }
     }
 }

@@ -17,6 +17,7 @@ mod queues;
 mod relays;
 mod request;
 mod restore;
+mod schedules;
 mod seen;
 mod select;
 mod sessions;
@@ -58,6 +59,7 @@ pub use self::{
     relays::{LaneStatus, LostRelay, RelayStatus, process_name},
     request::{Filter, Selector, Verb},
     restore::{Restored, Restorer},
+    schedules::{ScheduleFilter, ScheduleState, ScheduleStatus, ScheduleTrouble},
     seen::{Preview, Seen},
     select::Selection,
     slowdowns::{QueueLimit, Slowdowns, TenantState},

@@ -1,5 +1,7 @@
 //! The SQL that producers call, and installing it, on a real server.
 
+mod capture;
+mod cron;
 mod db;
 mod docs;
 mod drivers;
@@ -11,5 +13,6 @@ mod install;
 mod limits;
 mod privileges;
 mod rules;
+mod schedules;
 mod tenant_settings;
 mod transactions;

@@ -54,12 +54,14 @@ declare
     options jsonb;
     is_per_row boolean;
     operation text;
+    -- An upgrade gives every new function to the roles that may call sendoff.own_schema, so the caller must not need it.
+    home constant oid := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
     -- Triggers fire in the order of their names, and these should come before the application's.
-    create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = sendoff.own_schema())
+    create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = home)
         || '_%s" after %s on %s %s execute function sendoff.capture_changes(%L)';
 begin
     select * into t from pg_class where oid = relation;
-    if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> sendoff.own_schema()) is not true then
+    if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> home) is not true then
         perform sendoff.refuse_capture('SD087', 'relation', format('%s cannot be captured', coalesce(relation::text, 'null')),
             'Name an ordinary or partitioned table of your own, which is not temporary.');
     end if;
@@ -127,8 +129,7 @@ begin
     perform sendoff.grant_producer(role);
     execute format('grant execute on function sendoff.capture, sendoff.uncapture, sendoff.refuse_capture, sendoff.send_existing,
         sendoff.capture_changes, sendoff.captured_row_query, sendoff.captured_messages, sendoff.columns_of, sendoff.column_name,
-        sendoff.present_names, sendoff.safe_value, sendoff.fitted, sendoff.envelope_limit, sendoff.envelope_limits,
-        sendoff.own_schema to %I', role);
+        sendoff.present_names, sendoff.safe_value, sendoff.fitted, sendoff.envelope_limit, sendoff.envelope_limits to %I', role);
 end $$;
 
 -- The options name columns as they were called when sendoff.capture ran. Those that the table no longer has under that

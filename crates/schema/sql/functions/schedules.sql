@@ -191,6 +191,16 @@ begin
     return next id;
 end $$;
 
+-- What the metrics say of schedules.
+create or replace function sendoff.schedule_trouble() returns json
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+begin
+    return (
+        select json_build_object('paused', count(*) filter (where next_tick_at is null), 'failing', count(error),
+            'lag_seconds', greatest(0, extract(epoch from now() - (select min(due_at) from sendoff.stored_schedules))))
+        from sendoff.stored_schedules where next_tick_at is null or error is not null);
+end $$;
+
 -- It leaves out the payload and the metadata, which readers may not see.
 create or replace view sendoff.schedules as
 select name, cron, timezone, topic, tenant, ordering_key, missed, expire_after, declared,

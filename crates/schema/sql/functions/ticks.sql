@@ -19,9 +19,8 @@ begin
                 select (s).*, tick, sendoff.tick_text(tick) as written
                 from (select unnest(schedules) as s, unnest(ticks) as tick) pairs offset 0) each_tick) batch,
             sendoff.enqueue_many(topics, payloads::json[], ordering_keys, keys, metadata => metadata, tenants => tenants,
-                idempotency_scopes => array_fill('(schedule)'::text, array[cardinality(topics)]), if_duplicate => 'ignore'
-                --EXPIRES
-                ) m);
+                idempotency_scopes => array_fill('(schedule)'::text, array[cardinality(topics)]), if_duplicate => 'ignore',
+                expires_ats => expires_ats) m);
 end $$;
 
 -- The ticks that a schedule enqueues now, from the one that is `due`, and the tick that comes after them.
@@ -47,8 +46,9 @@ end $$;
 
 -- Ticks schedules that the caller has locked. If one of them cannot be, as when a limit has been lowered since it was
 -- made, this halves the list until it has that one alone. That schedule keeps its tick, and is tried again later.
+-- Returns the names of such schedules.
 create or replace function sendoff.tick_each(schedules sendoff.stored_schedules[], missed_before timestamptz, max_each integer)
-returns void
+returns text[]
 language plpgsql as $$
 declare
     half constant integer := cardinality(schedules) / 2;
@@ -78,15 +78,16 @@ begin
         last_message_id = case when m.last is null then s.last_message_id else ids[m.last_message] end
     from unnest(planned.names, planned.nexts, planned.lasts, planned.last_messages) m (name, next, last, last_message)
     where s.name = m.name;
+    return '{}';
 exception when sqlstate 'SD000' or data_exception or program_limit_exceeded then
     if half > 0 then
-        perform sendoff.tick_each(schedules[1 : half], missed_before, max_each);
-        perform sendoff.tick_each(schedules[half + 1 : 2 * half + 1], missed_before, max_each);
-    else
-        update sendoff.stored_schedules
-        set error = regexp_replace(sqlerrm, '^message [0-9]+: ', ''), due_at = now() + interval '1 minute'
-        where name = (schedules[1]).name;
+        return sendoff.tick_each(schedules[1 : half], missed_before, max_each)
+            || sendoff.tick_each(schedules[half + 1 : 2 * half + 1], missed_before, max_each);
     end if;
+    update sendoff.stored_schedules
+    set error = regexp_replace(sqlerrm, '^message [0-9]+: ', ''), due_at = now() + interval '1 minute'
+    where name = (schedules[1]).name;
+    return array[(schedules[1]).name];
 end $$;
 
 -- The microseconds until a schedule is next due, among those that are due after a time. Null if there is none.
@@ -98,9 +99,9 @@ begin
         from sendoff.stored_schedules where due_at > after order by due_at limit 1);
 end $$;
 
--- Enqueues a page of the ticks that are due. Returns the microseconds until the next call is needed, or null. A schedule
--- that another transaction has locked is left for a later call.
-create or replace function sendoff.tick(program integer) returns bigint
+-- Enqueues a page of the ticks that are due. `due_in` is the microseconds until the next call is needed, or null. A
+-- schedule that another transaction has locked is left for a later call.
+create or replace function sendoff.tick(program integer, out due_in bigint, out failed text[])
 language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
 set work_mem = '32MB' as $$
@@ -129,14 +130,9 @@ begin
     if is_full then
         perform setval('sendoff.ticks_busy_since', since), setval('sendoff.ticks_busy_until', began);
     end if;
-    if page is not null then
-        perform sendoff.tick_each(page, sendoff.moment(since - grace),
-            greatest(1, least(max_count / cardinality(page), max_bytes / bytes))::integer);
-    end if;
-    if is_full then
-        perform setval('sendoff.ticks_busy_until', sendoff.micros(clock_timestamp()));
-        return 0;
-    end if;
-    -- This includes those that were sent to the back.
-    return sendoff.next_due_in(now() - interval '1 microsecond');
+    failed := case when page is null then '{}' else sendoff.tick_each(page, sendoff.moment(since - grace),
+        greatest(1, least(max_count / cardinality(page), max_bytes / bytes))::integer) end;
+    perform setval('sendoff.ticks_busy_until', sendoff.micros(clock_timestamp())) where is_full;
+    -- The extra microsecond takes in those that were sent to the back.
+    due_in := case when is_full then 0 else sendoff.next_due_in(now() - interval '1 microsecond') end;
 end $$;

@@ -33,6 +33,7 @@ create table sendoff.stored_schedules (
 );
 create index stored_schedules_due_at_idx on sendoff.stored_schedules (due_at) where due_at is not null;
 create index stored_schedules_declared_idx on sendoff.stored_schedules (name) where declared;
+create index stored_schedules_stopped_idx on sendoff.stored_schedules (name) where next_tick_at is null or error is not null;
 
 -- The latest span in which relays had more ticks than fit in a page, in microseconds. A tick that only waits for its
 -- turn is not missed.

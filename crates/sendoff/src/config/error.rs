@@ -70,6 +70,11 @@ pub(super) struct Place {
 }
 
 impl Place {
+    /// `FILE:LINE`
+    pub(super) fn line(&self) -> String {
+        format!("{}:{}", self.file.path.display(), self.file.position(self.span.start).0)
+    }
+
     /// An error that shows this text. The rest of the line is left out if it could hold a secret.
     pub(super) fn error(&self, cause: impl Display) -> ConfigError {
         let File { path, text } = &*self.file;

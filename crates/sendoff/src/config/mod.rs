@@ -14,6 +14,7 @@ mod http;
 mod issuer;
 mod queue;
 mod retention;
+mod schedule;
 mod setting;
 mod tasks;
 mod tls;
@@ -21,7 +22,7 @@ mod tokens;
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
-use sendoff_core::{Archive, InvalidQueue, Limit, Queue, Retention, Subject, validate};
+use sendoff_core::{Archive, InvalidQueue, Limit, Queue, Retention, Schedule, Subject, validate};
 use sendoff_destinations::{broker::Brokers, http::Trust, oidc::Issuer};
 use sendoff_postgres::{Database, Schema};
 use sendoff_relay::Endpoint;
@@ -45,6 +46,7 @@ const KEYS: &[&str] = &[
     "shutdown_grace",
     "queues",
     "limits",
+    "schedules",
     "retention",
     "oidc",
     "cloud_tasks",
@@ -64,6 +66,8 @@ pub struct Config {
     pub queues: Vec<QueueConfig>,
     /// In the order of the file.
     pub limits: Vec<Limit>,
+    /// In the order of the file. The database checks their values, as it stores them.
+    pub schedules: Vec<Schedule>,
     /// The policy, if the file has `[retention]`.
     pub retention: Option<Retention>,
     /// What tasks may reach, if the file switches the Cloud Tasks API on.
@@ -136,6 +140,7 @@ impl Config {
             shutdown_grace,
             queues,
             limits,
+            schedules: root.read_each("schedules", schedule::read)?,
             retention,
             cloud_tasks,
             archive,
@@ -180,6 +185,7 @@ impl Config {
     pub fn relay(&self, database: &Database) -> Result<RelayBuilder> {
         let relay = Relay::builder(database).lease(self.lease).shutdown_grace(self.shutdown_grace);
         let relay = self.limits.iter().cloned().fold(relay, RelayBuilder::limit);
+        let relay = self.schedules.iter().cloned().fold(relay, RelayBuilder::schedule);
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);
         let relay = self.archive()?.into_iter().fold(relay, RelayBuilder::archive);
         let queues = self.declarations().into_iter().zip(self.endpoints()?);
@@ -202,6 +208,7 @@ fn unknown_key(key: &str, known: &[&str]) -> String {
         ("in [oidc]", issuer::KEYS),
         ("in [retention]", retention::KEYS),
         ("in [retention.archive]", retention::ARCHIVE_KEYS),
+        ("in [schedules.NAME]", &["cron", "timezone", "missed"]),
     ];
     match tables.into_iter().find(|(_, keys)| keys.contains(&key)) {
         Some((table, _)) => format!("unknown key {key:?} here; it belongs {table}"),

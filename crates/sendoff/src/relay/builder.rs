@@ -3,7 +3,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use sendoff_core::{
-    Archive, Destination, Limit, MAX_DURATION, Observer, Reconciler, Retention, family, validate,
+    Archive, Destination, Limit, MAX_DURATION, Observer, Reconciler, Retention, Schedule, family,
+    validate,
 };
 use sendoff_postgres::{Database, operations::process_name};
 use sendoff_relay::{Endpoint, QueueTarget, pull::Source};
@@ -30,6 +31,7 @@ impl RelayBuilder {
             database: database.clone(),
             name: Some(process_name()),
             limits: Vec::new(),
+            schedules: Vec::new(),
             lease: Duration::from_secs(15),
             shutdown_grace: Duration::from_secs(25),
             observer: None,
@@ -77,6 +79,13 @@ impl RelayBuilder {
     /// Adds a limit that queues can [share](QueueBuilder::limit).
     pub fn limit(mut self, limit: Limit) -> Self {
         self.settings.limits.push(limit);
+        self
+    }
+
+    /// Declares a schedule, which every relay then ticks. The database checks it as the relay
+    /// [declares](Relay::declare).
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.settings.schedules.push(schedule);
         self
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sendoff_core::MAX_DURATION;
 use sendoff_postgres::{
-    Database, check_retention,
+    Database, Error, check_retention,
     operations::{Finding, Readiness},
 };
 use serde::Serialize;
@@ -113,6 +113,15 @@ impl Relay {
             let queues = self.declarations();
             findings
                 .extend(database.check_queues(&queues, &self.0.settings.limits, deadline).await);
+            if let schedules @ [_, ..] = &self.0.settings.schedules[..] {
+                let answer = async {
+                    Ok(match database.plan_schedules(schedules).await {
+                        Err(invalid @ Error::InvalidSchedule { .. }) => Err(invalid.to_string()),
+                        plan => Ok(plan.map(|_| "every schedule can tick".into())?),
+                    })
+                };
+                findings.push(Finding::by("schedules", deadline, answer).await);
+            }
             for (queue, target) in &self.0.queues {
                 let Some(coverage) = target.coverage() else { continue };
                 let answer = registry::check(database, queue, &coverage);

@@ -23,7 +23,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention};
+use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention, Schedule};
 use sendoff_postgres::{Database, Declaration, Error, Pruned, Pruner, operations::Status};
 use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget};
 use tokio::{
@@ -69,6 +69,7 @@ struct Settings {
     database: Database,
     name: Option<String>,
     limits: Vec<Limit>,
+    schedules: Vec<Schedule>,
     lease: Duration,
     shutdown_grace: Duration,
     observer: Option<Arc<dyn Observer>>,
@@ -84,7 +85,7 @@ impl Relay {
         RelayBuilder::new(database)
     }
 
-    /// Checks the schema, and then stores the queues, limits and retention, as
+    /// Checks the schema, and then stores the queues, limits, schedules and retention, as
     /// [`Database::store_declaration`] does. Running does this first, and it is done only once.
     pub async fn declare(&self) -> Result<(), RelayError> {
         self.0.declared.get_or_try_init(|| self.store_declaration()).await.copied()
@@ -108,8 +109,8 @@ impl Relay {
         }
     }
 
-    /// Delivers, runs retention and keeps the history, until `shutdown` completes. It then finishes
-    /// what it has started, within its grace, and returns how it changed the count of each state.
+    /// Delivers, ticks schedules, runs retention and keeps the history, until `shutdown` completes. It
+    /// then finishes what it has started, within its grace, and returns how it changed the count of each state.
     ///
     /// It fails only if it cannot [`declare`](Self::declare), and outlasts any later failure of the
     /// database. Dropping the future stops it as a crash would.
@@ -183,7 +184,8 @@ impl Relay {
         let Settings { limits, retention, archive, .. } = &self.0.settings;
         let retention =
             retention.as_ref().map(|it| crate::prune::with_archive(it, archive.as_deref()));
-        Declaration { queues: self.declarations(), limits: limits.clone(), retention }
+        let schedules = self.0.settings.schedules.clone();
+        Declaration { queues: self.declarations(), limits: limits.clone(), retention, schedules }
     }
 
     fn declarations(&self) -> Vec<Queue> {

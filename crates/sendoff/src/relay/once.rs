@@ -188,7 +188,7 @@ impl<'a> Once<'a> {
         }
     }
 
-    /// Takes the job, calls the before hook and declares. Returns why not, if no work is to be done.
+    /// Takes the job, calls the before hook, declares and ticks. Returns why not, if no work is to be done.
     async fn prepare(
         &mut self,
         last_start: Instant,
@@ -216,6 +216,13 @@ impl<'a> Once<'a> {
         }
         let relay = self.relay;
         when_reachable(last_start, || relay.declare()).await?;
+        if self.delivers {
+            // Half of the time is kept for delivering the ticks. The next run enqueues the rest.
+            let half = Instant::now() + last_start.saturating_duration_since(Instant::now()) / 2;
+            if let Ok(Err(error)) = timeout_at(half, relay.database().tick_due()).await {
+                tracing::warn!("cannot tick the schedules: {error}");
+            }
+        }
         // A hook that blocks can overrun its deadline.
         Ok((Instant::now() >= last_start).then_some(Ended::Budget))
     }

@@ -11,6 +11,7 @@ mod paging;
 mod queues;
 mod rates;
 mod relays;
+mod schedules;
 mod selectors;
 mod tenants;
 
@@ -52,6 +53,8 @@ fn routes_for(role: Option<Role>) -> Routes {
             .routes(routes!(queues::show))
             .routes(routes!(tenants::list))
             .routes(routes!(tenants::show))
+            .routes(routes!(schedules::list))
+            .routes(routes!(schedules::show))
             .routes(routes!(messages::list))
             .routes(routes!(messages::show))
             .routes(routes!(messages::search))
@@ -75,6 +78,10 @@ fn routes_for(role: Option<Role>) -> Routes {
             .routes(routes!(tenants::resume))
             .routes(routes!(tenants::set))
             .routes(routes!(tenants::reset))
+            .routes(routes!(schedules::pause))
+            .routes(routes!(schedules::resume))
+            .routes(routes!(schedules::run))
+            .routes(routes!(schedules::delete))
             .routes(routes!(operations::start))
             .routes(routes!(operations::stop))
             .routes(routes!(operations::delete_queue))

@@ -13,6 +13,7 @@ mod page;
 mod pages;
 mod params;
 mod queue_controls;
+mod schedule_controls;
 mod session;
 
 use axum::{
@@ -31,6 +32,9 @@ pub(crate) fn router(service: &Service) -> Router {
         .route("/queues", get(pages::queues::show))
         .route("/queue", get(pages::queue::show))
         .route("/tenants", get(pages::tenants::show))
+        .route("/schedules", get(pages::schedules::show))
+        .route("/schedules/change", post(schedule_controls::ask))
+        .route("/schedules/change/apply", post(schedule_controls::apply))
         .route("/messages", get(pages::messages::show))
         .route("/message", get(pages::message::show))
         .route("/search", get(pages::search::show))

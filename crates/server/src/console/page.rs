@@ -79,7 +79,7 @@ pub(super) async fn not_found(State(service): State<Service>, request: Request) 
 /// The navigation bar's entries: an icon, a label, and the paths under it. It links to the first.
 const SECTIONS: [(&str, &str, &[&str]); 5] = [
     ("overview", "Overview", &["/", "/attention"]),
-    ("queues", "Queues", &["/queues", "/queue", "/tenants"]),
+    ("queues", "Queues", &["/queues", "/queue", "/tenants", "/schedules"]),
     ("messages", "Messages", &["/messages", "/message", "/search"]),
     ("relays", "Relays", &["/relays"]),
     ("audit", "Audit log", &["/audit"]),

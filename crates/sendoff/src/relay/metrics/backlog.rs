@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use sendoff_core::{State, family};
 use sendoff_postgres::{
     Database, Error, HeldUp,
-    operations::{Horizon, Moment, Overview, QueueLimit, QueueOverview},
+    operations::{Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble},
 };
 use tokio::time::Instant;
 
@@ -16,6 +16,7 @@ pub(super) struct Backlog {
     began: Instant,
     overview: Overview,
     held_up: Option<HeldUp>,
+    schedules: ScheduleTrouble,
     pub(super) horizon_seen: Option<HorizonSeen>,
 }
 
@@ -33,12 +34,13 @@ impl Backlog {
     ) -> Result<Self, Error> {
         let began = Instant::now();
         let (overview, retention) = tokio::try_join!(database.overview(), database.retention())?;
+        let schedules = database.schedule_trouble().await?;
         // This compares transaction ids, since one process may run many short transactions in a row.
         let horizon_seen = overview.horizon.as_ref().map(|&Horizon { transaction_id, .. }| {
             let earlier = seen.filter(|seen| seen.transaction_id == transaction_id);
             earlier.unwrap_or(HorizonSeen { transaction_id, first: overview.at })
         });
-        Ok(Self { began, overview, held_up: retention.held_up, horizon_seen })
+        Ok(Self { began, overview, held_up: retention.held_up, schedules, horizon_seen })
     }
 
     pub(super) fn write(&self, out: &mut Writer) -> fmt::Result {
@@ -55,6 +57,10 @@ impl Backlog {
         out.gauge("retention_held_up", "What has expired is still there.", self.held_up.is_some())?;
         let failing = self.held_up.as_ref().is_some_and(|held| held.failing);
         out.gauge("retention_failing", "Retention needs someone to act.", failing)?;
+        let ScheduleTrouble { paused, failing, lag_seconds } = self.schedules;
+        out.gauge("schedules_paused", "Schedules that are paused.", paused)?;
+        out.gauge("schedules_failing", "Schedules whose tick cannot be enqueued.", failing)?;
+        out.gauge("schedule_lag_seconds", "The longest wait of a due schedule.", lag_seconds)?;
         // Most roles cannot see when another's transaction began.
         let began = horizon.as_ref().and_then(|horizon| horizon.since);
         let known = began.into_iter().chain(self.horizon_seen.map(|seen| seen.first));

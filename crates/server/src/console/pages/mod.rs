@@ -8,6 +8,7 @@ pub(super) mod overview;
 pub(super) mod queue;
 pub(super) mod queues;
 pub(super) mod relays;
+pub(super) mod schedules;
 pub(super) mod search;
 pub(super) mod tenants;
 

@@ -1,5 +1,6 @@
 -- Schedules, and capture.
 {define cron}
 {define stored_schedules}
-{define ticks_busy_since}
+create sequence sendoff.ticks_busy_since;
+create sequence sendoff.ticks_busy_until;
 {define captured_row}
