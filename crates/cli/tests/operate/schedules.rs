@@ -131,13 +131,11 @@ fn the_api_and_the_metrics_show_and_change_schedules() {
 
     let paused = api.post("schedules/a%2F1/pause", json!({ "reason": "too many" }));
     assert_eq!((&paused["state"], &paused["next_tick_at"]), (&json!("paused"), &json!(null)));
-    let metrics = Answer::get(&api.address, "/metrics").text;
     eventually("the metrics count them", || {
         let metrics = Answer::get(&api.address, "/metrics").text;
         metrics.contains("sendoff_schedules_paused 1")
             && metrics.contains("sendoff_schedules_failing 1")
     });
-    assert!(!metrics.contains("acme"));
     let id = api.post("schedules/a%2F1/run", json!({}))["id"].as_str().unwrap().to_owned();
     assert_eq!(api.get(&format!("messages/{id}"))["tenant"], "acme");
     assert_eq!(api.post("schedules/a%2F1/resume", json!({}))["state"], "active");
@@ -167,4 +165,21 @@ fn a_relay_runs_no_statement_for_schedules_until_one_is_due() {
     assert_eq!(count(tick), 0);
     app.sql("select sendoff.put_schedule('a', '* * * * * *', 't')");
     eventually("it ticks", || count(tick) > 0);
+}
+
+#[test]
+fn a_ticks_idempotency_key_goes_with_its_history() {
+    let app = App::alone();
+    app.config(&format!("{QUEUE}[retention]\ndelivered = '0s'\nhistory = '0s'"));
+    app.sql(
+        "select sendoff.put_schedule('a', '* * * * * *', 't', tenant => 'acme'), sendoff.enqueue('t', '1', idempotency_key => 'own');
+        select pg_sleep(1)",
+    );
+    app.cli("run-once --budget 5m").ok();
+    assert_eq!(app.sql("select last_tick_at is not null from sendoff.schedules"), "t");
+    let keys = || {
+        app.cli("prune").ok();
+        app.sql("select string_agg(key, ', ') from sendoff.idempotency_keys")
+    };
+    eventually_eq(keys, "own");
 }

@@ -130,7 +130,7 @@ fn each_policy_for_missed_ticks_holds_and_a_clock_that_is_set_back_repeats_none(
     assert_eq!(all_times(), ["03:00", "01:00 02:00 03:00", ""]);
 
     // The relay is running as this tick comes, so it is not missed.
-    set_clock(&offset, "2030-01-01T03:59:57Z");
+    set_clock(&offset, "2030-01-01T03:59:58Z");
     receiver.await_count(7);
     assert_eq!(all_times(), ["03:00 04:00", "01:00 02:00 03:00 04:00", "04:00"]);
 

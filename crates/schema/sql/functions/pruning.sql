@@ -69,6 +69,11 @@ begin
     where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
         and sendoff.is_private_topic(h.topic) and k.key = h.idempotency_key collate "C"
         and k.scope = sendoff.scoped(h.tenant, h.topic) collate "C" and k.id = h.generated_id::text;
+    -- So does a tick's key, or each schedule would add keys for ever.
+    delete from sendoff.idempotency_keys k using sendoff.history h
+    where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
+        and h.idempotency_key like '____-__-__T%Z %' and k.key = h.idempotency_key collate "C"
+        and k.scope = sendoff.scoped(h.tenant, sendoff.tick_scope()) collate "C" and k.id = h.generated_id::text;
     delete from sendoff.history where position >= lower(expired) and position < upper(expired) and expired @> position;
     get diagnostics removed = row_count;
 end $$;

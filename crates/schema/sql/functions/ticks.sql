@@ -4,6 +4,10 @@
 -- tick has one message whichever process dies. The idempotency key covers what that cannot, such as a schedule that is
 -- made again after the clock has been set back.
 
+-- The scope of ticks' idempotency keys. It is not their topic, which can change.
+create or replace function sendoff.tick_scope() returns text
+language sql immutable parallel safe return '(schedule)';
+
 -- Enqueues a message for each schedule and tick, and returns their ids.
 create or replace function sendoff.enqueue_ticks(schedules sendoff.stored_schedules[], ticks timestamptz[], are_keyed boolean)
 returns text[]
@@ -19,7 +23,7 @@ begin
                 select (s).*, tick, sendoff.tick_text(tick) as written
                 from (select unnest(schedules) as s, unnest(ticks) as tick) pairs offset 0) each_tick) batch,
             sendoff.enqueue_many(topics, payloads::json[], ordering_keys, keys, metadata => metadata, tenants => tenants,
-                idempotency_scopes => array_fill('(schedule)'::text, array[cardinality(topics)]), if_duplicate => 'ignore',
+                idempotency_scopes => array_fill(sendoff.tick_scope(), array[cardinality(topics)]), if_duplicate => 'ignore',
                 expires_ats => expires_ats) m);
 end $$;
 
