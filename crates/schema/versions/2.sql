@@ -5001,6 +5001,11 @@ begin
     where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
         and sendoff.is_private_topic(h.topic) and k.key = h.idempotency_key collate "C"
         and k.scope = sendoff.scoped(h.tenant, h.topic) collate "C" and k.id = h.generated_id::text;
+    -- So does a tick's key, or each schedule would add keys for ever.
+    delete from sendoff.idempotency_keys k using sendoff.history h
+    where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
+        and h.idempotency_key like '____-__-__T%Z %' and k.key = h.idempotency_key collate "C"
+        and k.scope = sendoff.scoped(h.tenant, sendoff.tick_scope()) collate "C" and k.id = h.generated_id::text;
     delete from sendoff.history where position >= lower(expired) and position < upper(expired) and expired @> position;
     get diagnostics removed = row_count;
 end $$;
@@ -7315,6 +7320,10 @@ end $$;
 -- tick has one message whichever process dies. The idempotency key covers what that cannot, such as a schedule that is
 -- made again after the clock has been set back.
 
+-- The scope of ticks' idempotency keys. It is not their topic, which can change.
+create or replace function sendoff.tick_scope() returns text
+language sql immutable parallel safe return '(schedule)';
+
 -- Enqueues a message for each schedule and tick, and returns their ids.
 create or replace function sendoff.enqueue_ticks(schedules sendoff.stored_schedules[], ticks timestamptz[], are_keyed boolean)
 returns text[]
@@ -7330,7 +7339,7 @@ begin
                 select (s).*, tick, sendoff.tick_text(tick) as written
                 from (select unnest(schedules) as s, unnest(ticks) as tick) pairs offset 0) each_tick) batch,
             sendoff.enqueue_many(topics, payloads::json[], ordering_keys, keys, metadata => metadata, tenants => tenants,
-                idempotency_scopes => array_fill('(schedule)'::text, array[cardinality(topics)]), if_duplicate => 'ignore',
+                idempotency_scopes => array_fill(sendoff.tick_scope(), array[cardinality(topics)]), if_duplicate => 'ignore',
                 expires_ats => expires_ats) m);
 end $$;
 
@@ -8160,11 +8169,13 @@ perform sendoff.copy_grants(array(
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
 
--- Whoever could cancel a message can keep schedules, and whoever could read the queues can read the new views.
-perform sendoff.copy_grants(old.proacl, 'function ' || p.oid::regprocedure)
-from pg_proc old, pg_proc p
-where old.oid = 'sendoff.cancel'::regproc and p.pronamespace = old.pronamespace
-    and p.proname in ('put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick');
+-- Whoever could both enqueue and cancel can keep schedules, and whoever could read the queues can read the new views.
+perform sendoff.copy_grants(array(
+    select unnest(proacl) from pg_proc where pronamespace = upgrade_schema and proname = 'cancel'
+    intersect
+    select unnest(proacl) from pg_proc where oid = 'sendoff.enqueue_as_owner'::regproc), 'function ' || p.oid::regprocedure)
+from pg_proc p
+where pronamespace = upgrade_schema and proname in ('put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick');
 perform sendoff.copy_grants(relacl, 'table sendoff.schedules, sendoff.captures') from pg_class where oid = 'sendoff.queues'::regclass;
 
 -- Version 1 knew a Cloud Tasks queue by its name. This must follow origin.sql, which reads these rows' xmin.
