@@ -27,6 +27,8 @@ pub struct Webhook {
     pub ordering_key: Option<String>,
     /// Whose message it is. Each tenant has ordering keys of its own.
     pub tenant: Option<String>,
+    /// The token with which to settle it later, if its queue has `async_on`.
+    pub claim: Option<String>,
     /// Rises in each key's delivery order.
     pub sequence: i64,
     /// When the message was enqueued.
@@ -77,6 +79,7 @@ impl Webhook {
             topic: required(headers, header::TOPIC)?,
             ordering_key: optional(headers, header::ORDERING_KEY)?,
             tenant: optional(headers, header::TENANT)?,
+            claim: optional(headers, header::CLAIM)?,
             sequence: required(headers, header::SEQUENCE)?,
             created_at: required(headers, header::CREATED_AT)?,
             attempt: required(headers, header::ATTEMPT)?,

@@ -13,6 +13,7 @@ use super::{App, PATIENCE, Process};
 pub(crate) const OPERATOR: &str = "the-operators-token";
 pub(crate) const READ: &str = "the-readers-token";
 pub(crate) const ENQUEUE: &str = "the-producers-token";
+pub(crate) const WORKER: &str = "the-workers-token";
 
 /// A `sendoff serve --listen`.
 pub(crate) struct Api {
@@ -30,7 +31,7 @@ pub(crate) struct Answer {
 }
 
 impl App {
-    /// Starts a relay that admits [`OPERATOR`], [`READ`] and [`ENQUEUE`].
+    /// Starts a relay that admits [`OPERATOR`], [`READ`], [`ENQUEUE`] and [`WORKER`].
     #[track_caller]
     pub(crate) fn listen(&self) -> Api {
         Api::start(&mut self.listener())
@@ -40,7 +41,7 @@ impl App {
     pub(crate) fn listener(&self) -> Command {
         let mut command = self.command(&["serve", "--listen", "0"]);
         command.env("SENDOFF_TOKEN", OPERATOR).env("SENDOFF_READ_TOKEN", READ);
-        command.env("SENDOFF_ENQUEUE_TOKEN", ENQUEUE);
+        command.env("SENDOFF_ENQUEUE_TOKEN", ENQUEUE).env("SENDOFF_WORKER_TOKEN", WORKER);
         command
     }
 }

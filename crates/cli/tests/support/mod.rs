@@ -14,6 +14,7 @@ mod receiver;
 pub(crate) mod scale;
 mod sql;
 pub(crate) mod traffic;
+mod worker;
 
 use std::{
     fmt::Debug,

@@ -108,6 +108,9 @@ pub(crate) fn of_delivery(
     headers.insert(ATTEMPT, values.plain(format_args!("{}", delivery.attempt())));
     headers.insert(CREATED_AT, values.plain(format_args!("{:.6}", envelope.created_at)));
     headers.insert(SEQUENCE, values.plain(format_args!("{}", delivery.sequence)));
+    if let Some(claim) = delivery.claim {
+        headers.insert(CLAIM, values.plain(format_args!("{claim}")));
+    }
     if envelope.payload_version != 1 {
         headers.insert(PAYLOAD_VERSION, envelope.payload_version.into());
     }
@@ -139,7 +142,7 @@ impl Values {
         if text == JSON { const { HeaderValue::from_static(JSON) } } else { self.verbatim(text) }
     }
 
-    /// A number or a time.
+    /// A number, a time or a token.
     fn plain(&mut self, value: fmt::Arguments<'_>) -> HeaderValue {
         self.0.write_fmt(value).expect("the buffer grows");
         self.take_value()

@@ -4,6 +4,7 @@
 
 mod driver;
 mod lanes;
+mod offers;
 mod runners;
 mod time_slice;
 
@@ -12,6 +13,7 @@ use std::{future::poll_fn, ops::ControlFlow, pin::pin, sync::Arc, task::Poll, ti
 use driver::{LaneDriver, Reply};
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use lanes::{Lanes, Turn};
+use offers::Offers;
 use runners::{GroupState, Shared};
 use sendoff_core::{
     Limit, Limiter, Time,
@@ -42,7 +44,9 @@ pub(crate) enum GroupCommand {
     Batch(LaneId, Option<Batch>),
     /// The store has an operator's command for the lane.
     Commanded(LaneId),
-    /// Something that the lanes wait for has changed, as when a caller waits to pull messages.
+    /// The store has new settlements for the lane, or a new ask.
+    Exchange(LaneId),
+    /// Something that the lanes wait for has changed, as when there is memory for their claims.
     Poll,
     /// The settings of each lane's queue, and the shared limit.
     Configure(Vec<QueueSettings>, Option<Limit>),
@@ -95,7 +99,7 @@ impl LaneGroup {
         let clock_stepped = context.clock.stepped();
         // Any of a limit's lanes may have used it last, so its bucket's level is known only from them all.
         let mut full_at = (!partial).then_some(Time(0));
-        let (mut drivers, mut quiet_until) = (Vec::new(), Time(0));
+        let (mut drivers, mut quiet_until, mut adopted) = (Vec::new(), Time(0), 0);
         for (config, target) in lanes {
             let resume = || context.store.resume_lane(config.lease);
             let start = context.retry("take over a lane", resume).await?;
@@ -103,8 +107,11 @@ impl LaneGroup {
             full_at = full_at.filter(|_| cursor.claimed.is_empty());
             full_at = full_at.map(|at| at.max(cursor.shared_full_at));
             quiet_until = quiet_until.max(cursor.quiet_until);
-            let lane = Lane::new(config, start, context.clock.now(), fastrand::u64(..));
-            drivers.push(Some(LaneDriver::new(lane, counts, target, context.clone())));
+            let (offered, now) = (start.offers.clone(), context.clock.now());
+            let lane = Lane::new(config, start, now, fastrand::u64(..));
+            let offers = Offers::new(&lane, &target, offered, now);
+            adopted += offers.as_ref().map_or(0, |offers| offers.in_flight());
+            drivers.push(Some(LaneDriver::new(lane, counts, target, offers, context.clone())));
         }
         let now = context.clock.now();
         let mut shared_limit = limit.map(|limit| Limiter::new((&limit).into(), full_at, now));
@@ -112,6 +119,7 @@ impl LaneGroup {
             .iter_mut()
             .filter(|_| quiet_until > now)
             .for_each(|it| it.back_off(quiet_until));
+        shared_limit.iter_mut().for_each(|it| it.adopt(adopted));
 
         let turns = (0..drivers.len()).map(|index| Turn { index, virtual_time: 0.0 }).collect();
         let lanes = Lanes { turns, drivers, shared_limit, time_slice };
@@ -221,12 +229,12 @@ impl LaneGroup {
         let (mut started, mut attempts) = (0, Vec::new());
         while started < MAX_PER_STEP {
             let Some(now) = self.context.clock.now_if_leased() else { return false };
-            state.start_next(&self.shared, now, &mut attempts);
-            if attempts.is_empty() {
+            let count = state.start_next(&self.shared, now, &mut attempts);
+            if count == 0 {
                 return false;
             }
+            started += count;
             for mut attempt in attempts.drain(..) {
-                started += attempt.len();
                 match (&mut attempt).now_or_never() {
                     Some(ended) => self.end(&mut state.lanes, ended),
                     None => self.attempts.push(attempt),
@@ -238,9 +246,10 @@ impl LaneGroup {
 
     fn end(&self, lanes: &mut Lanes, ended: Ended) {
         let (now, index) = (self.context.clock.now(), ended.lane);
-        let receipt = ended.for_each(|sequence, end| lanes.end(index, sequence, end, now));
-        if let Some((driver, receipt)) = lanes.drivers[index].as_mut().zip(receipt) {
-            driver.confirm_when_durable(receipt);
+        match (ended.claim, &mut lanes.drivers[index]) {
+            (Some(claim), Some(driver)) => ended.for_each(|_, end| driver.answer_claim(claim, end)),
+            (Some(_), None) => {}
+            (None, _) => ended.for_each(|sequence, end| lanes.end(index, sequence, end, now)),
         }
     }
 
@@ -270,6 +279,9 @@ impl LaneGroup {
             let room = shared_limit.as_ref().map(|it| driver.lane.config().claim_room(it, now));
             let taken = claimed + driver.lane.usage().claimed_heads;
             let claims = room.unwrap_or(usize::MAX).saturating_sub(taken);
+            if let Some(call) = driver.poll_exchange(now) {
+                self.store_calls.spawn(async move { (index, call.await) });
+            }
             while let Some(call) = driver.poll_call(claims, shared_limit.as_ref(), now) {
                 self.store_calls.spawn(async move { (index, call.await) });
             }
@@ -281,7 +293,12 @@ impl LaneGroup {
 
     fn handle_reply(&mut self, state: &mut GroupState, index: usize, reply: Result<Reply, Lost>) {
         match (&mut state.lanes.drivers[index], reply) {
-            (Some(driver), Ok(reply)) => driver.handle(reply, self.context.clock.now()),
+            (Some(driver), Ok(reply)) => {
+                let now = self.context.clock.now();
+                for (sequence, end) in driver.handle(index, reply, now, &mut self.attempts) {
+                    state.lanes.end(index, sequence, end, now);
+                }
+            }
             (driver, _) => {
                 *driver = None;
                 self.abandon(state, "the lane was lost", |attempt| attempt.lane == index);
@@ -300,6 +317,7 @@ impl LaneGroup {
                 }
             }
             GroupCommand::Commanded(id) => _ = lanes.find(id).map(|it| it.lane.handle_commanded()),
+            GroupCommand::Exchange(id) => _ = lanes.find(id).map(LaneDriver::expect_exchange),
             GroupCommand::Poll => {}
             GroupCommand::Configure(settings, limit) => {
                 for (driver, mut settings) in lanes.drivers.iter_mut().zip(settings) {
@@ -318,7 +336,7 @@ impl LaneGroup {
             }
             GroupCommand::Stop(abandon_at) => {
                 (self.stopping, self.abandon_at) = (true, abandon_at.or(self.abandon_at));
-                lanes.drivers.iter_mut().flatten().for_each(|driver| driver.lane.stop(now));
+                lanes.drivers.iter_mut().flatten().for_each(|driver| driver.stop(now));
             }
             GroupCommand::AskIdle(answer) => _ = answer.send(lanes.is_idle(now)),
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use sendoff_core::{State, Time, store::*};
+use sendoff_core::{Envelope, State, Time, store::*};
 use sendoff_relay::memory::MemoryStore;
 use tokio::{task::AbortHandle, time::sleep};
 
@@ -315,6 +315,35 @@ impl Store for Link {
     async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<LoadedMessage>> {
         self.world.truth().loaded += positions.len();
         self.stall(self.store().load(lease, positions)).await
+    }
+
+    async fn exchange(&self, lease: Lease, exchange: &Exchange) -> Result<Exchanged> {
+        self.stray(1.0, |store| {
+            let copy = exchange.clone();
+            async move { store.exchange(lease, &copy).await }
+        })?;
+        self.call(self.store().exchange(lease, exchange)).await
+    }
+
+    async fn ask(&self, ask: Ask<'_>) -> Result<Asked> {
+        self.call(self.store().ask(ask)).await
+    }
+
+    async fn read(&self, positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
+        self.stall(self.store().read(positions)).await
+    }
+
+    async fn extend(
+        &self,
+        by: Holder<'_>,
+        tokens: &[Token],
+        time: Option<Duration>,
+    ) -> Result<Vec<Token>> {
+        self.call(self.store().extend(by, tokens, time)).await
+    }
+
+    async fn settle(&self, by: Holder<'_>, claims: &[(Token, AttemptEnd)]) -> Result<Settled> {
+        self.call(self.store().settle(by, claims)).await
     }
 }
 

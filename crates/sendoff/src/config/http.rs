@@ -23,6 +23,7 @@ pub(super) const KEYS: &[&str] = &[
     "headers",
     "dead_on",
     "unknown_on",
+    "async_on",
     "reconcile_url",
     "http2",
     "ca_file",
@@ -131,8 +132,13 @@ fn read_options(table: &Table) -> Result<Options> {
         format: table.choice("format", FORMATS)?.unwrap_or(default.format),
         dead_on,
         unknown_on: unknown_on.unwrap_or(default.unknown_on),
+        async_on: table.read("async_on", |node| node.list(read_success))?.unwrap_or_default(),
         ..default
     })
+}
+
+fn read_success(node: Node) -> Result<u16> {
+    Ok(u16::try_from(node.number(200, 299)?).expect("it is at most 299"))
 }
 
 fn read_codes(node: Node, dead_on: &[u16]) -> Result<Vec<u16>> {
