@@ -41,3 +41,8 @@ fn the_contests_run_with_the_peers_that_are_built_in() {
     run("waiting-workers", "--messages 20");
     run(contests, "--messages 100 --only sendoff river outbox");
 }
+
+#[test]
+fn schedules_and_capture_run() {
+    run("schedules capture", "--messages 100 --only sendoff");
+}

@@ -19,6 +19,7 @@ mod ranges;
 mod reply;
 mod resize;
 mod retention;
+mod schedule;
 pub mod shares;
 pub mod sorter;
 mod state;
@@ -45,6 +46,7 @@ pub use reply::{KeptReply, Reply};
 pub use retention::{
     Archive, Archived, ArchivedAttempt, ArchivedDelivery, InvalidRetention, Retention, archive_fn,
 };
+pub use schedule::{Missed, Schedule};
 pub use state::{Counts, State};
 pub use time::Time;
 pub use topics::{patterns_overlap, topic_matches};

@@ -13,6 +13,7 @@ macro_rules! files {
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "offers" "commands" "amending" "leases" "jobs"
     "retention" "samples" "inbox" "erase" "replies"
+    "schedules" "capture"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
@@ -23,7 +24,7 @@ const FUNCTIONS: &str = files!("functions":
     "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "testing" "planning"
+    "cron" "ticks" "schedules" "captured_rows" "capture" "testing" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

@@ -99,6 +99,7 @@ pub use sendoff_core::{
     Policy, Queue, Reconciler, Reply, Resolution, Retention, Retry, Start, State, Step, Subject,
     archive_fn,
 };
+pub use sendoff_core::{Missed, Schedule};
 #[cfg(feature = "relay")]
 pub use sendoff_postgres::{
     Database, Target,
@@ -147,6 +148,7 @@ pub mod postgres {
             Setting, Slowdowns, Status, StatusReport, TenantFilter, TenantOverrides, TenantSetting,
             TenantSettings, TenantState, TenantStatus, Verb,
         };
+        pub use sendoff_postgres::operations::{ScheduleFilter, ScheduleState, ScheduleStatus};
     }
 }
 
@@ -190,3 +192,7 @@ mod telemetry {}
 #[cfg(all(doctest, feature = "relay"))]
 #[doc = include_str!("../../../docs/tenants.md")]
 mod tenants {}
+
+#[cfg(all(doctest, feature = "relay"))]
+#[doc = include_str!("../../../docs/schedules.md")]
+mod schedules {}

@@ -10,6 +10,7 @@ mod lineage;
 mod looking;
 mod nginx;
 mod replies;
+mod schedules;
 mod sessions;
 mod stale;
 #[path = "../support/mod.rs"]
