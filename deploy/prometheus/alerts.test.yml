@@ -26,6 +26,18 @@ tests:
         exp_samples:
           - { labels: '{alertname="SendoffNoRelay", severity="critical", alertstate="firing"}', value: 1 }
 
+  - name: a failed reload that is mended passes, and one that is left names its relay
+    interval: 1m
+    input_series:
+      - { series: 'up{job="sendoff", instance="a"}', values: 1x15 }
+      - { series: 'sendoff_reload_failed{job="sendoff", instance="a"}', values: 0 1x14 }
+      - { series: 'sendoff_reload_failed{job="sendoff", instance="b"}', values: 0 1 1 0x12 }
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"} + 0
+        eval_time: 7m
+        exp_samples:
+          - { labels: '{alertname="SendoffReloadFailed", severity="warning", alertstate="firing", job="sendoff", instance="a"}', value: 1 }
+
   - name: a short stall passes, and a long one names its relay
     interval: 1m
     input_series:

@@ -109,6 +109,14 @@ groups:
           summary: No queue takes some messages
           description: "`sendoff messages list --state unrouted` has their topics."
 
+      - alert: SendoffReloadFailed
+        expr: sendoff_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not reload its file"
+          description: It runs as before, and may not start again with this file. `sendoff status` says why.
+
       - alert: SendoffRetentionFailing
         expr: max by (job) (sendoff_retention_failing) == 1
         for: 15m

@@ -1,6 +1,9 @@
 //! The options that every command takes: which database, schema and file.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use miette::{IntoDiagnostic, Result, ensure, miette};
 use sendoff::{
@@ -60,6 +63,15 @@ impl Globals {
         Ok(config)
     }
 
+    /// The digests of the file's destinations. There are none unless it is correct, and for this schema.
+    pub(crate) fn destination_digests(&self) -> BTreeMap<String, String> {
+        let is_ours = |config: &Config| {
+            config.schema.iter().zip(&self.schema).all(|(written, given)| written == given)
+        };
+        let config = self.config_if_any().ok().flatten().filter(is_ours);
+        config.map(|config| config.destination_digests()).unwrap_or_default()
+    }
+
     pub(crate) fn schema(&self) -> Result<Schema> {
         match &self.schema {
             Some(schema) => Ok(schema.clone()),
@@ -109,7 +121,7 @@ impl Globals {
         self.config.is_some() || self.config_path().exists()
     }
 
-    fn config_path(&self) -> &Path {
+    pub(crate) fn config_path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG))
     }
 }

@@ -3,10 +3,10 @@
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
 use axum::Router;
-use miette::{IntoDiagnostic, Result, miette};
+use miette::{IntoDiagnostic, Result, ensure, miette};
 use sendoff::{Relay, access::Tokens, config::Config, destinations::oidc::Issuer};
 use sendoff_cloud_tasks::CloudTasks;
-use sendoff_server::Service;
+use sendoff_server::{Routes, Service};
 use tokio::{net::TcpListener, sync::oneshot, time::timeout};
 
 /// How long requests may take to finish once the relay has stopped. Clients retry any that are cut off.
@@ -23,44 +23,76 @@ pub(crate) fn tokens(config: &Config) -> Result<Tokens> {
     Ok(config.tokens(Tokens::from_env().into_diagnostic()?)?)
 }
 
-/// A bound port and its routes, not yet being served.
-pub(crate) struct Listening {
-    pub(crate) address: SocketAddr,
-    listener: TcpListener,
+/// What a listener serves. It outlasts reloads, as do the operations that it has started.
+#[derive(Clone)]
+pub(crate) struct Site {
+    routes: Routes,
+    /// Health and metrics.
+    probes: Router,
     service: Service,
+    /// The tokens that are not from the file.
+    own_tokens: Tokens,
+}
+
+/// The part of a [`Site`] that the file decides.
+pub(crate) struct Access {
+    pub(crate) tokens: Tokens,
+    /// The public keys and the Cloud Tasks API.
     router: Router,
 }
 
-impl Listening {
-    /// Binds the port for health, metrics, public keys, and the routes that need one of `tokens`.
-    pub(crate) async fn bind(
-        address: &str,
-        relay: &Relay,
-        config: &Config,
-        tokens: Tokens,
-        tasks: Option<CloudTasks>,
-    ) -> Result<Self> {
+impl Site {
+    /// It answers nothing until it is given an [`Access`].
+    pub(crate) fn new(relay: &Relay, own_tokens: Tokens) -> Self {
+        let (routes, probes) = (Router::new().into(), sendoff_server::router(relay));
+        Self { routes, probes, service: Service::new(relay, Tokens::default()), own_tokens }
+    }
+
+    /// Reads the file's tokens and keys.
+    pub(crate) fn read(&self, config: &Config, tasks: Option<CloudTasks>) -> Result<Access> {
+        let tokens = config.tokens(self.own_tokens.clone())?;
+        ensure!(
+            tasks.is_none() || !tokens.is_empty(),
+            "[cloud_tasks] needs the callers' token in SENDOFF_TOKEN; `openssl rand -hex 32` makes one"
+        );
         let tasks = tasks.map(|tasks| tasks.router(tokens.clone())).unwrap_or_default();
-        let service = Service::new(relay, tokens);
         let documents =
             sendoff_server::documents(config.issuer()?.iter().flat_map(Issuer::documents));
-        let router =
-            sendoff_server::router(relay).merge(documents).merge(service.router()).merge(tasks);
-        let router = router.merge(service.fallback());
+        Ok(Access { tokens, router: documents.merge(tasks) })
+    }
+
+    pub(crate) fn replace(&self, Access { tokens, router }: Access) {
+        let service = self.service.with_tokens(tokens);
+        let router = self.probes.clone().merge(router).merge(service.router());
+        self.routes.replace(router.merge(service.fallback()));
+    }
+}
+
+/// A bound port and its routes, not yet being served.
+pub(crate) struct Listening {
+    pub(crate) address: SocketAddr,
+    pub(crate) site: Site,
+    listener: TcpListener,
+}
+
+impl Listening {
+    /// Binds the port for health, metrics, public keys, and the routes that need a token.
+    pub(crate) async fn bind(address: &str, site: Site, access: Access) -> Result<Self> {
+        site.replace(access);
         let help = "give --listen a free port, or a host and a free port, like 0.0.0.0:8080";
         let listener = TcpListener::bind(address).await;
         let listener =
             listener.map_err(|e| miette!(help = help, "cannot listen on {address:?}: {e}"))?;
-        Ok(Self { address: listener.local_addr().into_diagnostic()?, listener, service, router })
+        Ok(Self { address: listener.local_addr().into_diagnostic()?, site, listener })
     }
 
     /// Serves until `work` ends.
     pub(crate) async fn serve_during<T>(self, work: impl Future<Output = T>) -> T {
         let (close, closed) = oneshot::channel::<()>();
-        let server = tokio::spawn(sendoff_server::serve(self.listener, self.router, closed));
+        let server = tokio::spawn(sendoff_server::serve(self.listener, self.site.routes, closed));
         let done = work.await;
         drop(close);
-        _ = timeout(DRAIN_TIMEOUT, async { tokio::join!(server, self.service.stop()) }).await;
+        _ = timeout(DRAIN_TIMEOUT, async { tokio::join!(server, self.site.service.stop()) }).await;
         done
     }
 }

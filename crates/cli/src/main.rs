@@ -7,8 +7,10 @@ mod listen;
 mod logs;
 mod operate;
 mod output;
+mod reload;
 mod shutdown;
 mod traces;
+mod watcher;
 
 use std::process::ExitCode;
 

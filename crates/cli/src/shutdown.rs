@@ -23,13 +23,18 @@ pub(crate) fn requested() -> Result<impl Future<Output = ()> + Send> {
     Ok(async { _ = requested.await })
 }
 
+/// Each SIGHUP from now on, none of which ends the process.
+pub(crate) fn hangups() -> Result<unix::Signal> {
+    unix::signal(unix::SignalKind::hangup()).into_diagnostic()
+}
+
 /// Logs each SIGHUP instead of exiting, since people send it expecting a reload of the configuration.
 pub(crate) fn survive_hangups() -> Result<()> {
-    let mut hangups = unix::signal(unix::SignalKind::hangup()).into_diagnostic()?;
+    let mut hangups = hangups()?;
     tokio::spawn(async move {
         while hangups.recv().await.is_some() {
             tracing::warn!(
-                "going on after SIGHUP; the file is read only at the start, so restart to use a change"
+                "going on after SIGHUP; run-once reads the file only at the start, so the next run uses a change"
             );
         }
     });
@@ -38,8 +43,7 @@ pub(crate) fn survive_hangups() -> Result<()> {
 
 /// As [`requested`], and also completes at the SIGHUP of a closed terminal, except under `nohup`.
 pub(crate) fn requested_or_hung_up() -> Result<impl Future<Output = ()> + Send> {
-    let catch = || unix::signal(unix::SignalKind::hangup()).into_diagnostic();
-    let (hangups, requested) = ((!ignores_hangups()).then(catch).transpose()?, requested()?);
+    let (hangups, requested) = ((!ignores_hangups()).then(hangups).transpose()?, requested()?);
     Ok(async move {
         tokio::select! {
             () = requested => {}

@@ -19,11 +19,17 @@ pub(crate) fn attach(relay: RelayBuilder) -> Result<RelayBuilder> {
     if !is_enabled()? {
         return Ok(relay);
     }
-    install_provider();
-    let exporter = SpanExporter::builder().with_http().build();
-    let exporter = exporter.map_err(|error| miette!("cannot export traces: {error}"))?;
-    let provider = SdkTracerProvider::builder().with_resource(resource());
-    let provider = PROVIDER.get_or_init(|| provider.with_batch_exporter(exporter).build());
+    let provider = match PROVIDER.get() {
+        // A reload keeps the exporter, with the spans that it has yet to send.
+        Some(provider) => provider,
+        None => {
+            install_provider();
+            let exporter = SpanExporter::builder().with_http().build();
+            let exporter = exporter.map_err(|error| miette!("cannot export traces: {error}"))?;
+            let provider = SdkTracerProvider::builder().with_resource(resource());
+            PROVIDER.get_or_init(|| provider.with_batch_exporter(exporter).build())
+        }
+    };
     let scope = InstrumentationScope::builder("sendoff").with_version(env!("CARGO_PKG_VERSION"));
     Ok(relay.tracer(provider.tracer_with_scope(scope.build())))
 }

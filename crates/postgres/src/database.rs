@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Error, PostgresStore, Schema, Target, connect::Planning, pool::Pool};
+use crate::{Error, PostgresStore, Registration, Schema, Target, connect::Planning, pool::Pool};
 
 /// A Sendoff schema in a PostgreSQL database. Clones share their connections.
 #[derive(Clone)]
@@ -11,13 +11,14 @@ pub struct Database {
     direct: Option<Target>,
     pub(crate) schema: Schema,
     pub(crate) pool: Pool,
+    pub(crate) registration: Option<Registration>,
 }
 
 impl Database {
     /// Connects when first used, and applies no SQL by itself.
     pub fn new(target: Target, schema: Schema) -> Self {
         let pool = Pool::new(&target, &schema, "sendoff", 4, Planning::EachTime);
-        Self { target, direct: None, schema, pool }
+        Self { target, direct: None, schema, pool, registration: None }
     }
 
     /// Connects, and checks that the schema is one that this program can use.
@@ -69,6 +70,8 @@ impl Database {
 
     /// A store for one relay, with connections of its own.
     pub fn store(&self) -> PostgresStore {
-        PostgresStore::new(&self.target, self.direct.clone(), &self.schema)
+        let mut store = PostgresStore::new(&self.target, self.direct.clone(), &self.schema);
+        store.registration = self.registration.clone().unwrap_or_default();
+        store
     }
 }

@@ -25,7 +25,7 @@ mod store;
 pub use check_retention::check_retention;
 pub use connect::{ConnectError, Connection, Target};
 pub use database::Database;
-pub use declare::Declaration;
+pub use declare::{Declaration, Registration};
 pub use error::Error;
 pub use job::Job;
 pub use retention::{HeldUp, Pruned, Pruner, RetentionStatus};

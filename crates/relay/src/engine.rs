@@ -9,11 +9,12 @@ use std::{
 
 use futures_util::FutureExt;
 use sendoff_core::{
-    Bounds, Counts, Observer, Step, family,
+    Bounds, Counts, Observer, Step,
     store::{RelayId, RelayInfo, Store},
 };
 use tokio::{
     runtime::Handle,
+    sync::watch,
     time::{Instant, timeout_at},
 };
 
@@ -22,6 +23,7 @@ use crate::{
     context::{Lost, lock},
     monitor::Monitor,
     pull::Source,
+    reload::{Reloadable, Reloader},
     session::LeaseSession,
 };
 
@@ -33,18 +35,15 @@ const LEASE: Duration = Duration::from_secs(15);
 /// directly only with a [`Store`] of your own: on PostgreSQL, `Relay` runs one for you.
 pub struct Engine {
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) queues: BTreeMap<String, QueueTarget>,
+    pub(crate) reloadable: watch::Sender<Arc<Reloadable>>,
     pub(crate) lease: Duration,
     pub(crate) bounds: Bounds,
-    /// How many connections its destinations may have open.
-    pub(crate) sockets: usize,
     pub(crate) uptime: Option<fn() -> Duration>,
     pub(crate) application: Option<Handle>,
     /// It takes only free lanes, and other relays hand it none.
     pub(crate) temporary: bool,
     pub(crate) monitor: Monitor,
     name: String,
-    shutdown_grace: Duration,
 }
 
 impl Engine {
@@ -52,7 +51,11 @@ impl Engine {
     pub fn new(store: Arc<dyn Store>) -> Self {
         Self {
             store,
-            queues: BTreeMap::new(),
+            reloadable: watch::Sender::new(Arc::new(Reloadable {
+                queues: BTreeMap::new(),
+                sockets: usize::MAX,
+                shutdown_grace: Duration::from_secs(25),
+            })),
             lease: LEASE,
             monitor: Monitor {
                 health: Health::default(),
@@ -61,16 +64,14 @@ impl Engine {
                 stall_after: stall_after(LEASE),
             },
             bounds: Bounds::default(),
-            sockets: usize::MAX,
             uptime: None,
             application: None,
             temporary: false,
             name: format!("pid {}", std::process::id()),
-            shutdown_grace: Duration::from_secs(25),
         }
     }
 
-    /// Delivers `queue` to `endpoint`. The name of a [`family`] stands for all its queues.
+    /// Delivers `queue` to `endpoint`. The name of a [`family`](sendoff_core::family) stands for all its queues.
     pub fn deliver(self, queue: impl Into<String>, endpoint: impl Into<Endpoint>) -> Self {
         self.queue(queue, QueueTarget::Endpoint(endpoint.into()))
     }
@@ -89,9 +90,8 @@ impl Engine {
     }
 
     #[doc(hidden)]
-    pub fn queue(mut self, queue: impl Into<String>, target: QueueTarget) -> Self {
-        self.queues.insert(queue.into(), target);
-        self
+    pub fn queue(self, queue: impl Into<String>, target: QueueTarget) -> Self {
+        self.with(|it| _ = it.queues.insert(queue.into(), target))
     }
 
     /// The runtime that handlers run on. The default is the one that runs the engine.
@@ -114,9 +114,8 @@ impl Engine {
     }
 
     /// How long it may take to shut down. The default is 25 seconds.
-    pub fn shutdown_grace(mut self, grace: Duration) -> Self {
-        self.shutdown_grace = grace;
-        self
+    pub fn shutdown_grace(self, grace: Duration) -> Self {
+        self.with(|it| it.shutdown_grace = grace)
     }
 
     /// Measures its lease by `uptime`, which should go on while the machine is suspended. The
@@ -129,9 +128,8 @@ impl Engine {
 
     /// How many connections its destinations may have open. It lowers their concurrency to fit.
     #[doc(hidden)]
-    pub fn sockets(mut self, sockets: usize) -> Self {
-        self.sockets = sockets;
-        self
+    pub fn sockets(self, sockets: usize) -> Self {
+        self.with(|it| it.sockets = sockets)
     }
 
     /// How much it handles at once.
@@ -162,24 +160,30 @@ impl Engine {
         self.monitor.health.clone()
     }
 
+    /// A handle that changes its queues, also while it runs.
+    #[doc(hidden)]
+    pub fn reloader(&self) -> Reloader {
+        Reloader(self.reloadable.clone())
+    }
+
     /// The endpoints that it has been given so far.
     #[doc(hidden)]
     pub fn endpoints(&self) -> Endpoints {
         let given = |(queue, target): (&String, &QueueTarget)| {
             Some((queue.clone(), target.endpoint()?.clone()))
         };
-        Endpoints(self.queues.iter().filter_map(given).collect())
+        Endpoints(self.reloadable.borrow().queues.iter().filter_map(given).collect())
     }
 
     /// Runs until `shutdown` completes, through any failure of the database. It then finishes what
     /// it has started, hands over, and returns how it changed the count of each state.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Counts {
-        self.work(shutdown.map(|()| self.shutdown_grace), false).await
+        self.work(shutdown.map(|()| self.grace()), false).await
     }
 
     /// As [`run`](Self::run), but takes only free lanes, and also ends when nothing is due.
     pub async fn run_until_idle(self, shutdown: impl Future<Output = ()>) -> Counts {
-        let grace = self.shutdown_grace;
+        let grace = self.grace();
         self.run_until_idle_or(shutdown.map(move |()| grace)).await
     }
 
@@ -190,9 +194,13 @@ impl Engine {
         self.work(shutdown, true).await
     }
 
-    /// The target of a queue that was added by name or through its family.
-    pub(crate) fn target(&self, queue: &str) -> &QueueTarget {
-        self.queues.get(queue).unwrap_or_else(|| &self.queues[family(queue).unwrap_or(queue)])
+    fn with(self, change: impl FnOnce(&mut Reloadable)) -> Self {
+        self.reloadable.send_modify(|it| change(Arc::make_mut(it)));
+        self
+    }
+
+    fn grace(&self) -> Duration {
+        self.reloadable.borrow().shutdown_grace
     }
 
     async fn work(&self, shutdown: impl Future<Output = Duration>, until_idle: bool) -> Counts {
@@ -214,7 +222,7 @@ impl Engine {
         let grace = tokio::select! {
             biased;
             grace = &mut shutdown => grace,
-            () = sessions => self.shutdown_grace,
+            () = sessions => self.grace(),
         };
 
         // The last part of the grace is kept for recording what was abandoned.
@@ -238,21 +246,28 @@ impl Engine {
         id: RelayId,
         count_changes: &Arc<Mutex<Counts>>,
     ) -> Result<LeaseSession<'_>, Lost> {
-        let queues = self.queues.keys().cloned().collect();
-        let handled = self.queues.iter().filter_map(|(queue, target)| {
+        let mut reloads = self.reloadable.subscribe();
+        let loaded = reloads.borrow_and_update().clone();
+        let member = self.member(id, &loaded);
+        self.monitor.retry(Step::ExtendLease, "take a lease", || self.store.join(&member)).await?;
+        LeaseSession::begin(self, id, loaded, reloads, count_changes.clone()).await
+    }
+
+    /// What the other relays are told of this one.
+    pub(crate) fn member(&self, id: RelayId, loaded: &Reloadable) -> RelayInfo {
+        let queues = loaded.queues.keys().cloned().collect();
+        let handled = loaded.queues.iter().filter_map(|(queue, target)| {
             let mut topics = target.coverage()?.handled;
             topics.sort_unstable();
             Some((queue.clone(), topics))
         });
-        let member = RelayInfo {
+        RelayInfo {
             id,
             name: self.name.clone(),
             queues,
             handled: handled.collect(),
             lease: self.lease,
-        };
-        self.monitor.retry(Step::ExtendLease, "take a lease", || self.store.join(&member)).await?;
-        LeaseSession::begin(self, id, count_changes.clone()).await
+        }
     }
 
     /// Stops every attempt, and only then lets the lanes go.

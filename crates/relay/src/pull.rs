@@ -154,7 +154,7 @@ impl Source {
     /// Wakes this lane group whenever a caller begins to wait.
     pub(crate) fn attach(&self, group: mpsc::UnboundedSender<GroupCommand>) {
         let groups = &mut lock(&self.0).groups;
-        groups.retain(|group| !group.is_closed());
+        groups.retain(|known| !known.is_closed() && !known.same_channel(&group));
         groups.push(group);
     }
 

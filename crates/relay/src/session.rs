@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -30,7 +30,9 @@ use crate::{
     committer::Committer,
     context::{Lost, SessionContext, joined, lock},
     group::{GroupCommand, LaneGroup, TimeSlice},
-    heartbeat, resizer,
+    heartbeat,
+    reload::Reloadable,
+    resizer,
     sockets::Sockets,
     sorting::Sorting,
 };
@@ -43,6 +45,9 @@ const REBALANCE_DELAY_PER_QUEUE: Duration = Duration::from_micros(25);
 
 pub(crate) struct LeaseSession<'a> {
     engine: &'a Engine,
+    /// The queues that the store has been told this relay delivers.
+    loaded: Arc<Reloadable>,
+    reloads: watch::Receiver<Arc<Reloadable>>,
     context: Arc<SessionContext>,
     /// The heartbeat and the committer, which the other tasks need until they end.
     lease_tasks: JoinSet<()>,
@@ -63,6 +68,18 @@ struct GroupHandle {
     commands: mpsc::UnboundedSender<GroupCommand>,
     settings: (Vec<QueueSettings>, Option<Limit>),
     time_slice: TimeSlice,
+    /// Where its targets are from. It is weak, so that a replaced destination can close.
+    loaded: Weak<Reloadable>,
+}
+
+impl GroupHandle {
+    /// Gives the group its queues' targets, if they have been reloaded since it last got them.
+    fn retarget(&mut self, loaded: &Arc<Reloadable>, group: &Group) {
+        if !std::mem::replace(&mut self.loaded, Arc::downgrade(loaded)).ptr_eq(&self.loaded) {
+            let targets = targets(loaded, group, &self.commands);
+            _ = self.commands.send(GroupCommand::Retarget(targets));
+        }
+    }
 }
 
 impl<'a> LeaseSession<'a> {
@@ -70,6 +87,8 @@ impl<'a> LeaseSession<'a> {
     pub(crate) async fn begin(
         engine: &'a Engine,
         id: RelayId,
+        loaded: Arc<Reloadable>,
+        reloads: watch::Receiver<Arc<Reloadable>>,
         count_changes: Arc<Mutex<Counts>>,
     ) -> Result<Self, Lost> {
         let (committer, commit_loop) =
@@ -107,6 +126,8 @@ impl<'a> LeaseSession<'a> {
         let (groups, handles) = Default::default();
         Ok(Self {
             engine,
+            loaded,
+            reloads,
             context,
             lease_tasks,
             other_tasks,
@@ -134,6 +155,11 @@ impl<'a> LeaseSession<'a> {
                 }
                 Some(ended) = self.other_tasks.join_next() => joined(ended),
                 Some(ended) = self.groups.join_next() => self.release(joined(ended)).await?,
+                Ok(()) = self.reloads.changed() => {
+                    self.reload().await?;
+                    balanced = false;
+                    self.replies.mark_changed();
+                }
                 Ok(()) = changed_after(&mut self.replies, next_rebalance) => {
                     let reply = self.replies.borrow_and_update().clone();
                     if reply.cluster != self.cluster.version {
@@ -183,12 +209,27 @@ impl<'a> LeaseSession<'a> {
         self.lease_tasks.shutdown().await;
     }
 
+    /// Tells the store of a reload. The groups get their new targets at the next rebalance, and so
+    /// never before the policies that were stored for them.
+    async fn reload(&mut self) -> Result<(), Lost> {
+        self.loaded = self.reloads.borrow_and_update().clone();
+        let member = self.engine.member(self.context.relay, &self.loaded);
+        self.context.retry("record a reload", || self.context.store.update_relay(&member)).await?;
+        self.read_cluster().await
+    }
+
     /// A `take` that seemed to fail can still arrive late, and give this relay a lane that it is not
     /// running. The relay then gives up its lease, which is the only way to free that lane.
     async fn read_cluster(&mut self) -> Result<(), Lost> {
         let read = || self.context.store.cluster_changes(self.cluster.version);
         let changes = self.context.retry("read the cluster's state", read).await?;
         self.cluster.update(changes);
+        // An update that seemed to fail can arrive late too, and list queues that have no target now.
+        let listed = self.cluster.relays.get_mut(&self.context.relay);
+        if let Some(listed) = listed.filter(|it| !it.iter().eq(self.loaded.queues.keys())) {
+            *listed = self.loaded.queues.keys().cloned().collect();
+            self.reloads.mark_changed();
+        }
         let (groups, me) = (lock(&self.context.groups), Some(self.context.relay));
         let mut assignments =
             self.cluster.queues.values().flat_map(|queue_settings| &queue_settings.lanes);
@@ -230,7 +271,7 @@ impl<'a> LeaseSession<'a> {
             .iter()
             .filter(|(lanes, _)| self.handles.contains_key(*lanes) && !mine.contains_key(*lanes));
         let here = mine.iter().chain(leaving).flat_map(|(_, group)| &group.assignments);
-        self.sockets.divide(self.engine, &cluster, &Vec::from_iter(here.map(|&(queue, _)| queue)));
+        self.sockets.divide(&self.loaded, &cluster, &Vec::from_iter(here.map(|&(queue, _)| queue)));
 
         for (lanes, handle) in &mut self.handles {
             let group = mine.remove(lanes).or_else(|| {
@@ -243,7 +284,8 @@ impl<'a> LeaseSession<'a> {
                 _ = handle.commands.send(GroupCommand::StopIfQuick);
                 Some(group)
             });
-            let settings = group.map(|group| settings(self.engine, self.sockets, &cluster, &group));
+            let settings =
+                group.as_ref().map(|it| settings(&self.loaded, self.sockets, &cluster, it));
             let name = |limit: &Option<Limit>| limit.as_ref().map(|limit| limit.name.clone());
             match settings.filter(|new| name(&new.1) == name(&handle.settings.1)) {
                 None => _ = handle.commands.send(GroupCommand::Stop(None)),
@@ -253,6 +295,7 @@ impl<'a> LeaseSession<'a> {
                     _ = handle.commands.send(GroupCommand::Configure(queues, limit));
                 }
             }
+            group.iter().for_each(|group| handle.retarget(&self.loaded, group));
         }
 
         mine.retain(|_, group| {
@@ -286,22 +329,18 @@ impl<'a> LeaseSession<'a> {
 
     fn spawn(&mut self, cluster: &ClusterState, group: &Group, leases: Vec<Lease>) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let config = |(&(queue, assignment), &lease): (&(&str, _), _)| {
+        let config = |((&(queue, assignment), &lease), target): ((&(&str, _), _), QueueTarget)| {
             let queue_settings: &QueueSettings = &cluster.queues[queue];
-            let target = self.engine.target(queue).clone();
-            if let QueueTarget::Source(source) = &target {
-                source.attach(commands.clone());
-            }
             let index =
                 queue_settings.lanes.iter().position(|other| *other == assignment).unwrap_or(0);
             let config = LaneConfig {
                 lease,
                 queue: queue.into(),
                 share: (index as u32, queue_settings.lanes.len() as u32),
-                policy: self.sockets.fit(self.engine, cluster, queue).policy,
+                policy: self.sockets.fit(&self.loaded, cluster, queue).policy,
                 paused: queue_settings.paused || matches!(target, QueueTarget::CommandsOnly),
                 outgoing: queue_settings.outgoing,
-                reconciles: target.endpoint().is_some_and(|endpoint| endpoint.reconciler.is_some()),
+                reconciles: target.reconciles(),
                 coverage: target.coverage().map(Arc::new),
                 observed: self.engine.monitor.observer.is_some(),
                 bounds: self.engine.bounds,
@@ -314,9 +353,10 @@ impl<'a> LeaseSession<'a> {
                 "this relay holds the limit {limit} and lacks some of its queues, which wait until a relay has them all"
             );
         }
-        let lanes = group.assignments.iter().zip(&leases).map(config).collect();
+        let targets = targets(&self.loaded, group, &commands);
+        let lanes = group.assignments.iter().zip(&leases).zip(targets).map(config).collect();
         let (settings, time_slice) =
-            (settings(self.engine, self.sockets, cluster, group), TimeSlice::new());
+            (settings(&self.loaded, self.sockets, cluster, group), TimeSlice::new());
         let task = LaneGroup::run(
             self.context.clone(),
             lanes,
@@ -330,7 +370,7 @@ impl<'a> LeaseSession<'a> {
             .extend(leases.iter().map(|lease| (lease.lane, commands.clone())));
         self.handles.insert(
             leases.iter().map(|lease| lease.lane).collect(),
-            GroupHandle { commands, settings, time_slice },
+            GroupHandle { commands, settings, time_slice, loaded: Arc::downgrade(&self.loaded) },
         );
         self.groups.spawn(async move {
             _ = task.await;
@@ -369,16 +409,32 @@ impl<'a> LeaseSession<'a> {
     }
 }
 
+/// The target of each of a group's lanes. A source is told how to wake the group.
+fn targets(
+    loaded: &Reloadable,
+    group: &Group,
+    commands: &mpsc::UnboundedSender<GroupCommand>,
+) -> Vec<QueueTarget> {
+    let target = |&(queue, _): &(&str, _)| {
+        let target = loaded.target(queue).clone();
+        if let QueueTarget::Source(source) = &target {
+            source.attach(commands.clone());
+        }
+        target
+    };
+    group.assignments.iter().map(target).collect()
+}
+
 /// The settings that a running group must be told of when they change.
 fn settings(
-    engine: &Engine,
+    loaded: &Reloadable,
     sockets: Sockets,
     cluster: &ClusterState,
     group: &Group,
 ) -> (Vec<QueueSettings>, Option<Limit>) {
     let queue_settings = |&(queue, _): &(&str, _)| QueueSettings {
         lanes: Vec::new(),
-        ..sockets.fit(engine, cluster, queue)
+        ..sockets.fit(loaded, cluster, queue)
     };
     let limit = group.limit.and_then(|name| cluster.limits.get(name).cloned());
     (group.assignments.iter().map(queue_settings).collect(), limit)

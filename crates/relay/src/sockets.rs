@@ -7,7 +7,7 @@ use std::num::NonZeroU32;
 
 use sendoff_core::store::{ClusterState, QueueSettings};
 
-use crate::Engine;
+use crate::reload::Reloadable;
 
 /// How many connections each lane may have.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -19,10 +19,10 @@ pub(crate) struct Sockets {
 impl Sockets {
     /// Divides the connections among `lanes`, which has a queue's name for each of its lanes on
     /// this relay. It logs which queues are held back, if that has changed.
-    pub(crate) fn divide(&mut self, engine: &Engine, cluster: &ClusterState, lanes: &[&str]) {
-        let wanted = |queue: &str| wanted(engine, cluster, queue);
+    pub(crate) fn divide(&mut self, loaded: &Reloadable, cluster: &ClusterState, lanes: &[&str]) {
+        let wanted = |queue: &str| wanted(loaded, cluster, queue);
         let for_each_lane =
-            most_for_each(lanes.iter().map(|it| wanted(it)).collect(), engine.sockets);
+            most_for_each(lanes.iter().map(|it| wanted(it)).collect(), loaded.sockets);
         if std::mem::replace(&mut self.for_each_lane, for_each_lane) == for_each_lane {
             return;
         }
@@ -38,15 +38,20 @@ impl Sockets {
             "{queues} held to a concurrency of {most} a lane, since the limit on open files leaves \
              {} connections for deliveries and this relay's queues could use {}: raise that limit \
              (ulimit -n, or LimitNOFILE under systemd), or lower their concurrency",
-            engine.sockets,
+            loaded.sockets,
             lanes.iter().map(|queue| wanted(queue)).sum::<usize>(),
         );
     }
 
     /// A queue's settings, with its concurrency lowered to what fits.
-    pub(crate) fn fit(self, engine: &Engine, cluster: &ClusterState, queue: &str) -> QueueSettings {
+    pub(crate) fn fit(
+        self,
+        loaded: &Reloadable,
+        cluster: &ClusterState,
+        queue: &str,
+    ) -> QueueSettings {
         let mut settings = cluster.queues[queue].clone();
-        if let Some(most) = self.for_each_lane.filter(|&most| wanted(engine, cluster, queue) > most)
+        if let Some(most) = self.for_each_lane.filter(|&most| wanted(loaded, cluster, queue) > most)
         {
             let fitting = u32::try_from(most * settings.lanes.len()).ok().and_then(NonZeroU32::new);
             let concurrency = &mut settings.policy.concurrency;
@@ -57,8 +62,8 @@ impl Sockets {
 }
 
 /// How many connections one of a queue's lanes could use.
-fn wanted(engine: &Engine, cluster: &ClusterState, queue: &str) -> usize {
-    let endpoint = engine.target(queue).endpoint();
+fn wanted(loaded: &Reloadable, cluster: &ClusterState, queue: &str) -> usize {
+    let endpoint = loaded.target(queue).endpoint();
     if !endpoint.is_some_and(|it| it.destination.connects_for_each_attempt()) {
         return 0;
     }

@@ -30,6 +30,20 @@ impl QueueTarget {
         if let Self::Endpoint(it) | Self::Handlers(it, _) = self { Some(it) } else { None }
     }
 
+    /// Whether a running lane can go over to `next`. It cannot change which topics it takes, or on
+    /// which threads its handlers run.
+    pub(crate) fn can_become(&self, next: &Self) -> bool {
+        let inline = |target: &Self| match target {
+            Self::Handlers(_, executor) => Some(executor.is_inline()),
+            _ => None,
+        };
+        inline(self) == inline(next) && self.coverage() == next.coverage()
+    }
+
+    pub(crate) fn reconciles(&self) -> bool {
+        self.endpoint().is_some_and(|endpoint| endpoint.reconciler.is_some())
+    }
+
     /// How many messages it would take now, if no limit applied.
     pub(crate) fn wanted(&self) -> usize {
         if let Self::Source(source) = self { source.wanted() } else { usize::MAX }

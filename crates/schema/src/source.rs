@@ -22,7 +22,7 @@ const FUNCTIONS: &str = files!("functions":
     "amending" "leases" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "planning"
+    "tail" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

@@ -269,6 +269,24 @@ drop function sendoff.add_up, sendoff.after_erase, sendoff.attention, sendoff.bl
     sendoff.track(bigint,bigint,bigint,integer,bigint,text,bigint,integer), sendoff.track(sendoff.parked),
     sendoff.unchanged, sendoff.unrouted_page, sendoff.unrouted_topics, sendoff.whereabouts, sendoff.with_ordering_key;
 
+-- What a relay says of its file, and what `sendoff tail` reads. A column with no default rewrites no row.
+alter table sendoff.relays add column profile jsonb;
+alter table sendoff.checkpoints add column events json;
+-- Stores columns with lz4, or uncompressed. The default compression costs more than the rest of an enqueue.
+create procedure sendoff.pack(relation regclass, variadic columns text[])
+language plpgsql as $$
+declare
+    lz4 boolean := (select 'lz4' = any(enumvals) from pg_settings where name = 'default_toast_compression');
+    name text;
+begin
+    foreach name in array columns loop
+        execute format('alter table %s alter %I set %s', relation, name,
+            case when lz4 then 'compression lz4' else 'storage external' end);
+    end loop;
+end $$;
+call sendoff.pack('sendoff.checkpoints', 'events');
+drop procedure sendoff.pack;
+
 -- Messages have tenants, and lanes keep them apart as flows.
 alter table sendoff.subscriptions add column tenants_version bigint not null default 0,
     add column tenants_deleted_in bigint not null default 0;
@@ -2300,7 +2318,7 @@ begin
     for new in select * from json_to_recordset(checkpoints) c (
         lane integer, token bigint, previous_nonce bigint, number bigint, nonce bigint, full_at bigint,
         shared_full_at bigint, quiet_until bigint, outage boolean, counts bigint[],
-        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[])
+        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[], events json)
     loop
         nth := nth + 1;
         if not sendoff.fence(new.lane, new.token) then
@@ -2316,9 +2334,9 @@ begin
         end if;
         insert into sendoff.checkpoints (
             number, nonce, full_at, shared_full_at, quiet_until, lane, outage, counts, unread, claimed, delivered, activity,
-            durations, statuses)
+            durations, statuses, events)
         values (new.number, new.nonce, new.full_at, new.shared_full_at, new.quiet_until, new.lane, new.outage,
-            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth]);
+            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth], new.events);
         if changes[nth] is not null then
             perform sendoff.record_changes(new.lane, changes[nth]::json);
         end if;
@@ -3028,20 +3046,36 @@ end $$;
 
 create or replace function sendoff.join_relay(
     relay bigint, name text, queues text[], handled jsonb, application_name text, lease_micros bigint,
-    program integer default 1, declaration bigint default null
+    program integer default 1, declaration bigint default null, profile jsonb default null
 ) returns void
 language plpgsql as $$
 begin
     insert into sendoff.incarnation default values on conflict (single) do nothing;
     -- The insert's table lock waits for any upgrade under way, and holds off the next until this transaction ends.
     perform sendoff.check_version(program);
-    insert into sendoff.relays (id, name, queues, handled, application_name, incarnation, lease, built_for, declaration)
+    insert into sendoff.relays (
+        id, name, queues, handled, application_name, incarnation, lease, built_for, declaration, profile)
     select relay, name, queues, handled, application_name, concat(nonce, xmin), lease_micros * interval '1 microsecond',
-        program, declaration
+        program, declaration, profile
     from sendoff.incarnation
     on conflict (id) do nothing;
     perform sendoff.cluster_state_changed();
     update sendoff.declarations set joined_at = clock_timestamp() where fingerprint = declaration;
+end $$;
+
+-- Records a reload. Returns no row if the relay has been evicted, since its lanes may have other owners by now.
+create or replace function sendoff.update_relay(
+    relay bigint, new_queues text[], new_handled jsonb, new_declaration bigint, new_profile jsonb
+) returns setof bigint
+language plpgsql as $$
+begin
+    update sendoff.relays set (queues, handled, declaration, profile) = (new_queues, new_handled, new_declaration, new_profile)
+    where id = relay and exists (select from sendoff.leases where id = relay);
+    if found then
+        perform sendoff.cluster_state_changed();
+        update sendoff.declarations set joined_at = clock_timestamp() where fingerprint = new_declaration;
+        return next relay;
+    end if;
 end $$;
 
 -- Each lease is deleted before its lanes are freed, so that its relay can neither renew it nor take more lanes.
@@ -3225,8 +3259,9 @@ begin
     where rank <= new_rank - 200 and not exists (select from sendoff.relays where declaration = d.fingerprint);
 end $$;
 
--- Whether a declaration is stored, and which of its subjects a later declaration decides.
-create or replace function sendoff.later_declarations(of_fingerprint bigint) returns json
+-- Whether a declaration is stored, and which of its subjects a later declaration decides. A relay that reloads an
+-- earlier file does not give way to the one that it is leaving.
+create or replace function sendoff.later_declarations(of_fingerprint bigint, of_relay bigint) returns json
 language plpgsql stable as $$
 declare
     own constant sendoff.declarations := (select d from sendoff.declarations d where fingerprint = of_fingerprint);
@@ -3236,7 +3271,8 @@ begin
         'applied', exists (select from sendoff.declarations where applied and rank > own.rank),
         'held', array(
             select unnest(subjects) from sendoff.declarations d
-            where rank > own.rank and exists (select from sendoff.running_relays where declaration = d.fingerprint)
+            where rank > own.rank and exists (
+                select from sendoff.running_relays where declaration = d.fingerprint and id is distinct from of_relay)
             intersect
             select unnest(own.subjects)),
         'last_joined', (select sendoff.micros(max(joined_at)) from sendoff.declarations where fingerprint <> of_fingerprint));
@@ -6991,6 +7027,201 @@ create or replace function sendoff.inbox_accept_v1(
 ) returns text
 language plpgsql as $$ begin return sendoff.inbox_accept($1, $2, $3, $4, $5, $6); end $$;
 
+-- Following messages as they arrive and are attempted, for `sendoff tail`. It reads the rows that relays write anyway,
+-- each lane's in order, so a reader that falls behind misses nothing and slows no relay. Times are in microseconds.
+
+-- Where a tail begins: the newest round, and each lane's newest batch and checkpoint.
+create or replace function sendoff.tail_start(queue_name text) returns json
+language plpgsql stable as $$
+begin
+    return json_build_object('round', (select coalesce(max(number), 0) from sendoff.rounds), 'lanes', array(
+        select json_build_object('lane', l.id, 'queue', q.name, 'checkpoint', s.number, 'at', sendoff.micros(s.committed_at),
+            'sequence', (select coalesce(max(last_sequence), 0) from sendoff.batches where lane = l.id))
+        from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id, sendoff.newest_checkpoint(l.id) s
+        where q.name = coalesce(queue_name, q.name)));
+end $$;
+
+-- Describes those of some events that pass a selector. An event with no time is a message's arrival.
+create or replace function sendoff.tail_events(queue_id integer, events json, selector jsonb) returns json[]
+language plpgsql stable as $$
+declare
+    states text[] := array(select jsonb_array_elements_text(coalesce(selector -> 'states', '[]') || coalesce(selector -> 'unqueued', '[]')));
+    pattern text := sendoff.like_pattern(selector ->> 'topic');
+    enqueued tstzrange := tstzrange((selector ->> 'since')::timestamptz, (selector ->> 'until')::timestamptz);
+    queue_name text := (select name from sendoff.subscriptions where id = queue_id);
+begin
+    return array(
+        select json_build_object(
+            'at', coalesce(e.at, sendoff.micros(m.created_at)), 'queue', queue_name, 'sequence', e.sequence, 'state', e.state,
+            'id', coalesce(m.given_id, m.generated_id::text), 'topic', m.topic, 'tenant', m.tenant, 'ordering_key', m.ordering_key,
+            'due_at', e.due, 'attempt', e.attempt, 'outcome', e.outcome, 'duration_ms', e.duration / 1000.0, 'status', e.status,
+            'reason', sendoff.shown_reason(e.reason), 'position', e.pos, 'payload_bytes', m.size)
+        from json_to_recordset(events) e (
+            at bigint, sequence bigint, pos bigint, state text, due bigint, attempt integer, outcome text, duration bigint,
+            status integer, reason text),
+        lateral (
+            select given_id, generated_id, topic, tenant, ordering_key, created_at, octet_length(payload) as size
+            from sendoff.remembered where sendoff.slot(position) = sendoff.slot(e.pos) and position = e.pos offset 0) m
+        where (states = '{}' or e.state = any(states))
+            and (selector ->> 'error' is null or strpos(lower(sendoff.shown_reason(e.reason)), lower(selector ->> 'error')) > 0)
+            and (selector ->> 'cause' is null
+                or e.state = 'dead' and sendoff.shown_reason(sendoff.cause_of(e.reason)) = selector ->> 'cause')
+            and (selector ->> 'key' is null or m.ordering_key = selector ->> 'key')
+            and (selector ->> 'tenant' is null or coalesce(m.tenant, '') = selector ->> 'tenant')
+            and (pattern is null or m.topic like pattern) and m.created_at <@ enqueued);
+end $$;
+
+-- The messages in a lane's batches after one sequence, up to and including the batch that ends at another.
+create or replace function sendoff.tail_arrivals(of_lane integer, after bigint, upto bigint) returns json
+language plpgsql stable as $$
+begin
+    return (
+        select json_agg(e) from (
+            select coalesce(u.sequence, b.first_sequence + u.nth - 1) as sequence, u.pos, nullif(u.due, 0) as due,
+                case when u.due > 0 then 'scheduled' else 'pending' end as state
+            from sendoff.batches b, unnest(b.sequences, b.positions, b.dues) with ordinality u (sequence, pos, due, nth)
+            where b.lane = of_lane and b.last_sequence > after and b.last_sequence <= upto) e
+        where e.sequence > after);
+end $$;
+
+-- The outcomes in a lane's checkpoints after one number, up to and including another. A packed checkpoint may have
+-- deliveries from before the first, which was committed at `after_time`.
+create or replace function sendoff.tail_outcomes(queue_id integer, of_lane integer, after bigint, after_time bigint, upto bigint)
+returns json
+language plpgsql stable as $$
+begin
+    return (
+        with others as materialized (
+            select sendoff.micros(c.committed_at) as at, (e ->> 0)::bigint as sequence, e ->> 1 as state, (e ->> 2)::bigint as ended_at
+            from sendoff.checkpoints c, json_array_elements(c.events) e
+            where c.lane = of_lane and c.number > after and c.number <= upto)
+        select json_agg(e) from (
+            select sendoff.micros(f.ended_at) as at, f.sequence, f.pos, 'delivered' as state, 1 as attempt, 'delivered' as outcome,
+                f.duration, f.status, null as reason
+            from sendoff.first_attempts f
+            where f.lane = of_lane and f.checkpoint > after and f.checkpoint <= upto
+                and (f.checkpoint = after + 1 or sendoff.micros(f.ended_at) > after_time)
+            union all
+            select x.at, x.sequence, x.pos, x.state, o.number, o.outcome, o.duration, o.status,
+                coalesce(o.reason, case when o.outcome is null then (
+                    select reason from sendoff.parked p
+                    where p.queue = queue_id and p.sequence = x.sequence and p.state::text = x.state) end)
+            -- A full join cannot be a nested loop, which would take time in the square of the messages.
+            from (
+                select * from others full join sendoff.batch_entries(queue_id, array(select distinct sequence from others order by 1))
+                using (sequence) offset 0) x
+            left join lateral (
+                select * from sendoff.outcomes
+                where queue = queue_id and sequence = x.sequence and ended_at = x.ended_at order by id desc limit 1) o on true) e);
+end $$;
+
+-- Reads on from a cursor, in whole batches and checkpoints, until it has looked at about `budget` events. It returns
+-- those that pass the selector, and the parts of the cursor that have moved. `gaps` says where some may be missing.
+create or replace function sendoff.tail(queue_name text, cursor json, selector jsonb, with_arrivals boolean, budget integer)
+returns json
+language plpgsql stable as $$
+declare
+    round_read bigint := cursor ->> 'round';
+    newest_round constant bigint := (select coalesce(max(number), 0) from sendoff.rounds);
+    l record;
+    item record;
+    sequence_read bigint;
+    checkpoint_read bigint;
+    time_read bigint;
+    room integer;
+    more boolean := false;
+    packed boolean;
+    events json[] := '{}';
+    moved json[] := '{}';
+    gaps json[] := '{}';
+    deleted json[] := '{}';
+begin
+    if queue_name is null and with_arrivals then
+        room := budget;
+        for item in select round, count from sendoff.unrouted_batches where round > round_read order by round loop
+            more := room <= 0 and item.round > round_read;
+            exit when more;
+            room := room - item.count;
+            round_read := item.round;
+        end loop;
+        if room < budget then
+            events := sendoff.tail_events(null, (
+                select json_agg(json_build_object('pos', pos, 'state', 'unrouted')) from sendoff.unrouted_batches, unnest(positions) pos
+                where round > (cursor ->> 'round')::bigint and round <= round_read), selector);
+        end if;
+    end if;
+    if not more then
+        round_read := newest_round;
+    end if;
+
+    -- The order is random, so that a flood in one lane cannot hide another.
+    for l in
+        select * from (
+            select lane, stored.queue_id, coalesce(stored.queue, seen.queue) as queue, newest_sequence, newest_checkpoint, newest_time,
+                seen.queue is null as is_new, coalesce(seen.sequence, 0) as sequence, coalesce(seen.checkpoint, 0) as checkpoint,
+                coalesce(seen.at, 0) as at
+            from json_to_recordset(cursor -> 'lanes') seen (lane integer, queue text, sequence bigint, checkpoint bigint, at bigint)
+            full join (
+                select own.id as lane, q.id as queue_id, q.name::text collate "default" as queue, s.number as newest_checkpoint,
+                    sendoff.micros(s.committed_at) as newest_time,
+                    (select coalesce(max(last_sequence), 0) from sendoff.batches where lane = own.id) as newest_sequence
+                from sendoff.subscriptions q join sendoff.lanes own on own.queue = q.id, sendoff.newest_checkpoint(own.id) s
+                where q.name = coalesce(queue_name, q.name)) stored using (lane)) all_lanes
+        where is_new or queue_id is null or newest_checkpoint <> checkpoint or newest_sequence > sequence
+        order by random()
+    loop
+        if l.queue_id is null then
+            deleted := deleted || to_json(l.lane);
+            gaps := gaps || json_build_object('queue', l.queue, 'cause', 'deleted');
+            continue;
+        elsif budget <= 0 then
+            more := true;
+            continue;
+        end if;
+        select l.sequence, l.checkpoint, l.at into sequence_read, checkpoint_read, time_read;
+        if l.newest_checkpoint < l.checkpoint then
+            select l.newest_sequence, l.newest_checkpoint, l.newest_time into sequence_read, checkpoint_read, time_read;
+            gaps := gaps || json_build_object('queue', l.queue, 'cause', 'rewound');
+        elsif not with_arrivals then
+            sequence_read := greatest(l.newest_sequence, l.sequence);
+        end if;
+
+        room := budget;
+        while room > 0 and sequence_read < l.newest_sequence loop
+            select last_sequence, room - cardinality(positions) into sequence_read, room
+            from sendoff.batches where lane = l.lane and last_sequence > sequence_read order by last_sequence limit 1;
+        end loop;
+        if room < budget then
+            events := events || sendoff.tail_events(l.queue_id, sendoff.tail_arrivals(l.lane, l.sequence, sequence_read), selector);
+        end if;
+
+        packed := false;
+        budget := budget - (budget - room) / 2;
+        while checkpoint_read < l.newest_checkpoint and (budget > 0 or checkpoint_read = l.checkpoint) loop
+            select number, sendoff.micros(committed_at) as at, greatest(upper(delivered) - 1, others.last) as last,
+                1 + others.count + (select coalesce(sum(upper(part) - lower(part)), 0) from unnest(delivered) part) as count
+            into item
+            from (select * from sendoff.checkpoints where lane = l.lane and number > checkpoint_read order by number limit 1) c,
+                lateral (select count(*), max((e ->> 0)::bigint) as last from json_array_elements(c.events) e) others;
+            -- An outcome waits until its message's arrival has been read.
+            exit when item.last > sequence_read and sequence_read < l.newest_sequence;
+            packed := packed or item.number > checkpoint_read + 1;
+            select item.number, item.at, budget - item.count into checkpoint_read, time_read, budget;
+        end loop;
+        if checkpoint_read > l.checkpoint then
+            events := events || sendoff.tail_events(
+                l.queue_id, sendoff.tail_outcomes(l.queue_id, l.lane, l.checkpoint, l.at, checkpoint_read), selector);
+        end if;
+        if packed then
+            gaps := gaps || json_build_object('queue', l.queue, 'cause', 'packed');
+        end if;
+        more := more or sequence_read < l.newest_sequence or checkpoint_read < l.newest_checkpoint;
+        moved := moved || json_build_object(
+            'lane', l.lane, 'queue', l.queue, 'sequence', sequence_read, 'checkpoint', checkpoint_read, 'at', time_read);
+    end loop;
+    return json_build_object('events', events, 'round', round_read, 'lanes', moved, 'deleted', deleted, 'gaps', gaps, 'more', more);
+end $$;
+
 -- Planner settings. The tables that these functions read go from empty to huge between two ANALYZEs, so each read is
 -- written to follow one index, whatever the statistics say. The functions that only the sorter and the lanes call get
 -- these settings from their connections.
@@ -7010,7 +7241,7 @@ begin
             'sample', 'series', 'trends', 'recent_rates', 'stalls', 'attention', 'dead_groups', 'blocked_keys', 'failed_compensations',
             'change_tenant', 'check_tenant_lanes', 'publish_tenants', 'starts_since', 'limit_reached',
             'flow_backlogs', 'tenants_at',
-            'unrouted_topics', 'find', 'envelope_json',
+            'unrouted_topics', 'find', 'envelope_json', 'tail', 'tail_start',
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',

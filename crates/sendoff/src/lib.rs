@@ -140,11 +140,11 @@ pub mod postgres {
     pub mod operations {
         pub use sendoff_postgres::operations::{
             Actor, Applying, Attempt, AuditEntry, Backoff, Cause, Change, Cursor, DeliveryState,
-            Effect, Enqueuer, Erasure, FieldChange, Filter, Finding, Horizon, Listed, Location,
-            Message, Moment, Overrides, Page, Paged, Progress, QueueHistory, QueueLimit,
-            QueueSettings, QueueStatus, Readiness, Restored, Restorer, Routing, Seen, Selector,
-            Setting, Slowdowns, Status, StatusReport, TenantFilter, TenantOverrides, TenantSetting,
-            TenantSettings, TenantState, TenantStatus, Verb,
+            Effect, Enqueuer, Erasure, FailedReload, FieldChange, Filter, Finding, Horizon, Listed,
+            Location, Message, Moment, OutdatedRelay, Overrides, Page, Paged, Progress,
+            QueueHistory, QueueLimit, QueueSettings, QueueStatus, Readiness, Restored, Restorer,
+            Routing, Seen, Selector, Setting, Slowdowns, Status, StatusReport, TenantFilter,
+            TenantOverrides, TenantSetting, TenantSettings, TenantState, TenantStatus, Verb,
         };
     }
 }
@@ -177,6 +177,10 @@ pub mod webhook {
 #[cfg(all(doctest, feature = "http"))]
 #[doc = include_str!("../../../docs/embedding.md")]
 mod embedding {}
+
+#[cfg(all(doctest, feature = "config"))]
+#[doc = include_str!("../../../docs/reloading.md")]
+mod reloading {}
 
 #[cfg(all(doctest, feature = "nats"))]
 #[doc = include_str!("../../../docs/brokers.md")]

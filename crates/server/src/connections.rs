@@ -25,8 +25,26 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// How long an idle client has to close its connection, once it has been asked to.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The routes that a server answers with. Its clones share them.
+#[derive(Clone)]
+pub struct Routes(watch::Sender<Router>);
+
+impl Routes {
+    /// Answers every later request with `router`, also on the connections that are open.
+    pub fn replace(&self, router: Router) {
+        _ = self.0.send_replace(router);
+    }
+}
+
+impl From<Router> for Routes {
+    fn from(router: Router) -> Self {
+        Self(watch::Sender::new(router))
+    }
+}
+
 /// Serves HTTP/1.1 and HTTP/2 until `shutdown` completes, and then finishes the requests in progress.
-pub async fn serve(mut listener: TcpListener, router: Router, shutdown: impl Future) {
+pub async fn serve(mut listener: TcpListener, routes: impl Into<Routes>, shutdown: impl Future) {
+    let routes = routes.into();
     let (mut open, stopping) = (JoinSet::new(), watch::Sender::new(()));
     let mut shutdown = pin!(async { drop(shutdown.await) });
     // Further clients wait to be accepted, so that they cannot use up the files that deliveries need.
@@ -34,7 +52,7 @@ pub async fn serve(mut listener: TcpListener, router: Router, shutdown: impl Fut
     loop {
         tokio::select! {
             (stream, _) = Listener::accept(&mut listener), if open.len() < most => {
-                open.spawn(connection(stream, router.clone(), stopping.subscribe()));
+                open.spawn(connection(stream, routes.clone(), stopping.subscribe()));
             }
             Some(_) = open.join_next() => {}
             () = &mut shutdown => break,
@@ -46,14 +64,15 @@ pub async fn serve(mut listener: TcpListener, router: Router, shutdown: impl Fut
 
 /// Serves one connection. We time it ourselves, because hyper's timer covers only HTTP/1.1's
 /// headers, and starts only at their first byte.
-async fn connection(stream: TcpStream, router: Router, mut stopping: watch::Receiver<()>) {
+async fn connection(stream: TcpStream, routes: Routes, mut stopping: watch::Receiver<()>) {
     // HTTP/2 writes a reply in parts, and Nagle's algorithm would delay each until the last was
     // acknowledged.
     _ = stream.set_nodelay(true);
     let (count, mut active) = watch::channel(0);
 
     let service = service_fn(move |request| {
-        let (counted, answer) = (ActiveRequest::new(&count), router.clone().call(request));
+        let mut router = routes.0.borrow().clone();
+        let (counted, answer) = (ActiveRequest::new(&count), router.call(request));
         async move { (answer.await, counted).0 }
     });
     let mut builder = Builder::new(TokioExecutor::new());

@@ -15,7 +15,11 @@ use axum::{Router, routing::get};
 use sendoff::Relay;
 
 pub use self::{
-    api::MessageJson, connections::serve, documents::documents, problem::Problem, service::Service,
+    api::MessageJson,
+    connections::{Routes, serve},
+    documents::documents,
+    problem::Problem,
+    service::Service,
 };
 use self::{
     operations::{Operation, Stage, Work},

@@ -32,6 +32,7 @@ const BULK_TIMEOUT: Duration = Duration::from_mins(5);
 #[derive(Clone)]
 pub struct Service(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
     relay: Relay,
     tokens: Tokens,
@@ -54,6 +55,12 @@ impl Service {
             producing: relay.database().for_enqueueing("sendoff api enqueue", 8, STATEMENT_TIMEOUT),
             operations: Operations::new(relay, bulk),
         }))
+    }
+
+    /// The same service, with its connections and operations, for other tokens. Its routes need to
+    /// [replace](crate::Routes::replace) the old ones.
+    pub fn with_tokens(&self, tokens: Tokens) -> Self {
+        Self(Arc::new(Inner { tokens, ..Inner::clone(&self.0) }))
     }
 
     /// The routes of the API and the console. There are none if no token is configured.

@@ -9,8 +9,6 @@ use serde_json::json;
 
 use crate::{arguments::ActorArgs, globals::Globals, operate::WaitArgs, output::escaped};
 
-const NOT_STORED: &str = "Destinations and secrets are not stored: a change to them takes effect when the relays restart.";
-
 #[derive(clap::Args)]
 pub(crate) struct Apply {
     /// Print the changes, and make none.
@@ -28,6 +26,8 @@ pub(crate) struct Apply {
 impl Apply {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
         let (config, database) = (globals.config()?, globals.database().await?);
+        let digests = config.destination_digests();
+        let outdated = database.outdated_relays(&digests).await.into_diagnostic()?;
         let (queues, limits) = (config.declarations(), config.limits);
         let (mut in_retention, mut needs_force) = (None, None);
         if let Some(policy) = &config.retention {
@@ -50,16 +50,19 @@ impl Apply {
             applying.finish().await.into_diagnostic()?
         };
         changes.extend(in_retention);
-        globals.format.print(&json!({ "changes": changes, "dry_run": self.dry_run }), |_| {
+        let report =
+            json!({ "changes": changes, "dry_run": self.dry_run, "outdated_relays": outdated });
+        globals.format.print(&report, |_| {
             let end = match (changes.is_empty(), self.dry_run) {
-                (true, _) => format!("The stored settings match the file.\n{NOT_STORED}"),
-                (false, true) => "This was a dry run: nothing was changed.".into(),
-                (false, false) => format!("Applied.\n{NOT_STORED}"),
+                (true, _) => "The stored settings match the file.",
+                (false, true) => "This was a dry run: nothing was changed.",
+                (false, false) => "Applied.",
             };
             let force =
                 needs_force.iter().map(|losses| format!("It needs --force, as the file {losses}."));
             changes.iter().map(escaped).chain(force).map(|line| line + "\n").collect::<String>()
-                + &end
+                + end
+                + &outdated.iter().map(|it| format!("\n{}", escaped(it))).collect::<String>()
         })
     }
 }

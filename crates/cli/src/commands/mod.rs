@@ -13,6 +13,7 @@ mod queues;
 mod run_once;
 mod serve;
 mod status;
+mod tail;
 mod tenants;
 
 use miette::Result;
@@ -45,6 +46,8 @@ pub(crate) enum Command {
     /// Find messages, and replay, drop, erase or settle them.
     #[command(subcommand)]
     Messages(messages::Messages),
+    /// Print messages and their outcomes as they happen.
+    Tail(tail::Tail),
     /// Remove what has expired now, and free its space. Relays also do this by themselves.
     Prune(prune::Prune),
     /// Show what operators have done, newest first.
@@ -67,6 +70,7 @@ impl Command {
             Self::Queues(command) => command.run(globals).await,
             Self::Tenants(command) => command.run(globals).await,
             Self::Messages(command) => command.run(globals).await,
+            Self::Tail(command) => command.run(globals).await,
             Self::Prune(command) => command.run(globals).await,
             Self::Audit(command) => command.run(globals).await,
             Self::Completions(command) => command.run(),

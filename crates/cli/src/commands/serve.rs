@@ -1,15 +1,23 @@
 //! `sendoff serve`
 
-use miette::{IntoDiagnostic, Result, ensure};
-use sendoff::{Relay, State, config::Config};
+use std::{convert::Infallible, time::Duration};
+
+use miette::{IntoDiagnostic, Result};
+use sendoff::{Relay, State, access::Tokens, config::Config};
 use sendoff_cloud_tasks::CloudTasks;
+use tokio::signal::unix::Signal;
 
 use crate::{
     globals::Globals,
-    listen::{self, Listening},
+    listen::{self, Listening, Site},
     output::note,
+    reload::Reloader,
     shutdown,
+    watcher::Watcher,
 };
+
+/// How often a relay looks whether its file has changed, to tell operators that it needs a reload.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Serve {
@@ -22,8 +30,9 @@ pub(crate) struct Serve {
 
 impl Serve {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
-        shutdown::survive_hangups()?;
+        let (hangups, mut watcher) = (shutdown::hangups()?, Watcher::new(globals.config_path()));
         let config = globals.relay_config()?;
+        watcher.also_watch(config.secret_files());
         let (relay, tasks) = globals.relay(&config)?;
         // Refuse an unusable signing key at startup, even if this relay would never use it.
         config.issuer()?;
@@ -31,16 +40,45 @@ impl Serve {
             Some(address) => Some(bind(address, &relay, &config, tasks).await?),
             None => None,
         };
+        let site = listening.as_ref().map(|listening| listening.site.clone());
+        let reloader = Reloader::new(globals, &config, &relay, site)?;
         relay.declare().await.into_diagnostic()?;
         let shutdown = shutdown::requested()?;
         tracing::info!(queues = config.queues.len(), "relaying");
+        let work = relay.run(async {
+            tokio::select! {
+                () = shutdown => {}
+                never = follow_file(globals, reloader, hangups, watcher) => match never {},
+            }
+        });
         let counts = match listening {
-            Some(listening) => listening.serve_during(relay.run(shutdown)).await,
-            None => relay.run(shutdown).await,
+            Some(listening) => listening.serve_during(work).await,
+            None => work.await,
         };
         let counts = counts.into_diagnostic()?;
         tracing::info!(delivered = counts[State::Delivered], "stopped");
         Ok(())
+    }
+}
+
+/// Reloads at each SIGHUP. Until then, it only reports that the file has changed.
+async fn follow_file(
+    globals: &Globals,
+    mut reloader: Reloader<'_>,
+    mut hangups: Signal,
+    mut watcher: Watcher,
+) -> Infallible {
+    loop {
+        let reloads = tokio::select! {
+            Some(()) = hangups.recv() => true,
+            () = watcher.changed(WATCH_INTERVAL) => false,
+        };
+        let config = globals.relay_config().inspect(|it| watcher.also_watch(it.secret_files()));
+        if reloads {
+            reloader.reload(config.and_then(|config| reloader.prepare(&config))).await;
+        } else if let Ok(config) = config {
+            reloader.compare(&config);
+        }
     }
 }
 
@@ -50,13 +88,10 @@ async fn bind(
     config: &Config,
     tasks: Option<CloudTasks>,
 ) -> Result<Listening> {
-    let tokens = listen::tokens(config)?;
-    ensure!(
-        tasks.is_none() || !tokens.is_empty(),
-        "[cloud_tasks] needs the callers' token in SENDOFF_TOKEN; `openssl rand -hex 32` makes one"
-    );
-    let is_closed = tokens.is_empty();
-    let listening = Listening::bind(address, relay, config, tokens, tasks).await?;
+    let site = Site::new(relay, Tokens::from_env().into_diagnostic()?);
+    let access = site.read(config, tasks)?;
+    let is_closed = access.tokens.is_empty();
+    let listening = Listening::bind(address, site, access).await?;
     note(format!("Listening on http://{}", listening.address));
     if is_closed {
         tracing::info!("the console and the API are off until SENDOFF_TOKEN is set");

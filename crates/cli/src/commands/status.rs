@@ -16,11 +16,12 @@ const OLD_HORIZON: i64 = 10_000;
 
 pub(super) async fn run(globals: &Globals) -> Result<()> {
     let database = globals.database().await?;
-    let report = database.status_report().await.into_diagnostic()?;
+    let report =
+        database.status_report_against(&globals.destination_digests()).await.into_diagnostic()?;
     if globals.format.json {
         return globals.format.print(&report, |report| counts(&report.status));
     }
-    let StatusReport { status, retention_held_up: held_up, .. } = report;
+    let StatusReport { status, retention_held_up: held_up, outdated_relays, .. } = report;
     let queues = database.queues().await.into_diagnostic()?;
     let mut notes = Vec::new();
     if database.relays().await.into_diagnostic()?.is_empty() {
@@ -29,6 +30,7 @@ pub(super) async fn run(globals: &Globals) -> Result<()> {
         let unserved = queues.iter().filter(|queue| queue.served_by.is_empty());
         notes.extend(unserved.map(|queue| format!("No running relay serves {}.", queue.name)));
     }
+    notes.extend(outdated_relays.iter().map(escaped));
     for queue in &status.queues {
         notes.extend(queue.pause_reason.iter().map(|reason| {
             format!(

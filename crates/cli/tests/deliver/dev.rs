@@ -60,48 +60,61 @@ fn dev_prints_every_topic_keeps_its_data_and_makes_way_for_a_file() {
     let (second, url) = dev(dir.path(), &[]);
     let session = Session::open(&url);
     assert_eq!(session.sql("select queue, delivered from sendoff.backlog"), "dev-print|2");
-    let receiver = Receiver::ok();
-    fs::write(dir.path().join("sendoff.toml"), receiver.queue("q", "")).unwrap();
-    eventually("it sees the file", || second.log().contains("There is a sendoff.toml now"));
-    session.enqueue("q", "", "waits for its queue");
-    eventually_eq(|| session.sql("select state from sendoff.messages"), "unrouted");
+    let (old, new) = (Receiver::ok(), Receiver::ok());
+    let file = dir.path().join("sendoff.toml");
+    let queues = || session.sql("select name from sendoff.queues");
+    fs::write(&file, "leese = '1s'").unwrap();
+    eventually("it reports the file", || second.log().contains("sendoff.toml:1"));
+    assert_eq!(queues(), "dev-print");
+    fs::write(&file, old.queue("q", "")).unwrap();
+    eventually_eq(queues, "q");
+    session.enqueue("q", "", "to its own queue");
+    old.await_count(1);
+    let is_shown =
+        |line: &str| line.contains("  q  delivered  ") && line.ends_with("to its own queue");
+    eventually("it prints any queue", || second.stdout().lines().any(is_shown));
+
+    // Some editors move the old file away, and then rename a new one.
+    fs::write(dir.path().join("new"), new.queue("q", "") + &new.queue("added", "")).unwrap();
+    fs::rename(&file, dir.path().join("sendoff.toml~")).unwrap();
+    fs::rename(dir.path().join("new"), &file).unwrap();
+    session.enqueue("added", "", "");
+    new.await_count(1);
+    session.enqueue("q", "", "to the new URL");
+    new.await_body("to the new URL");
     second.stop();
     assert!(!is_listening(&url));
-
-    let (third, _) = dev(dir.path(), &[]);
-    receiver.await_body("waits for its queue");
-    third.stop();
 }
 
 #[test]
-fn the_demo_shows_rollback_retry_and_key_order_and_leaves_no_queue_behind() {
+fn the_demo_shows_rollback_retry_tenants_and_what_to_fix_and_leaves_no_queue_behind() {
     let dir = TempDir::new().unwrap();
     let args = ["--dir", "my data", "--schema", "order"];
     let (demo, url) = dev(dir.path(), &[&args[..], &["--demo"]].concat());
-    let arrived = |order| format!(r#"demo.paid   {{"order":{order}}}  200"#);
-    eventually("it has shown enough", || {
-        [2, 4].map(arrived).iter().all(|a| demo.stdout().contains(a))
-    });
-    assert!(paste(dir.path(), &demo).contains("dev-demo"));
-    eventually("other topics are printed", || demo.stdout().contains("key customer-7"));
-    assert_eq!(
-        Session::open(&url).sql("select id from demo_orders where id < 5 order by id"),
-        "1\n2\n4"
-    );
+    let line = |words: &[&str]| {
+        let find =
+            || demo.stdout().lines().position(|it| words.iter().all(|word| it.contains(word)));
+        eventually(&words.join(" "), || find().is_some());
+        find().unwrap()
+    };
+    line(&["dead", "demo.invoice", "tenant acme", "HTTP 422"]);
+    line(&["unknown", "demo.refund", "tenant globex"]);
+    line(&["delivered", "demo.newsletter", "tenant umbrella"]);
+    assert!(line(&["retrying", "demo.paid"]) < line(&["demo.paid", "attempt 2 delivered"]));
+    line(&["order 2 rolled back"]);
+    let pasted = paste(dir.path(), &demo);
+    assert!(["demo.thanks", "umbrella"].iter().all(|it| pasted.contains(it)), "{pasted}");
+    line(&["delivered", "key customer-7"]);
 
+    let mut replay = sendoff(dir.path());
+    replay.args("messages replay --queue dev-demo --state dead --schema order".split(' '));
+    Process::spawn(replay.env("DATABASE_URL", &url)).wait().ok();
+    let freed =
+        ["demo.invoice", "demo.receipt", "demo.thanks"].map(|it| line(&["  delivered  ", it]));
+    assert!(freed.is_sorted());
+    assert_eq!(Session::open(&url).sql("select id from demo_orders where id < 3"), "1");
     let stdout = demo.stop().stdout;
-    assert!(
-        stdout.contains("order 3 rolled back") && !stdout.contains(r#"{"order":3}"#),
-        "{stdout}"
-    );
-    assert!(stdout.contains("503 failed") && stdout.contains("delivered on attempt 2"), "{stdout}");
-    for customer in ["ada", "bo", "cy"] {
-        let prefix = format!("receiver  {customer} ");
-        let delivered =
-            stdout.lines().filter(|line| line.starts_with(&prefix) && line.contains("  200 "));
-        let mut topics = delivered.zip(["demo.placed", "demo.paid"].iter().cycle());
-        assert!(topics.all(|(line, topic)| line.contains(topic)), "{stdout}");
-    }
+    assert!(!stdout.contains(r#"{"order":2}"#), "{stdout}");
 
     fs::write(dir.path().join("mine.toml"), "[queues.mine]\ntopics = 'mine'\nstdout = {}").unwrap();
     let (mine, url) = dev(dir.path(), &[&args[..], &["--config", "mine.toml", "--json"]].concat());

@@ -17,12 +17,14 @@ mod lanes;
 mod limits;
 mod order;
 mod refunds;
+mod reloading;
 mod routing;
 mod schedules;
 mod secrets;
 mod stdout;
 #[path = "../support/mod.rs"]
 mod support;
+mod tailing;
 mod tenant_limits;
 mod tokens;
 mod unknown;

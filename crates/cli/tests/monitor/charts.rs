@@ -107,7 +107,7 @@ fn a_relay_that_stops_leaves_no_backlog_in_the_history_that_it_has_delivered() {
 fn the_demo_counts_each_message_once_and_is_charted_from_the_start() {
     let dir = TempDir::new().unwrap();
     let dev = Process::spawn(sendoff(dir.path()).args(["dev", "--demo"]));
-    let shown = || dev.stdout().matches("  200 delivered").count() as i64;
+    let shown = || dev.stdout().matches("  delivered  ").count() as i64;
     eventually("it has delivered", || shown() > 0);
     let stdout = dev.stdout();
     let after = |text| stdout.split_once(text).unwrap().1.lines().next().unwrap();
@@ -125,13 +125,14 @@ fn the_demo_counts_each_message_once_and_is_charted_from_the_start() {
     let seconds = overview["recent_seconds"].as_f64().unwrap();
     let counted =
         (overview["recent"]["delivered_per_second"].as_f64().unwrap() * seconds).round() as i64;
-    assert!((before..=shown()).contains(&counted) && seconds <= age as f64, "{overview}");
+    assert!((before..=delivered()).contains(&counted) && seconds <= age as f64, "{overview}");
+    eventually("each was printed", || shown() >= counted);
     let page = page(address, token, "/");
     assert!(page.matches("None in the last").count() <= 1, "only the depth can be none: {page}");
 
     // Once there is a file, the demo's queue no longer takes other topics.
     std::fs::write(dir.path().join("sendoff.toml"), "").unwrap();
-    eventually("it sees the file", || dev.log().contains("There is a sendoff.toml now"));
-    assert_eq!(session.number("select count(*) from sendoff.queues"), 0);
+    eventually("it sees the file", || dev.log().contains("reloaded"));
+    assert_eq!(session.sql("select topics from sendoff.queues"), "{demo.*}");
     dev.stop();
 }

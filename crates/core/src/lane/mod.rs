@@ -144,6 +144,13 @@ impl Lane {
         self.update(now);
     }
 
+    /// Says whether the queue now has a reconciler.
+    pub fn set_reconciles(&mut self, reconciles: bool) {
+        if !std::mem::replace(&mut self.backlog.config.reconciles, reconciles) && reconciles {
+            self.intake.rereads_due = true;
+        }
+    }
+
     /// The clock has been set forwards by `step` microseconds, or back if that is negative.
     pub fn handle_clock_step(&mut self, step: i64, now: Time) {
         self.scheduler.shift(step);

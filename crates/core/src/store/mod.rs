@@ -78,6 +78,11 @@ pub enum Signal {
 pub trait Store: Send + Sync + 'static {
     /// Gives a relay its lease.
     async fn join(&self, relay: &RelayInfo) -> Result<()>;
+    /// Records that a relay now delivers other queues or topics. It must not bring back a lease that
+    /// has ended. The default fails with `Lost`, so that the relay gives up its lease and joins again.
+    async fn update_relay(&self, _relay: &RelayInfo) -> Result<()> {
+        Err(StoreError::Lost)
+    }
     /// Renews a relay's lease, and records whether it accepts more lanes. Then ends the leases that
     /// have run out, and frees their lanes. Fails with `Lost` if this relay's lease has been ended.
     async fn heartbeat(&self, relay: RelayId, accepting: bool) -> Result<HeartbeatReply>;

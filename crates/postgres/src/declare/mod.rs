@@ -2,6 +2,7 @@
 
 mod merge;
 mod precedence;
+mod registration;
 
 use std::collections::BTreeMap;
 
@@ -10,8 +11,9 @@ use serde_json::{Value, json};
 use tokio_postgres::{error::SqlState, types::Json};
 
 use self::precedence::Outranked;
+pub use self::registration::Registration;
 use crate::{
-    Database, Error, PostgresStore,
+    Database, Error,
     configure::{Configured, audit_entry, record},
     operations::{Actor, Change},
 };
@@ -86,14 +88,6 @@ impl Database {
     #[doc(hidden)]
     pub async fn store_declaration(&self, declaration: &Declaration) -> Result<(), Error> {
         self.declare_except(declaration, &Outranked::default(), true).await
-    }
-
-    /// A store for a relay that runs with this declaration, which then outranks the earlier ones.
-    #[doc(hidden)]
-    pub fn store_for(&self, declaration: &Declaration) -> PostgresStore {
-        let mut store = self.store();
-        store.declaration = Some(declaration.fingerprint());
-        store
     }
 
     /// Stores the parts of a declaration that are not outranked, now or `lately`. Unless this is

@@ -9,7 +9,7 @@ use std::{
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
-use super::{Declaration, Subject};
+use super::{Declaration, Registration, Subject};
 use crate::{
     Database, Error,
     operations::Change,
@@ -130,7 +130,8 @@ impl Database {
     }
 
     pub(super) async fn precedence(&self, declaration: &Declaration) -> Result<Precedence, Error> {
-        let params = params![declaration.fingerprint() => INT8];
-        self.read_one("select sendoff.later_declarations($1)", params).await
+        let own = self.registration.as_ref().and_then(Registration::relay);
+        let params = params![declaration.fingerprint() => INT8, own => INT8];
+        self.read_one("select sendoff.later_declarations($1, $2)", params).await
     }
 }

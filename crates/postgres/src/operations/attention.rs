@@ -4,7 +4,8 @@ use sendoff_core::State;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cursor, Filter, Listed, Moment, Page, Paged, Slowdowns, StalledQueue, paging::max_count,
+    Cursor, Filter, Listed, Moment, OutdatedRelay, Page, Paged, Slowdowns, StalledQueue,
+    paging::max_count,
 };
 use crate::{Database, Error, HeldUp};
 
@@ -19,6 +20,9 @@ pub struct Attention {
     pub no_relay: bool,
     /// The queues that none of the running relays can deliver.
     pub unserved: Vec<String>,
+    /// The relays that have another destination than their file, or could not reload it.
+    #[serde(default)]
+    pub outdated_relays: Vec<OutdatedRelay>,
     /// The "hold" queues that Sendoff has paused, since the database is a copy or has gone back.
     pub paused_for_safety: Vec<SafetyPause>,
     /// The queues whose destinations fail for everything.
@@ -66,6 +70,7 @@ impl Attention {
         let stuck = messages > 0 || lists != [0; 5] || !self.blocked.items.is_empty();
         let failing = self.slowed.iter().any(|queue| queue.slowdowns.is_failing());
         !(stuck || failing || self.no_relay || self.retention.is_some())
+            && self.outdated_relays.is_empty()
     }
 }
 
@@ -173,6 +178,7 @@ impl Database {
         let mut attention: Attention = self
             .read_one("select sendoff.attention($1)", params![max_count(FIRST) => INT4])
             .await?;
+        attention.outdated_relays = self.outdated_relays(&<_>::default()).await?;
         if attention.unknown_messages > 0 {
             let unknown = Filter { states: vec![State::Unknown], ..Filter::default() };
             let Page { messages, next } = self.list(None, &unknown, None, FIRST).await?;

@@ -11,6 +11,7 @@ mod find;
 mod history;
 mod messages;
 mod moment;
+mod outdated;
 mod overview;
 mod paging;
 mod queues;
@@ -23,6 +24,7 @@ mod sessions;
 mod slowdowns;
 mod stalls;
 mod status;
+mod tail;
 mod tasks;
 mod tenants;
 mod total;
@@ -52,6 +54,7 @@ pub use self::{
         Routing,
     },
     moment::{Moment, parse_moment, parse_time_or_age},
+    outdated::{FailedReload, OutdatedRelay},
     overview::{Overview, QueueOverview},
     paging::{Cursor, Paged},
     queues::{Overrides, QueueSettings, Setting},
@@ -63,6 +66,7 @@ pub use self::{
     slowdowns::{QueueLimit, Slowdowns, TenantState},
     stalls::{Stall, StallCause, StalledQueue},
     status::{Backoff, Horizon, QueueStatus, Status, StatusReport},
+    tail::{Gap, GapCause, Tail, TailEvent, TailPage},
     tasks::{Creation, NewTask, StoredTask, TaskAttempt, TaskAttempts, TaskQueue, Tasks},
     tenants::{TenantFilter, TenantOverrides, TenantSetting, TenantSettings, TenantStatus},
     total::Total,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sendoff_core::{Counts, State};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Moment, Slowdowns, Stall, TenantState};
+use super::{Moment, OutdatedRelay, Slowdowns, Stall, TenantState};
 use crate::{Database, Error, HeldUp};
 
 /// Every queue's counts, from one snapshot.
@@ -23,7 +23,7 @@ pub struct Status {
     pub horizon: Option<Horizon>,
 }
 
-/// A [`Status`], with what holds up retention.
+/// A [`Status`], with what holds up retention and which relays are outdated.
 #[derive(Clone, Debug, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -34,6 +34,10 @@ pub struct StatusReport {
     /// Why something that has expired is still there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention_held_up: Option<HeldUp>,
+    /// The relays that have another destination than the file, or could not reload it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "openapi", schema(required = false))]
+    pub outdated_relays: Vec<OutdatedRelay>,
 }
 
 /// The oldest transaction or snapshot on the server. Rows that have died since then cannot be vacuumed.
@@ -116,8 +120,22 @@ impl Database {
 
     /// As [`status`](Self::status), and says whether retention is held up.
     pub async fn status_report(&self) -> Result<StatusReport, Error> {
-        let status = self.status().await?;
-        Ok(StatusReport { status, retention_held_up: self.retention().await?.held_up })
+        self.status_report_against(&BTreeMap::new()).await
+    }
+
+    /// The same, and compares the relays' destinations with a file's digests.
+    #[doc(hidden)]
+    pub async fn status_report_against(
+        &self,
+        digests: &BTreeMap<String, String>,
+    ) -> Result<StatusReport, Error> {
+        let (status, outdated_relays) =
+            (self.status().await?, self.outdated_relays(digests).await?);
+        Ok(StatusReport {
+            status,
+            retention_held_up: self.retention().await?.held_up,
+            outdated_relays,
+        })
     }
 
     /// The names of the relays whose leases hold.

@@ -71,7 +71,27 @@ fn cursor(
         "claimed": cursor.claimed.to_string(),
         "delivered": delivered.to_string(),
         "activity": Some(literal(changes.activity.packed())).filter(|list| list != "{}"),
+        "events": Some(events(changes)).filter(|events| !events.is_empty()),
     })
+}
+
+/// What `sendoff.tail` needs to find the outcomes other than first tries: each attempt with the state
+/// that it left its message in, and each message that stopped or finished without one.
+fn events(Changes { attempts, rows, .. }: &Changes) -> Vec<(Sequence, &'static str, Option<i64>)> {
+    let may_show =
+        rows.iter().filter(|(row, _)| !attempts.is_empty() || row.state >= State::Unknown);
+    let mut states: BTreeMap<_, _> =
+        may_show.map(|(row, _)| (row.entry.sequence, row.state)).collect();
+    // Only a message's last attempt has its row's state, and a delivered message may have no row.
+    let attempted = attempts.iter().rev().map(|attempt| {
+        let state = states.insert(attempt.sequence, State::Retrying).unwrap_or(State::Delivered);
+        (attempt.sequence, state.name(), Some(attempt.at.0))
+    });
+    let mut events: Vec<_> = attempted.collect();
+    events.reverse();
+    states.retain(|_, state| *state >= State::Unknown);
+    events.extend(states.into_iter().map(|(sequence, state)| (sequence, state.name(), None)));
+    events
 }
 
 /// What `sendoff.record_changes` takes, or `None` on the fast path.

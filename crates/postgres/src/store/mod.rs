@@ -25,7 +25,7 @@ use tokio_postgres::{
 use wire::Moment;
 
 use crate::{
-    Error, Schema, Target, VERSION,
+    Error, Registration, Schema, Target, VERSION,
     connect::{Planning, Purpose},
     pool::{PATIENCE, Params, Pool, within},
     schema,
@@ -45,8 +45,7 @@ pub struct PostgresStore {
     /// The server allows two-phase commit, so producers send no signals.
     has_two_phase: AtomicBool,
     last_seen: LastSeen,
-    /// The fingerprint of the relay's configuration.
-    pub(crate) declaration: Option<i64>,
+    pub(crate) registration: Registration,
 }
 
 impl PostgresStore {
@@ -67,7 +66,7 @@ impl PostgresStore {
             application_name,
             has_two_phase: AtomicBool::new(false),
             last_seen: LastSeen::default(),
-            declaration: None,
+            registration: Registration::default(),
         }
     }
 
@@ -114,13 +113,23 @@ impl Store for PostgresStore {
         within(PATIENCE, schema::verify(&self.leases)).await?;
         self.last_seen.detect_copy(&self.leases).await?;
         let lease = relay.lease.as_micros() as i64;
+        let (declaration, profile) = self.registration.row(relay.id);
         let params = params![
             relay.id => INT8, relay.name => TEXT, relay.queues => TEXT_ARRAY,
             Json(&relay.handled) => JSONB, self.application_name => TEXT, lease => INT8,
-            VERSION => INT4, self.declaration => INT8,
+            VERSION => INT4, declaration => INT8, profile => JSONB,
         ];
-        let sql = "select sendoff.join_relay($1, $2, $3, $4, $5, $6, $7, $8)";
+        let sql = "select sendoff.join_relay($1, $2, $3, $4, $5, $6, $7, $8, $9)";
         rows(&self.leases, sql, params).await.map(drop)
+    }
+
+    async fn update_relay(&self, relay: &RelayInfo) -> Result<()> {
+        let (declaration, profile) = self.registration.row(relay.id);
+        let params = params![
+            relay.id => INT8, relay.queues => TEXT_ARRAY, Json(&relay.handled) => JSONB,
+            declaration => INT8, profile => JSONB,
+        ];
+        row(&self.leases, "select sendoff.update_relay($1, $2, $3, $4, $5)", params).await.map(drop)
     }
 
     async fn heartbeat(&self, relay: RelayId, accepting: bool) -> Result<HeartbeatReply> {

@@ -7,6 +7,7 @@ use sendoff_core::{
 };
 
 use super::{driver::LaneDriver, time_slice::TimeSlice};
+use crate::QueueTarget;
 
 /// A lane that was not ready for its turns can make up for this many starts later.
 const MAX_CREDIT: f64 = 256.0;
@@ -92,6 +93,21 @@ impl Lanes {
             [lane.poll_timeout(now), token, claim]
         });
         times.flatten().filter(|&time| time > now).min()
+    }
+
+    /// Gives each lane its new target. Returns false if some lane must be started afresh to use its own.
+    pub(super) fn retarget(&mut self, targets: Vec<QueueTarget>) -> bool {
+        let mut all = true;
+        for (driver, target) in self.drivers.iter_mut().zip(targets) {
+            match driver {
+                Some(driver) if driver.target.can_become(&target) => {
+                    driver.lane.set_reconciles(target.reconciles());
+                    driver.target = target;
+                }
+                _ => all = false,
+            }
+        }
+        all
     }
 
     pub(super) fn find(&mut self, id: LaneId) -> Option<&mut LaneDriver> {

@@ -46,6 +46,8 @@ pub(crate) enum GroupCommand {
     Poll,
     /// The settings of each lane's queue, and the shared limit.
     Configure(Vec<QueueSettings>, Option<Limit>),
+    /// The target of each lane, after a reload.
+    Retarget(Vec<QueueTarget>),
     /// Stop, unless a long attempt would keep the lanes from their next owner.
     StopIfQuick,
     /// Start nothing more, and abandon what is still in flight at this time.
@@ -309,6 +311,11 @@ impl LaneGroup {
                 }
                 if let Some((limiter, limit)) = lanes.shared_limit.as_mut().zip(limit) {
                     limiter.configure((&limit).into(), now);
+                }
+            }
+            GroupCommand::Retarget(targets) => {
+                if !lanes.retarget(targets) {
+                    self.handle_command(lanes, GroupCommand::Stop(None));
                 }
             }
             GroupCommand::StopIfQuick => {

@@ -26,7 +26,7 @@ use tokio::{
 
 use super::{driver::LaneDriver, lanes::Lanes};
 use crate::{
-    HandlerExecutor, QueueTarget, Watchdog, Work,
+    QueueTarget, Watchdog, Work,
     attempt::Attempt,
     context::{SessionContext, lock},
 };
@@ -61,7 +61,6 @@ type RunnerId = u64;
 
 /// One lane's runners.
 struct RunnerPool {
-    executor: Arc<dyn HandlerExecutor>,
     runtime: Handle,
     /// The attempts that have no watchdog yet, each with its message and its start.
     unwatched: FxHashMap<RunnerId, (Sequence, Time, Watchdog)>,
@@ -210,7 +209,11 @@ impl GroupState {
                 None => break,
             };
             let sequence = delivery.sequence;
-            let (work, watchdog) = pool.executor.prepare(delivery, &self.context.application);
+            let QueueTarget::Handlers(_, executor) = &self.lanes.drivers[lane].as_ref()?.target
+            else {
+                unreachable!("a lane with runners keeps having handlers")
+            };
+            let (work, watchdog) = executor.prepare(delivery, &self.context.application);
             pool.unwatched.insert(id, (sequence, now, watchdog));
             // A new runner may block too, and the group should then add the next without delay.
             let last = pool.last_start.replace((id, now));
@@ -232,8 +235,7 @@ impl RunnerPool {
         let inline = executor.is_inline();
         let runtime = if inline { Handle::current() } else { context.application.clone() };
         let (unwatched, watched, last_start, newest, spawned_at, queued) = Default::default();
-        let executor = executor.clone();
-        Some(Self { executor, runtime, unwatched, watched, last_start, newest, spawned_at, queued })
+        Some(Self { runtime, unwatched, watched, last_start, newest, spawned_at, queued })
     }
 
     /// Returns whether a message could start, and spawns a runner unless one is about to take it.

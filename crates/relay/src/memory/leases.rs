@@ -27,6 +27,13 @@ impl Database {
         self.cluster_changed();
     }
 
+    pub(super) fn update_relay(&mut self, info: &RelayInfo) -> Result<()> {
+        self.relays.get_mut(&info.id).filter(|it| !it.void).ok_or(StoreError::Lost)?.info =
+            info.clone();
+        self.cluster_changed();
+        Ok(())
+    }
+
     pub(super) fn heartbeat(&mut self, relay: RelayId, accepting: bool) -> Result<HeartbeatReply> {
         let now = self.now;
         let lease = self.relays.get_mut(&relay).filter(|it| !it.void).ok_or(StoreError::Lost)?;

@@ -13,6 +13,10 @@ impl Store for MemoryStore {
         Ok(())
     }
 
+    async fn update_relay(&self, relay: &RelayInfo) -> Result<()> {
+        self.open().update_relay(relay)
+    }
+
     async fn heartbeat(&self, relay: RelayId, accepting: bool) -> Result<HeartbeatReply> {
         self.open().heartbeat(relay, accepting)
     }

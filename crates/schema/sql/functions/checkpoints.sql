@@ -180,7 +180,7 @@ begin
     for new in select * from json_to_recordset(checkpoints) c (
         lane integer, token bigint, previous_nonce bigint, number bigint, nonce bigint, full_at bigint,
         shared_full_at bigint, quiet_until bigint, outage boolean, counts bigint[],
-        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[])
+        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[], events json)
     loop
         nth := nth + 1;
         if not sendoff.fence(new.lane, new.token) then
@@ -196,9 +196,9 @@ begin
         end if;
         insert into sendoff.checkpoints (
             number, nonce, full_at, shared_full_at, quiet_until, lane, outage, counts, unread, claimed, delivered, activity,
-            durations, statuses)
+            durations, statuses, events)
         values (new.number, new.nonce, new.full_at, new.shared_full_at, new.quiet_until, new.lane, new.outage,
-            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth]);
+            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth], new.events);
         if changes[nth] is not null then
             perform sendoff.record_changes(new.lane, changes[nth]::json);
         end if;

@@ -19,8 +19,9 @@ begin
     where rank <= new_rank - 200 and not exists (select from sendoff.relays where declaration = d.fingerprint);
 end $$;
 
--- Whether a declaration is stored, and which of its subjects a later declaration decides.
-create or replace function sendoff.later_declarations(of_fingerprint bigint) returns json
+-- Whether a declaration is stored, and which of its subjects a later declaration decides. A relay that reloads an
+-- earlier file does not give way to the one that it is leaving.
+create or replace function sendoff.later_declarations(of_fingerprint bigint, of_relay bigint) returns json
 language plpgsql stable as $$
 declare
     own constant sendoff.declarations := (select d from sendoff.declarations d where fingerprint = of_fingerprint);
@@ -30,7 +31,8 @@ begin
         'applied', exists (select from sendoff.declarations where applied and rank > own.rank),
         'held', array(
             select unnest(subjects) from sendoff.declarations d
-            where rank > own.rank and exists (select from sendoff.running_relays where declaration = d.fingerprint)
+            where rank > own.rank and exists (
+                select from sendoff.running_relays where declaration = d.fingerprint and id is distinct from of_relay)
             intersect
             select unnest(own.subjects)),
         'last_joined', (select sendoff.micros(max(joined_at)) from sendoff.declarations where fingerprint <> of_fingerprint));

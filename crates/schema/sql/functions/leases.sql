@@ -45,20 +45,36 @@ end $$;
 
 create or replace function sendoff.join_relay(
     relay bigint, name text, queues text[], handled jsonb, application_name text, lease_micros bigint,
-    program integer default 1, declaration bigint default null
+    program integer default 1, declaration bigint default null, profile jsonb default null
 ) returns void
 language plpgsql as $$
 begin
     insert into sendoff.incarnation default values on conflict (single) do nothing;
     -- The insert's table lock waits for any upgrade under way, and holds off the next until this transaction ends.
     perform sendoff.check_version(program);
-    insert into sendoff.relays (id, name, queues, handled, application_name, incarnation, lease, built_for, declaration)
+    insert into sendoff.relays (
+        id, name, queues, handled, application_name, incarnation, lease, built_for, declaration, profile)
     select relay, name, queues, handled, application_name, concat(nonce, xmin), lease_micros * interval '1 microsecond',
-        program, declaration
+        program, declaration, profile
     from sendoff.incarnation
     on conflict (id) do nothing;
     perform sendoff.cluster_state_changed();
     update sendoff.declarations set joined_at = clock_timestamp() where fingerprint = declaration;
+end $$;
+
+-- Records a reload. Returns no row if the relay has been evicted, since its lanes may have other owners by now.
+create or replace function sendoff.update_relay(
+    relay bigint, new_queues text[], new_handled jsonb, new_declaration bigint, new_profile jsonb
+) returns setof bigint
+language plpgsql as $$
+begin
+    update sendoff.relays set (queues, handled, declaration, profile) = (new_queues, new_handled, new_declaration, new_profile)
+    where id = relay and exists (select from sendoff.leases where id = relay);
+    if found then
+        perform sendoff.cluster_state_changed();
+        update sendoff.declarations set joined_at = clock_timestamp() where fingerprint = new_declaration;
+        return next relay;
+    end if;
 end $$;
 
 -- Each lease is deleted before its lanes are freed, so that its relay can neither renew it nor take more lanes.

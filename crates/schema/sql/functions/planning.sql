@@ -17,7 +17,7 @@ begin
             'sample', 'series', 'trends', 'recent_rates', 'stalls', 'attention', 'dead_groups', 'blocked_keys', 'failed_compensations',
             'change_tenant', 'check_tenant_lanes', 'publish_tenants', 'starts_since', 'limit_reached',
             'flow_backlogs', 'tenants_at',
-            'unrouted_topics', 'find', 'envelope_json',
+            'unrouted_topics', 'find', 'envelope_json', 'tail', 'tail_start',
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',

@@ -25,9 +25,11 @@ create table sendoff.checkpoints (
     durations bytea, -- two bytes, of which the low ten bits are shifted left by the rest; 0 for none
     statuses bytea, -- two bytes; 0 for none
     earlier_by bigint[], -- once checkpoints are packed, how long before committed_at it was recorded
+    -- For sendoff.tail: [sequence, new state, when its attempt ended or null] for each other outcome. Packing drops them.
+    events json,
     primary key (lane, number)
 );
-call sendoff.pack('sendoff.checkpoints', 'unread', 'claimed', 'delivered', 'durations', 'statuses', 'earlier_by');
+call sendoff.pack('sendoff.checkpoints', 'unread', 'claimed', 'delivered', 'durations', 'statuses', 'earlier_by', 'events');
 
 -- Dead messages are grouped by this: the start of the error, with # for each id and number except an HTTP status.
 create function sendoff.cause_of(reason text) returns text

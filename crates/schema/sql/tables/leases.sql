@@ -12,7 +12,8 @@ create table sendoff.relays (
     started_at timestamptz not null default now(),
     heard_at timestamptz not null default clock_timestamp(),
     built_for integer not null, -- its program's version of the schema
-    declaration bigint -- the fingerprint of its configuration
+    declaration bigint, -- the fingerprint of its configuration
+    profile jsonb -- a digest of each destination, and whether it runs what its file says
 );
 
 -- A lease holds only while this row is unchanged. A crash or a failover can undo what a relay has read, even unseen

@@ -7,6 +7,7 @@ use sendoff_relay::Endpoint;
 use super::{
     Result,
     broker::BrokerConfig,
+    digest::Written,
     document::{Node, Table},
     http::HttpConfig,
 };
@@ -42,6 +43,11 @@ impl DestinationConfig {
                 first.key()
             ))),
         }
+    }
+
+    /// What the queue's destination table says. There must be one.
+    pub(super) fn written(table: &Table) -> Written {
+        Self::KEYS.iter().find_map(|key| table.get(key)).map(Written::new).unwrap_or_default()
     }
 
     pub(super) fn connect(&self, trust: &mut Trust, brokers: &mut Brokers) -> Result<Endpoint> {

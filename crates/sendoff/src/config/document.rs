@@ -125,7 +125,7 @@ impl<'a> Node<'a> {
         self.child(key).ok_or_else(missing)
     }
 
-    fn entries(self) -> Result<Vec<Self>> {
+    pub(super) fn entries(self) -> Result<Vec<Self>> {
         Ok(entries(self.file, self.value().as_table().ok_or_else(|| self.expected("a table"))?))
     }
 

@@ -6,6 +6,7 @@ mod broker;
 mod bucket;
 mod client;
 mod destination;
+mod digest;
 mod document;
 mod error;
 #[cfg(feature = "google")]
@@ -19,7 +20,12 @@ mod tasks;
 mod tls;
 mod tokens;
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use sendoff_core::{Archive, InvalidQueue, Limit, Queue, Retention, Subject, validate};
 use sendoff_destinations::{broker::Brokers, http::Trust, oidc::Issuer};
@@ -71,6 +77,7 @@ pub struct Config {
     archive: Option<ArchiveConfig>,
     issuer: Option<Arc<IssuerConfig>>,
     tokens: Vec<TokenConfig>,
+    secret_files: Vec<PathBuf>,
 }
 
 /// One `[queues.NAME]` table.
@@ -79,6 +86,7 @@ pub struct QueueConfig {
     /// Its topics and policy.
     pub queue: Queue,
     destination: DestinationConfig,
+    written: digest::Written,
 }
 
 impl QueueConfig {
@@ -141,6 +149,10 @@ impl Config {
             archive,
             issuer,
             tokens: root.read_each("tokens", TokenConfig::read)?,
+            secret_files: document::entries(&file, &document)
+                .into_iter()
+                .flat_map(digest::secret_files)
+                .collect(),
         };
         let valid = validate(&config.declarations(), &config.limits);
         valid.map(|()| config).map_err(|invalid| locate(&root, &invalid))
@@ -154,7 +166,7 @@ impl Config {
     /// Reads the secrets and certificates, and builds each queue's endpoint. It uses no network.
     pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let (mut trust, mut brokers) = (Trust::default(), Brokers::default());
-        let endpoint = |QueueConfig { queue, destination }: &QueueConfig| {
+        let endpoint = |QueueConfig { queue, destination, .. }: &QueueConfig| {
             Ok((queue.name.clone(), destination.connect(&mut trust, &mut brokers)?))
         };
         self.queues.iter().map(endpoint).collect()
@@ -179,6 +191,7 @@ impl Config {
     /// The file's relay, to which more can be added. It reads the secrets, and uses no network.
     pub fn relay(&self, database: &Database) -> Result<RelayBuilder> {
         let relay = Relay::builder(database).lease(self.lease).shutdown_grace(self.shutdown_grace);
+        let relay = relay.digests(self.destination_digests());
         let relay = self.limits.iter().cloned().fold(relay, RelayBuilder::limit);
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);
         let relay = self.archive()?.into_iter().fold(relay, RelayBuilder::archive);

@@ -62,7 +62,7 @@ pub(super) fn read(node: Node, limits: &[Limit]) -> Result<QueueConfig> {
     if let (DestinationConfig::Broker(broker), None) = (&destination, table.get("concurrency")) {
         queue.policy.concurrency = broker.concurrency(&queue.policy);
     }
-    Ok(QueueConfig { queue, destination })
+    Ok(QueueConfig { queue, destination, written: DestinationConfig::written(&table) })
 }
 
 pub(super) fn read_limit(node: Node) -> Result<Limit> {

@@ -12,7 +12,7 @@ use sendoff_core::{MAX_DURATION, Message, Ordering, topic_matches};
 use sendoff_relay::{Endpoint, QueueTarget};
 use serde::de::DeserializeOwned;
 
-use self::stragglers::Stragglers;
+pub(crate) use self::stragglers::Stragglers;
 pub use self::{
     answer::{Answer, Handled, HandlerError, HandlerFn},
     context::Context,
@@ -151,6 +151,14 @@ impl Handlers {
             Endpoint { destination: handlers.clone(), reconciler: None },
             handlers,
         )
+    }
+
+    /// Makes these handlers wait for the stragglers of those that a queue had before them.
+    pub(crate) fn sharing_stragglers(
+        self,
+        known: std::collections::btree_map::Entry<'_, String, Arc<Stragglers>>,
+    ) -> Self {
+        Self { stragglers: known.or_insert(self.stragglers).clone(), ..self }
     }
 
     fn all(&self) -> impl Iterator<Item = &Handler> {

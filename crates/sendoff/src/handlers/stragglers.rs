@@ -14,7 +14,7 @@ const WAIT: (Duration, Duration) = (Duration::from_millis(50), Duration::from_mi
 
 /// Each straggler, with the time at which it was cancelled.
 #[derive(Debug, Default)]
-pub(super) struct Stragglers(Mutex<Vec<(Weak<Call>, Instant)>>);
+pub(crate) struct Stragglers(Mutex<Vec<(Weak<Call>, Instant)>>);
 
 impl Stragglers {
     pub(super) fn add(&self, call: Weak<Call>) {

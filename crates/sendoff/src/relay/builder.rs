@@ -1,6 +1,6 @@
 //! Describing a relay.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use sendoff_core::{
     Archive, Destination, Limit, MAX_DURATION, Observer, Reconciler, Retention, family, validate,
@@ -9,7 +9,7 @@ use sendoff_postgres::{Database, operations::process_name};
 use sendoff_relay::{Endpoint, QueueTarget, pull::Source};
 
 use super::{
-    Inner, QueueBuilder, Relay, RelayError, Settings,
+    Configuration, QueueBuilder, Relay, RelayError, Settings,
     traced::{Tracer, traced},
 };
 use crate::Handlers;
@@ -17,7 +17,7 @@ use crate::Handlers;
 /// A [`Relay`]'s queues and settings. The defaults are those of sendoff.toml.
 #[must_use]
 pub struct RelayBuilder {
-    settings: Settings,
+    pub(super) settings: Settings,
     targets: Vec<(QueueBuilder, QueueTarget)>,
     handlers: Vec<(QueueBuilder, Handlers)>,
     tracer: Option<Tracer>,
@@ -36,6 +36,8 @@ impl RelayBuilder {
             retention: None,
             archive: None,
             families: Vec::new(),
+            digests: BTreeMap::new(),
+            stragglers: BTreeMap::new(),
         };
         let (targets, handlers, tracer, reconcilers) = Default::default();
         Self { settings, targets, handlers, tracer, reconcilers }
@@ -128,8 +130,19 @@ impl RelayBuilder {
         self
     }
 
+    /// Lets `status` and others compare these queues' destinations with those of their own file.
+    #[cfg(feature = "config")]
+    pub(crate) fn digests(mut self, digests: BTreeMap<String, String>) -> Self {
+        self.settings.digests = digests;
+        self
+    }
+
     /// Checks everything that can be checked without the database.
     pub fn build(self) -> Result<Relay, RelayError> {
+        self.configuration().map(Relay::new)
+    }
+
+    pub(super) fn configuration(self) -> Result<Configuration, RelayError> {
         let Self { mut settings, targets, handlers, tracer, reconcilers } = self;
         let refuse = |problem| Err(RelayError::Setting(problem));
         if !(Duration::from_secs(1)..=MAX_DURATION).contains(&settings.lease) {
@@ -153,6 +166,8 @@ impl RelayBuilder {
         }
         for (queue, handlers) in handlers {
             let queue = queue.or_topics_of(handlers.coverage()).build()?;
+            let stragglers = settings.stragglers.entry(queue.name.clone());
+            let handlers = handlers.sharing_stragglers(stragglers);
             let target = handlers.into_target(queue.policy.ordering, tracer.clone());
             queues.push((queue, target));
         }
@@ -172,10 +187,9 @@ impl RelayBuilder {
             }
         }
 
-        let (declared, health, meter) = Default::default();
-        let relay = Relay(Arc::new(Inner { settings, queues, declared, health, meter }));
-        validate(&relay.declarations(), &relay.0.settings.limits)?;
-        Ok(relay)
+        let configuration = Configuration { settings, queues, declared: Default::default() };
+        validate(&configuration.declarations(), &configuration.settings.limits)?;
+        Ok(configuration)
     }
 }
 

@@ -52,14 +52,15 @@ impl Relay {
     /// | `retention` | retention is not held up by a failure, such as its archive's |
     /// | `destination` | the destination of the finding's queue passes its own check |
     pub async fn health(&self, within: Duration) -> Checks {
-        let (database, deadline) = (&self.0.settings.database, deadline(within));
+        let (database, deadline) = (self.database(), deadline(within));
         let retention = Finding::by("retention", deadline, async {
             Ok(match database.retention().await?.held_up.filter(|held| held.failing) {
                 Some(_) => Err("retention is failing, and `sendoff status` says why".into()),
                 None => Ok("retention is not failing".into()),
             })
         });
-        let (endpoints, within) = (self.engine().endpoints(), within.min(MAX_DURATION));
+        let (endpoints, within) =
+            (self.configuration().engine().endpoints(), within.min(MAX_DURATION));
         let destinations = threads::run(async move { endpoints.check(within).await });
         let (primary, retention, destinations) =
             tokio::join!(database.check_writable(deadline), retention, destinations);
@@ -83,7 +84,7 @@ impl Relay {
     /// Whether the server, the role and the schema suit this relay, judged `within` this time. It is
     /// cheap, and deploying another version does not affect it, so it suits a recurring probe.
     pub async fn database_readiness(&self, within: Duration) -> Checks {
-        self.0.settings.database.check(deadline(within)).await.into()
+        self.database().check(deadline(within)).await.into()
     }
 
     /// Whether it could take over from the running relays, judged `within` this time. It changes
@@ -92,13 +93,14 @@ impl Relay {
     /// It looks at the server, the role's privileges, the schema and the stored queues, and at the
     /// `registry` of each queue with handlers. That reads the topic of every waiting message.
     pub async fn readiness(&self, within: Duration) -> Checks {
-        self.findings(&self.0.settings.database, deadline(within)).await.into()
+        self.findings(self.database(), deadline(within)).await.into()
     }
 
     /// Checks [`readiness`](Self::readiness) and retention, using the connections of `database`.
     #[doc(hidden)]
     pub async fn check_on(&self, database: &Database, within: Duration) -> Checks {
-        let (settings, deadline) = (&self.0.settings, deadline(within));
+        let configuration = self.configuration();
+        let (settings, deadline) = (&configuration.settings, deadline(within));
         let (policy, archive) = (settings.retention.as_ref(), settings.archive.as_deref());
         let (readiness, retention) = tokio::join!(
             self.findings(database, deadline),
@@ -110,10 +112,12 @@ impl Relay {
     async fn findings(&self, database: &Database, deadline: Instant) -> Vec<Finding> {
         let mut findings = database.check(deadline).await;
         if findings.iter().any(|f| (f.check, f.result) == ("schema", Readiness::Ready)) {
-            let queues = self.declarations();
-            findings
-                .extend(database.check_queues(&queues, &self.0.settings.limits, deadline).await);
-            for (queue, target) in &self.0.queues {
+            let configuration = self.configuration();
+            let queues = configuration.declarations();
+            findings.extend(
+                database.check_queues(&queues, &configuration.settings.limits, deadline).await,
+            );
+            for (queue, target) in &configuration.queues {
                 let Some(coverage) = target.coverage() else { continue };
                 let answer = registry::check(database, queue, &coverage);
                 findings.push(Finding::by("registry", deadline, answer).await.of(&queue.name));

@@ -11,12 +11,15 @@ mod open_files;
 mod opentelemetry;
 mod queue;
 mod registry;
+mod reload;
 mod report;
 mod threads;
 pub(crate) mod traced;
 mod uptime;
 
 use std::{
+    collections::BTreeMap,
+    convert::Infallible,
     fmt,
     pin::pin,
     sync::{Arc, Mutex, PoisonError},
@@ -28,12 +31,13 @@ use sendoff_postgres::{Database, Declaration, Error, Pruned, Pruner, operations:
 use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget};
 use tokio::{
     runtime::Handle,
-    sync::{OnceCell, oneshot},
+    sync::{OnceCell, oneshot, watch},
     time::Instant,
 };
 
 #[cfg(feature = "metrics")]
 pub use self::metrics::Metrics;
+use self::reload::Reloads;
 pub use self::{
     builder::RelayBuilder,
     checks::Checks,
@@ -43,7 +47,7 @@ pub use self::{
     queue::QueueBuilder,
     report::{Ended, Report},
 };
-use crate::operate::Operator;
+use crate::{handlers::Stragglers, operate::Operator};
 
 /// How long a relay that has stopped waits to add its last work to the history.
 const LAST_SAMPLE_TIME: Duration = Duration::from_millis(250);
@@ -55,17 +59,25 @@ const LAST_SAMPLE_TIME: Duration = Duration::from_millis(250);
 pub struct Relay(Arc<Inner>);
 
 struct Inner {
-    settings: Settings,
-    queues: Vec<(Queue, QueueTarget)>,
-    declared: OnceCell<()>,
+    database: Database,
+    configuration: watch::Sender<Arc<Configuration>>,
+    reloads: Reloads,
     /// The health of the latest run's engine.
     health: Mutex<Health>,
     /// The totals of all runs.
     meter: Meter,
 }
 
+/// All that a builder gave. A reload replaces the whole of it.
+struct Configuration {
+    settings: Settings,
+    queues: Vec<(Queue, QueueTarget)>,
+    declared: OnceCell<()>,
+}
+
 /// What a relay is given besides its queues.
 struct Settings {
+    /// Once the relay is built, its stores record the relay's configuration beside its lease.
     database: Database,
     name: Option<String>,
     limits: Vec<Limit>,
@@ -76,6 +88,10 @@ struct Settings {
     archive: Option<Arc<dyn Archive>>,
     /// The destinations of the queues that are made at run time, by family.
     families: Vec<(String, Endpoint)>,
+    /// A digest of each destination that is from a file, by queue.
+    digests: BTreeMap<String, String>,
+    /// By queue. They outlast a reload, so that new handlers wait for the old ones' stragglers.
+    stragglers: BTreeMap<String, Arc<Stragglers>>,
 }
 
 impl Relay {
@@ -87,25 +103,7 @@ impl Relay {
     /// Checks the schema, and then stores the queues, limits and retention, as
     /// [`Database::store_declaration`] does. Running does this first, and it is done only once.
     pub async fn declare(&self) -> Result<(), RelayError> {
-        self.0.declared.get_or_try_init(|| self.store_declaration()).await.copied()
-    }
-
-    async fn store_declaration(&self) -> Result<(), RelayError> {
-        let Settings { database, retention, archive, .. } = &self.0.settings;
-        database.verify().await?;
-        database.store_declaration(&self.declaration()).await?;
-        if let (None, Some(archive)) = (retention, archive) {
-            database.declare_archive(&archive.name()).await?;
-        }
-        Ok(())
-    }
-
-    /// Stores them again if the tables have been emptied since, as between two tests.
-    async fn declare_if_emptied(&self) -> Result<(), RelayError> {
-        match self.database().has_declaration(&self.declaration()).await? {
-            true => Ok(()),
-            false => self.store_declaration().await,
-        }
+        self.configuration().declare().await
     }
 
     /// Delivers, runs retention and keeps the history, until `shutdown` completes. It then finishes
@@ -119,23 +117,20 @@ impl Relay {
             declared = self.declare() => declared?,
             () = &mut shutdown => return Ok(Counts::default()),
         }
-        let ((stop, stopped), pruner) = (oneshot::channel::<()>(), self.pruner());
-        let families = self.0.settings.families.iter().cloned();
-        let engine = families.fold(self.engine(), |engine, (name, to)| engine.deliver(name, to));
-        let work = threads::run(self.watched(engine).run(async { _ = stopped.await }));
-        let (Settings { database, lease, .. }, declaration) =
-            (&self.0.settings, self.declaration());
+        let (stop, stopped) = oneshot::channel::<()>();
+        let (engine, reloads) = self.reloading_engine();
+        let engine = self.watched(engine);
+        let work = threads::run(engine.run(async { _ = stopped.await }));
         let background = async {
             tokio::select! {
                 () = shutdown => drop(stop),
-                never = pruner.run() => match never {},
-                never = database.keep_history() => match never {},
-                never = database.keep_declared(&declaration, *lease) => match never {},
+                never = reloads => match never {},
             }
         };
         let (counts, ()) = tokio::join!(work, background);
         // If this sample fails, the next relay's first one includes the last of the work.
-        _ = threads::timeout_at(Instant::now() + LAST_SAMPLE_TIME, database.sample_early()).await;
+        let sample = self.database().sample_early();
+        _ = threads::timeout_at(Instant::now() + LAST_SAMPLE_TIME, sample).await;
         Ok(counts)
     }
 
@@ -152,14 +147,14 @@ impl Relay {
 
     /// How many messages each of its queues has in each state, and how many no queue has yet.
     pub async fn backlog(&self) -> Result<Status, RelayError> {
-        let mut status = self.0.settings.database.status().await?;
-        status.queues.retain(|status| self.queue(&status.name).is_some());
+        let (mut status, configuration) = (self.database().status().await?, self.configuration());
+        status.queues.retain(|status| configuration.queue(&status.name).is_some());
         Ok(status)
     }
 
     /// Its database.
     pub fn database(&self) -> &Database {
-        &self.0.settings.database
+        &self.0.database
     }
 
     /// An operator on its database, with its observer.
@@ -170,56 +165,27 @@ impl Relay {
     /// The same, on other connections to its database.
     #[doc(hidden)]
     pub fn operator_on(&self, database: &Database) -> Operator {
-        self.0.settings.observer.iter().cloned().fold(Operator::new(database), Operator::observer)
+        self.configuration()
+            .settings
+            .observer
+            .iter()
+            .cloned()
+            .fold(Operator::new(database), Operator::observer)
     }
 
     /// [Prunes](crate::prune()) now, with its archive, on other connections to its database.
     #[doc(hidden)]
     pub async fn prune_on(&self, database: &Database) -> Result<Pruned, Error> {
-        crate::prune(database, None, self.0.settings.archive.clone()).await
+        crate::prune(database, None, self.configuration().settings.archive.clone()).await
     }
 
-    fn declaration(&self) -> Declaration {
-        let Settings { limits, retention, archive, .. } = &self.0.settings;
-        let retention =
-            retention.as_ref().map(|it| crate::prune::with_archive(it, archive.as_deref()));
-        Declaration { queues: self.declarations(), limits: limits.clone(), retention }
-    }
-
-    fn declarations(&self) -> Vec<Queue> {
-        self.0.queues.iter().map(|(queue, _)| queue.clone()).collect()
-    }
-
-    fn queue(&self, name: &str) -> Option<&Queue> {
-        let found = self.0.queues.binary_search_by_key(&name, |(queue, _)| &queue.name);
-        found.ok().map(|index| &self.0.queues[index].0)
+    fn configuration(&self) -> Arc<Configuration> {
+        self.0.configuration.borrow().clone()
     }
 
     /// An engine for one run, whose handlers run on the present runtime. It has not connected.
-    fn engine(&self) -> Engine {
-        let Settings { database, name, lease, shutdown_grace, observer, .. } = &self.0.settings;
-        let engine = Engine::new(Arc::new(database.store_for(&self.declaration())))
-            .meter(self.0.meter.clone());
-        let engine = name.iter().fold(engine.lease(*lease), Engine::name);
-        let engine = observer.iter().cloned().fold(engine, Engine::observer);
-        let engine = engine.shutdown_grace(*shutdown_grace).uptime(uptime::uptime);
-        let mut engine = engine.application_runtime(Handle::current());
-        if self.endpoints().any(|it| it.destination.connects_for_each_attempt()) {
-            engine = engine.sockets(OpenFiles::raise().for_deliveries());
-        }
-        self.0
-            .queues
-            .iter()
-            .fold(engine, |engine, (queue, to)| engine.queue(&queue.name, to.clone()))
-    }
-
-    /// The endpoints of its queues and families, other than handlers.
-    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        let queues = self.0.queues.iter().filter_map(|(_, target)| match target {
-            QueueTarget::Endpoint(endpoint) => Some(endpoint),
-            _ => None,
-        });
-        queues.chain(self.0.settings.families.iter().map(|(_, endpoint)| endpoint))
+    fn engine(&self, configuration: &Configuration) -> Engine {
+        configuration.engine().meter(self.0.meter.clone())
     }
 
     /// Makes this the engine whose health is reported.
@@ -232,9 +198,82 @@ impl Relay {
     fn health_report(&self) -> HealthReport {
         self.0.health.lock().unwrap_or_else(PoisonError::into_inner).report()
     }
+}
+
+impl Configuration {
+    async fn declare(&self) -> Result<(), RelayError> {
+        self.declared.get_or_try_init(|| self.store_declaration()).await.copied()
+    }
+
+    async fn store_declaration(&self) -> Result<(), RelayError> {
+        let Settings { database, retention, archive, .. } = &self.settings;
+        database.verify().await?;
+        database.store_declaration(&self.declaration()).await?;
+        if let (None, Some(archive)) = (retention, archive) {
+            database.declare_archive(&archive.name()).await?;
+        }
+        Ok(())
+    }
+
+    /// Stores them again if the tables have been emptied since, as between two tests.
+    async fn declare_if_emptied(&self) -> Result<(), RelayError> {
+        match self.settings.database.has_declaration(&self.declaration()).await? {
+            true => Ok(()),
+            false => self.store_declaration().await,
+        }
+    }
+
+    /// What a running relay does besides delivering. A reload drops it, and starts it afresh.
+    async fn maintain(&self) -> Infallible {
+        let (Settings { database, lease, .. }, declaration) = (&self.settings, self.declaration());
+        let pruner = self.pruner();
+        tokio::select! {
+            never = pruner.run() => match never {},
+            never = database.keep_history() => match never {},
+            never = database.keep_declared(&declaration, *lease) => match never {},
+        }
+    }
+
+    fn declaration(&self) -> Declaration {
+        let Settings { limits, retention, archive, .. } = &self.settings;
+        let retention =
+            retention.as_ref().map(|it| crate::prune::with_archive(it, archive.as_deref()));
+        Declaration { queues: self.declarations(), limits: limits.clone(), retention }
+    }
+
+    fn declarations(&self) -> Vec<Queue> {
+        self.queues.iter().map(|(queue, _)| queue.clone()).collect()
+    }
+
+    fn queue(&self, name: &str) -> Option<&Queue> {
+        let found = self.queues.binary_search_by_key(&name, |(queue, _)| &queue.name);
+        found.ok().map(|index| &self.queues[index].0)
+    }
+
+    fn engine(&self) -> Engine {
+        let Settings { database, name, lease, shutdown_grace, observer, .. } = &self.settings;
+        let engine = Engine::new(Arc::new(database.store()));
+        let engine = name.iter().fold(engine.lease(*lease), Engine::name);
+        let engine = observer.iter().cloned().fold(engine, Engine::observer);
+        let engine = engine.shutdown_grace(*shutdown_grace).uptime(uptime::uptime);
+        let mut engine = engine.application_runtime(Handle::current());
+        if self.endpoints().any(|it| it.destination.connects_for_each_attempt()) {
+            engine = engine.sockets(OpenFiles::raise().for_deliveries());
+        }
+        self.queues.iter().fold(engine, |engine, (queue, to)| engine.queue(&queue.name, to.clone()))
+    }
+
+    /// The endpoints of its queues and families, other than handlers.
+    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        let queues = self.queues.iter().filter_map(|(_, target)| match target {
+            QueueTarget::Endpoint(endpoint) => Some(endpoint),
+            _ => None,
+        });
+        queues.chain(self.settings.families.iter().map(|(_, endpoint)| endpoint))
+    }
 
     fn pruner(&self) -> Pruner {
-        let Settings { database, observer, archive, .. } = &self.0.settings;
+        let Settings { database, observer, archive, .. } = &self.settings;
         let pruner = observer.iter().cloned().fold(database.pruner(), Pruner::observer);
         archive.iter().cloned().fold(pruner, Pruner::archive)
     }
@@ -242,6 +281,8 @@ impl Relay {
 
 impl fmt::Debug for Relay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Relay").field("queues", &self.declarations()).finish_non_exhaustive()
+        f.debug_struct("Relay")
+            .field("queues", &self.configuration().declarations())
+            .finish_non_exhaustive()
     }
 }

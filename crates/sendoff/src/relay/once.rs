@@ -1,6 +1,6 @@
 //! One run within a budget, between two hooks.
 
-use std::{fmt, future::pending, panic::AssertUnwindSafe, time::Duration};
+use std::{fmt, future::pending, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
@@ -12,7 +12,7 @@ use sendoff_relay::Engine;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    Ended, Relay, RelayError, Report,
+    Configuration, Ended, Relay, RelayError, Report,
     report::AttemptCounter,
     threads::{self, timeout_at},
 };
@@ -46,6 +46,7 @@ type Stop = Shared<BoxFuture<'static, ()>>;
 #[must_use = "it does nothing until it is awaited"]
 pub struct Once<'a> {
     relay: &'a Relay,
+    configuration: Arc<Configuration>,
     budget: Duration,
     delivers: bool,
     job: Option<Job>,
@@ -57,13 +58,14 @@ pub struct Once<'a> {
 impl<'a> Once<'a> {
     pub(super) fn new(relay: &'a Relay, budget: Duration, delivers: bool) -> Self {
         let (budget, stop) = (budget.min(MAX_DURATION), pending().boxed().shared());
-        Self { relay, budget, delivers, job: None, before: None, finish: None, stop }
+        let configuration = relay.configuration();
+        Self { relay, configuration, budget, delivers, job: None, before: None, finish: None, stop }
     }
 
     /// Runs only if no other run holds the job of this name. A run that is killed holds it until
     /// the end of its budget.
     pub fn job(mut self, name: impl Into<String>) -> Self {
-        self.job = Some(self.relay.0.settings.database.job(name));
+        self.job = Some(self.configuration.settings.database.job(name));
         self
     }
 
@@ -110,7 +112,7 @@ impl<'a> Once<'a> {
 
     async fn work(&mut self, end: Instant, held: &mut Option<Job>) -> Result<Report, RelayError> {
         let kept = if self.finish.is_some() { FINISH_HOOK_TIME } else { Duration::ZERO };
-        let engine = self.delivers.then(|| self.relay.engine());
+        let engine = self.delivers.then(|| self.relay.engine(&self.configuration));
         let grace = self.grace(engine.as_ref(), kept)?;
         let (last_start, stop) = (end - kept - grace, self.stop.clone());
         tokio::select! {
@@ -121,7 +123,7 @@ impl<'a> Once<'a> {
             }
         }
 
-        let (mut ended, pruner) = (Ended::Idle, self.relay.pruner());
+        let (mut ended, pruner) = (Ended::Idle, self.configuration.pruner());
         let pruning = pruner.prune_due(async {
             let stopped = timeout_at(end - kept - MIN_CLOSING, stop.clone()).await;
             ended = stopped.map_or(Ended::Budget, |()| Ended::Stopped);
@@ -130,7 +132,7 @@ impl<'a> Once<'a> {
             let pruned = pruning.await?;
             return Ok(Report { pruned, ..ended.into() });
         };
-        let settings = &self.relay.0.settings;
+        let settings = &self.configuration.settings;
         let counter = AttemptCounter::new(settings.observer.clone());
         let engine = self.relay.watched(engine).observer(counter.clone()).shutdown_grace(grace);
         let graces = (grace, grace.min(settings.shutdown_grace));
@@ -145,7 +147,7 @@ impl<'a> Once<'a> {
         };
         report.attempts = counter.attempts().clone();
         if report.ended == Ended::Idle
-            && timeout_at(end - kept, is_shared(self.relay)).await == Ok(true)
+            && timeout_at(end - kept, is_shared(&self.configuration)).await == Ok(true)
         {
             report.ended = Ended::Shared;
         }
@@ -165,7 +167,7 @@ impl<'a> Once<'a> {
     /// small.
     fn grace(&self, engine: Option<&Engine>, kept: Duration) -> Result<Duration, RelayError> {
         let pulled =
-            self.relay.0.queues.iter().find(|(_, to)| matches!(to, QueueTarget::Source(_)));
+            self.configuration.queues.iter().find(|(_, to)| matches!(to, QueueTarget::Source(_)));
         if let Some((queue, _)) = pulled.filter(|_| self.delivers) {
             return Err(RelayError::Setting(format!(
                 "queue {:?} is pulled, and a claim can outlast any budget; use Relay::run",
@@ -173,7 +175,8 @@ impl<'a> Once<'a> {
             )));
         }
         let (budget, endpoints) = (self.budget, engine.map(Engine::endpoints));
-        let timeout = |name: &str| self.relay.queue(name).expect("it has it").policy.timeout;
+        let timeout =
+            |name: &str| self.configuration.queue(name).expect("it has it").policy.timeout;
         let slowest = endpoints.as_ref().and_then(|all| all.longest_time_limit(timeout));
         let attempt = slowest.map_or(Duration::ZERO, |(_, attempt)| attempt);
         // An engine keeps a fifth of its grace, or two seconds, for recording the last outcomes.
@@ -196,7 +199,7 @@ impl<'a> Once<'a> {
         held: &mut Option<Job>,
     ) -> Result<Option<Ended>, RelayError> {
         if let Some(job) = self.job.take() {
-            let database = &self.relay.0.settings.database;
+            let database = &self.configuration.settings.database;
             when_reachable(last_start, || async { Ok(database.verify().await?) }).await?;
             let leased = timeout_at(last_start, job.lease(end - Instant::now())).await;
             if !leased.map_err(|_| RelayError::Silent(DATABASE))?? {
@@ -209,13 +212,13 @@ impl<'a> Once<'a> {
         {
             return Ok(Some(Ended::Vetoed));
         }
-        if self.relay.0.declared.initialized() {
+        if self.configuration.declared.initialized() {
             // If the database does not answer, the run reports that.
             let soon = Instant::now() + last_start.saturating_duration_since(Instant::now()) / 4;
-            _ = timeout_at(soon, self.relay.declare_if_emptied()).await;
+            _ = timeout_at(soon, self.configuration.declare_if_emptied()).await;
         }
-        let relay = self.relay;
-        when_reachable(last_start, || relay.declare()).await?;
+        let configuration = &self.configuration;
+        when_reachable(last_start, || configuration.declare()).await?;
         // A hook that blocks can overrun its deadline.
         Ok((Instant::now() >= last_start).then_some(Ended::Budget))
     }
@@ -282,9 +285,9 @@ where
 }
 
 /// Whether another relay owns any lane of this relay's queues. Call it after releasing this one's.
-async fn is_shared(relay: &Relay) -> bool {
-    let cluster = relay.0.settings.database.store().cluster().await.unwrap_or_default();
-    let mine = cluster.queues.iter().filter(|(name, _)| relay.queue(name).is_some());
+async fn is_shared(configuration: &Configuration) -> bool {
+    let cluster = configuration.settings.database.store().cluster().await.unwrap_or_default();
+    let mine = cluster.queues.iter().filter(|(name, _)| configuration.queue(name).is_some());
     mine.flat_map(|(_, settings)| &settings.lanes).any(|assignment| assignment.owner.is_some())
 }
 

@@ -1,7 +1,7 @@
 //! The two queues that `sendoff dev` creates. Each is deleted once it is not in use, or it would
 //! take messages that should wait, unrouted, for the user's own queues.
 
-use std::{convert::Infallible, future::pending, net::SocketAddr, time::Duration};
+use std::net::SocketAddr;
 
 use async_trait::async_trait;
 use miette::{IntoDiagnostic, Result};
@@ -11,26 +11,37 @@ use sendoff::{
     postgres::operations::Actor,
 };
 
-use crate::{
-    globals::Globals,
-    output::{self, escaped, note},
-};
+use crate::output::{self, note};
 
-/// The queue that prints every message while there is no configuration file.
+/// The queue that takes every message while there is no configuration file.
 pub(super) const PRINT: &str = "dev-print";
 /// The queue that delivers the demo shop's messages. While there is no file it takes the place of
 /// [`PRINT`], which would deliver each of them a second time.
 pub(super) const DEMO: &str = "dev-demo";
 pub(super) const DEMO_TOPICS: &str = "demo.";
 
-pub(super) fn printing() -> Result<Config> {
-    Ok(Config::parse(PRINT, &format!("[queues.{PRINT}]\ntopics = '*'\nstdout = {{}}"))?)
+/// What `dev` runs: the file if there is one, and the built-in queues that go with it.
+pub(super) fn with_file(file: Option<Config>, receiver: Option<SocketAddr>) -> Result<Config> {
+    Ok(match (file, receiver) {
+        (None, None) => {
+            Config::parse(PRINT, &format!("[queues.{PRINT}]\ntopics = '*'\nstdout = {{}}"))?
+        }
+        (None, Some(receiver)) => demo(receiver, "")?,
+        (Some(file), None) => file,
+        (Some(mut file), Some(receiver)) => {
+            file.queues.extend(demo(receiver, DEMO_TOPICS)?.queues);
+            file
+        }
+    })
 }
 
-pub(super) fn demo(receiver: SocketAddr, takes_all: bool) -> Result<Config> {
-    let prefix = if takes_all { "" } else { DEMO_TOPICS };
+fn demo(receiver: SocketAddr, prefix: &str) -> Result<Config> {
     let text = format!(
-        "[queues.{DEMO}]\ntopics = '{prefix}*'\nretry.min_backoff = '2s'\nhttp.url = 'http://{receiver}'"
+        "[queues.{DEMO}]
+        topics = '{prefix}*'
+        on_unknown = 'hold'
+        retry.min_backoff = '2s'
+        http = {{ url = 'http://{receiver}', dead_on = [422] }}"
     );
     Ok(Config::parse(DEMO, &text)?)
 }
@@ -47,31 +58,6 @@ pub(super) async fn remove_unused(database: &Database, used: &[QueueConfig]) -> 
     Ok(())
 }
 
-/// Deletes the queue that takes every topic as soon as a configuration file appears, even an invalid one.
-/// The shop runs only until then, since its messages would have no queue.
-pub(super) async fn remove_when_configured(
-    globals: &Globals,
-    database: &Database,
-    queue: &str,
-    shop: impl Future<Output = Result<Infallible>>,
-) -> Result<Infallible> {
-    let configured = async {
-        while let Ok(None) = globals.config_if_any() {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-    };
-    tokio::select! {
-        () = configured => {}
-        failed = shop => return failed,
-    }
-    remove(database, queue).await?;
-    note(
-        "There is a sendoff.toml now, so new messages wait for its queues. \
-         To deliver them, start `sendoff dev` again, or run `sendoff serve` beside it.",
-    );
-    pending().await
-}
-
 async fn remove(database: &Database, name: &str) -> Result<()> {
     let actor = Actor { name: "sendoff dev".into(), reason: Some("no longer in use".into()) };
     let left = match database.delete_queue(name, true, &actor).await {
@@ -80,7 +66,7 @@ async fn remove(database: &Database, name: &str) -> Result<()> {
     };
     if left > 0 && name == PRINT {
         note(format!(
-            "The queue {PRINT} has gone, with {} not yet printed. \
+            "The queue {PRINT} has gone, with {} undelivered. \
              A new queue with start = \"earliest\" gets all earlier messages.",
             output::messages(left)
         ));
@@ -88,29 +74,16 @@ async fn remove(database: &Database, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Prints messages as readable text. The stdout destination would print their payloads in base64.
-pub(super) struct Printer;
+/// The destination of [`PRINT`]. It has nothing to do, since `dev` prints every queue's messages.
+pub(super) struct Accept;
 
 #[async_trait]
-impl Destination for Printer {
+impl Destination for Accept {
     async fn send(&self, batch: &[Delivery]) -> Vec<Outcome> {
-        let lines = batch.iter().map(|Delivery { envelope: it, .. }| {
-            line(&it.id, &it.topic, it.ordering_key.as_deref(), &it.payload)
-        });
-        let lines: String = lines.collect();
-        let outcome = match tokio::task::spawn_blocking(|| output::print(lines)).await {
-            Ok(Ok(())) => Outcome::Delivered,
-            _ => Outcome::Failed("cannot write to stdout".into()),
-        };
-        vec![outcome; batch.len()]
+        vec![Outcome::Delivered; batch.len()]
     }
 
     fn max_batch(&self) -> usize {
         1024
     }
-}
-
-pub(super) fn line(id: &str, topic: &str, key: Option<&str>, payload: &[u8]) -> String {
-    let key = key.map(|key| format!("key {key}  ")).unwrap_or_default();
-    escaped(format!("{id}  {topic}  {key}{}", String::from_utf8_lossy(payload))) + "\n"
 }

@@ -5,25 +5,36 @@ mod receiver;
 mod shop;
 mod welcome;
 
-use std::{future::pending, path::PathBuf};
+use std::{convert::Infallible, future::pending, net::SocketAddr, path::PathBuf, time::Duration};
 
 use futures_util::future::OptionFuture;
 use miette::{IntoDiagnostic, Result};
-use sendoff::{Database, Target, access::Role};
+use sendoff::{
+    Database, State, Target,
+    access::{Role, Tokens},
+    postgres::operations::Filter,
+};
 use sendoff_devdb::Server;
+use sendoff_postgres::operations::Gap;
 use tokio::net::TcpListener;
 
-use self::{built_in::Printer, welcome::Welcome};
+use self::{built_in::Accept, welcome::Welcome};
+use super::tail;
 use crate::{
     globals::{Globals, relay_builder},
-    listen::{self, Listening},
+    listen::{Listening, Site},
     output::note,
+    reload::Reloader,
     shutdown,
+    watcher::Watcher,
 };
+
+/// How often it looks whether the file has been saved.
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub(crate) struct Dev {
-    /// Add a small shop that writes orders, and a receiver that sometimes fails.
+    /// Add a small shop with tenants, and a receiver that leaves something to fix in the console.
     #[arg(long, conflicts_with = "json")]
     demo: bool,
     /// Where the database keeps its data between runs.
@@ -36,6 +47,7 @@ pub(crate) struct Dev {
 
 impl Dev {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
+        let mut watcher = Watcher::new(globals.config_path());
         let (file, schema) = (globals.config_if_any()?, globals.schema()?);
         let shutdown = shutdown::requested_or_hung_up()?;
         note(format!("Starting PostgreSQL in {}", self.dir.display()));
@@ -51,60 +63,88 @@ impl Dev {
         let listener = listener.transpose().into_diagnostic()?;
         let receiver =
             listener.as_ref().map(TcpListener::local_addr).transpose().into_diagnostic()?;
-        let mut config = match (file, receiver) {
-            (None, None) => built_in::printing()?,
-            (None, Some(receiver)) => built_in::demo(receiver, true)?,
-            (Some(file), None) => file,
-            (Some(mut file), Some(receiver)) => {
-                file.queues.extend(built_in::demo(receiver, false)?.queues);
-                file
-            }
-        };
+        let mut config = built_in::with_file(file, receiver)?;
+        watcher.also_watch(config.secret_files());
         built_in::remove_unused(&database, &config.queues).await?;
         let queues = config.queues.iter().map(|config| config.queue.name.clone()).collect();
         let printed =
             (prints && !self.demo && !globals.format.json).then(|| config.queues.remove(0).queue);
         let (mut relay, tasks) = relay_builder(&config, &database)?;
         if let Some(queue) = printed {
-            relay = relay.deliver(queue, Printer);
+            relay = relay.deliver(queue, Accept);
         }
         let relay = relay.build().into_diagnostic()?;
         let token = random_token()?;
-        let tokens = listen::tokens(&config)?;
+        let tokens = Tokens::from_env().into_diagnostic()?;
         let tokens = token.parse().and_then(|token| tokens.with("dev", Role::Operator, token));
         let address = format!("127.0.0.1:{}", self.listen.unwrap_or(0));
-        let listening =
-            Listening::bind(&address, &relay, &config, tokens.into_diagnostic()?, tasks).await?;
+        let site = Site::new(&relay, tokens.into_diagnostic()?);
+        let listening = Listening::bind(&address, site.clone(), site.read(&config, tasks)?).await?;
+        let reloader = Reloader::new(globals, &config, &relay, Some(site))?;
         let has_tasks = config.cloud_tasks.is_some();
         let welcome = Welcome::new(&server, &schema, queues, listening.address, token, has_tasks);
         relay.declare().await.into_diagnostic()?;
+        let mut shown = Filter::default();
+        if self.demo {
+            // The shop says what it enqueues.
+            shown.states.extend(State::ALL.into_iter().filter(|&state| state != State::Pending));
+        }
+        let events = tail::start(&database, None, shown, true).await?;
         globals.format.print(&welcome, |welcome| welcome.text(prints, self.demo))?;
 
         // On shutdown the shop stops first, then the relay, and then the receiver that it sends to.
         let mut ended = Ok(());
         let until = async {
             let shop = async {
-                if self.demo { shop::run(&target, &schema).await } else { pending().await }
-            };
-            let queue = if self.demo { built_in::DEMO } else { built_in::PRINT };
-            let work = async {
-                match prints {
-                    true => built_in::remove_when_configured(globals, &database, queue, shop).await,
-                    false => shop.await,
+                if self.demo {
+                    shop::run(&target, &schema, &welcome).await
+                } else {
+                    pending().await
                 }
             };
             tokio::select! {
                 () = shutdown => {}
-                Err(error) = work => ended = Err(error),
+                Err(error) = shop => ended = Err(error),
+                never = follow_file(globals, &database, receiver, reloader, watcher) => match never {},
             }
         };
+        let is_users = |gap: &Gap| ![built_in::PRINT, built_in::DEMO].contains(&&*gap.queue);
+        let printing = async {
+            if !globals.format.json {
+                // With nowhere to print, there is still a relay to run.
+                _ = tail::follow(events, globals.format, is_users).await;
+            }
+            pending::<Infallible>().await
+        };
         tokio::select! {
+            never = printing => match never {},
             counts = listening.serve_during(relay.run(until)) => counts.into_diagnostic().and(ended)?,
             Some(()) = OptionFuture::from(listener.map(receiver::run)) => {}
         }
         drop(server);
         note(format!("PostgreSQL has stopped. Its data stays in {}", self.dir.display()));
         Ok(())
+    }
+}
+
+/// Reloads whenever the file or one of its secrets is saved.
+async fn follow_file(
+    globals: &Globals,
+    database: &Database,
+    receiver: Option<SocketAddr>,
+    mut reloader: Reloader<'_>,
+    mut watcher: Watcher,
+) -> Infallible {
+    loop {
+        watcher.changed(WATCH_INTERVAL).await;
+        let next = async {
+            let config = built_in::with_file(Some(globals.config()?), receiver)?;
+            watcher.also_watch(config.secret_files());
+            let next = reloader.prepare(&config)?;
+            built_in::remove_unused(database, &config.queues).await.map(|()| next)
+        };
+        let next = next.await;
+        reloader.reload(next).await;
     }
 }
 

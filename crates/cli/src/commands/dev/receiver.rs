@@ -1,4 +1,4 @@
-//! The demo's HTTP receiver. It prints each request, and fails some of the shop's.
+//! The demo's HTTP receiver. It fails some of the shop's messages, each only the first time.
 
 use std::{
     future::pending,
@@ -11,40 +11,27 @@ use axum::{
     extract::DefaultBodyLimit,
     http::{HeaderMap, StatusCode},
 };
-use percent_encoding::percent_decode_str;
 use tokio::net::TcpListener;
 
-use super::built_in::{DEMO_TOPICS, line};
-use crate::output::{escaped, print, shorten};
+use super::shop::{INVOICE, PAID, REFUND};
 
 pub(super) async fn run(listener: TcpListener) {
     let router = Router::new().fallback(answer).layer(DefaultBodyLimit::disable());
     sendoff_server::serve(listener, router, pending::<()>()).await;
 }
 
-async fn answer(headers: HeaderMap, body: Bytes) -> StatusCode {
-    static FIRST_ATTEMPTS: AtomicU32 = AtomicU32::new(0);
+/// It takes the body so that the whole request is read before it is answered.
+async fn answer(headers: HeaderMap, _body: Bytes) -> (StatusCode, &'static str) {
+    static PAYMENTS: AtomicU32 = AtomicU32::new(0);
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("");
-    let [topic, key, attempt] =
-        ["sendoff-topic", "sendoff-ordering-key", "sendoff-attempt"].map(header);
-    if !topic.starts_with(DEMO_TOPICS) {
-        let [id, topic, key] =
-            [header("webhook-id"), topic, key].map(|it| percent_decode_str(it).decode_utf8_lossy());
-        _ = print(line(&id, &topic, Some(&*key).filter(|key| !key.is_empty()), &body));
-        return StatusCode::OK;
-    }
-    let body = shorten(&String::from_utf8_lossy(&body));
-
-    // Fail by count instead of at random, so that the first seconds always show a retry.
-    let fails = attempt == "1" && FIRST_ATTEMPTS.fetch_add(1, Relaxed) % 7 == 2;
-    let (status, remark) = match attempt {
-        _ if fails => {
-            (StatusCode::SERVICE_UNAVAILABLE, "failed: its key waits for the retry".into())
+    match header("sendoff-topic") {
+        _ if header("sendoff-attempt") != "1" => (StatusCode::OK, ""),
+        INVOICE => (StatusCode::UNPROCESSABLE_ENTITY, "the address was missing; replay it now"),
+        REFUND => (StatusCode::GATEWAY_TIMEOUT, "the bank did not answer in time"),
+        // Fail by count instead of at random, so that the first seconds always show a retry.
+        PAID if PAYMENTS.fetch_add(1, Relaxed).is_multiple_of(7) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "busy")
         }
-        "1" => (StatusCode::OK, "delivered".into()),
-        _ => (StatusCode::OK, format!("delivered on attempt {attempt}")),
-    };
-    let line = format!("receiver  {key:<4} {topic:<11} {body}  {} {remark}", status.as_u16());
-    _ = print(escaped(line) + "\n");
-    status
+        _ => (StatusCode::OK, ""),
+    }
 }

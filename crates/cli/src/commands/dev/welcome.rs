@@ -16,7 +16,7 @@ pub(super) struct Welcome {
     schema: String,
     queues: Vec<String>,
     /// A link that signs in to the console. Its token is in the fragment, which browsers never send.
-    console: String,
+    pub(super) console: String,
     api: String,
     /// The host and port of the Cloud Tasks API, if the file switches it on.
     cloud_tasks: Option<SocketAddr>,
@@ -55,7 +55,7 @@ impl Welcome {
             (format!(" SENDOFF_SCHEMA={schema}"), format!("\"{schema}\""))
         };
         let relaying = if prints {
-            "There is no sendoff.toml, so every message is printed here.".into()
+            "Until you save a sendoff.toml, messages are only printed here.".into()
         } else {
             let names = queues.iter().map(String::as_str).chain(cloud_tasks.map(|_| "Cloud Tasks"));
             format!("Relaying: {}.", names.collect::<Vec<_>>().join(", "))
@@ -83,12 +83,14 @@ And in psql:
         if demo {
             text += &format!(
                 "
-Below, a shop writes orders and their messages in one transaction, with the customer as the ordering
-key. Watch its messages pile up, and then arrive in order:
+Below, a shop writes orders and their messages in one transaction. Its tenants share one queue, and
+umbrella's 300 newsletters hold up none of the others.
 
-  {sendoff} queues pause {DEMO}
-  {sendoff} messages list --queue {DEMO}
-  {sendoff} queues resume {DEMO}
+Two messages are stuck, and the console shows why. Replay the dead invoice, and the two messages behind
+it follow in order. Then say what became of the refund. You can look from here too:
+
+  {sendoff} messages list --state dead,unknown,blocked
+  {sendoff} tenants --queue {DEMO}
 "
             );
         }

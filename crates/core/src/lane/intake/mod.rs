@@ -31,6 +31,8 @@ pub(super) struct Intake {
     due_cursor: (Time, Sequence),
     /// When the first row after that cursor is due.
     next_due: Option<Time>,
+    /// The next fetch starts from the first due row, since some that it passed over are now wanted.
+    pub(super) rereads_due: bool,
     /// How many messages the relay's other lanes have in memory.
     other_lanes: usize,
     searches: [LookAhead; 2],
@@ -52,6 +54,7 @@ impl Intake {
             next_offset,
             due_cursor,
             next_due: Some(Time(0)),
+            rereads_due: false,
             other_lanes,
             searches: [Search::Key, Search::Flow].map(LookAhead::new),
             found_flow,
@@ -145,6 +148,9 @@ impl Intake {
         now: Time,
     ) -> Fetch {
         let mut fetch = Fetch { limit: backlog.config.bounds.round, now, ..Fetch::default() };
+        if std::mem::take(&mut self.rereads_due) {
+            (self.due_cursor, self.next_due) = (Default::default(), Some(Time(0)));
+        }
         if self.behind && self.has_fresh_room(backlog) {
             self.behind = false;
             self.searches.iter_mut().for_each(|it| it.from = None);
@@ -340,7 +346,7 @@ impl Intake {
     }
 
     fn is_due(&self, now: Time) -> bool {
-        self.next_due.is_some_and(|due| due <= now)
+        self.rereads_due || self.next_due.is_some_and(|due| due <= now)
     }
 
     /// How many fresh messages the window may hold, besides those in flight.

@@ -1,6 +1,6 @@
 //! Metrics of this relay's own work.
 
-use std::fmt;
+use std::{fmt, sync::atomic::Ordering::Relaxed};
 
 use sendoff_core::{Activity, Timing};
 
@@ -18,10 +18,15 @@ pub(super) fn write(relay: &Relay, out: &mut Writer) -> fmt::Result {
     let mut totals = relay.0.meter.read();
     out.counter("database_errors", "Calls to the database that failed.", totals.store_errors)?;
     out.counter("leases_lost", "Times that the relay started afresh.", totals.leases_lost)?;
+    let (reloads, configuration) = (&relay.0.reloads, relay.configuration());
+    let results = [("succeeded", &reloads.succeeded), ("failed", &reloads.failed)];
+    let results = results.map(|(result, count)| ([("result", result)], count.load(Relaxed)));
+    out.counters("reloads", "Times that the relay was asked to reload.", results)?;
+    out.gauge("reload_failed", "The last reload failed.", reloads.registration.has_failed())?;
 
     // Every series starts at zero, or Prometheus would miss its first increase.
-    let families = relay.0.settings.families.iter().map(|(family, _)| family.as_str());
-    let names = families.chain(relay.0.queues.iter().map(|(queue, _)| queue.name.as_str()));
+    let families = configuration.settings.families.iter().map(|(family, _)| family.as_str());
+    let names = families.chain(configuration.queues.iter().map(|(queue, _)| queue.name.as_str()));
     let queues = names.map(|name| (name, totals.queues.remove(name).unwrap_or_default()));
     let queues: Vec<_> = queues.collect();
 

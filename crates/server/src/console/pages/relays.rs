@@ -1,6 +1,6 @@
 //! The relays, and the lanes that they own.
 
-use sendoff_postgres::operations::{LaneStatus, LostRelay, Paged, RelayStatus};
+use sendoff_postgres::operations::{LaneStatus, LostRelay, OutdatedRelay, Paged, RelayStatus};
 
 use super::prelude::*;
 
@@ -10,6 +10,7 @@ const LOST_ROWS: u16 = 5;
 #[template(path = "relays.html")]
 struct Relays<'a> {
     relays: Paged<RelayStatus>,
+    outdated_relays: Vec<OutdatedRelay>,
     lost: Paged<LostRelay>,
     lanes: Paged<LaneStatus>,
     params: &'a Params,
@@ -24,5 +25,6 @@ pub(in crate::console) async fn show(request: PageRequest) -> Answer {
         database.lost_relays(lost_from, LOST_ROWS),
         database.lanes(params.get("queue"), params.get("relay"), lanes_from, ROWS),
     )?;
-    Page::live("Relays", &Relays { relays, lost, lanes, params })
+    let outdated_relays = database.outdated_relays(&<_>::default()).await?;
+    Page::live("Relays", &Relays { relays, outdated_relays, lost, lanes, params })
 }

@@ -1,0 +1,85 @@
+//! What a running relay records of its configuration, beside its lease.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use jiff::Timestamp;
+use sendoff_core::{store::RelayId, text::escape};
+use serde_json::{Value, json};
+
+use super::Declaration;
+use crate::Database;
+
+const MAX_ERROR_CHARS: usize = 1000;
+
+/// A relay's present configuration. Its store writes this whenever the relay joins or is updated.
+#[derive(Clone, Default)]
+pub struct Registration(Arc<Mutex<Registered>>);
+
+#[derive(Default)]
+struct Registered {
+    /// The id of its latest lease.
+    relay: Option<RelayId>,
+    declaration: Option<i64>,
+    destinations: BTreeMap<String, String>,
+    stale: Vec<String>,
+    failure: Option<Value>,
+}
+
+impl Registration {
+    /// The relay now runs with this declaration, and with destinations that have these digests.
+    pub fn load(&self, declaration: &Declaration, destinations: BTreeMap<String, String>) {
+        let (mut registered, declaration) = (self.lock(), Some(declaration.fingerprint()));
+        *registered =
+            Registered { relay: registered.relay, declaration, destinations, ..<_>::default() };
+    }
+
+    /// A reload has failed, and the relay runs as it did.
+    pub fn fail(&self, error: &str) {
+        // One NUL in it would keep the relay from recording anything.
+        let error = escape(error, |_| " ".into());
+        let error: String = error.chars().take(MAX_ERROR_CHARS).collect();
+        self.lock().failure =
+            Some(json!({ "at": Timestamp::now().as_microsecond(), "error": error }));
+    }
+
+    /// Whether the last reload failed.
+    pub fn has_failed(&self) -> bool {
+        self.lock().failure.is_some()
+    }
+
+    /// The relay's file now gives these queues other destinations. Returns whether that is news.
+    pub fn set_stale(&self, queues: Vec<String>) -> bool {
+        let stale = &mut self.lock().stale;
+        std::mem::replace(stale, queues) != *stale
+    }
+
+    pub(super) fn relay(&self) -> Option<RelayId> {
+        self.lock().relay
+    }
+
+    /// The `declaration` and the `profile` to store for this lease.
+    pub(crate) fn row(&self, relay: RelayId) -> (Option<i64>, Value) {
+        let mut registered = self.lock();
+        registered.relay = Some(relay);
+        let Registered { declaration, destinations, stale, failure, .. } = &*registered;
+        (*declaration, json!({ "destinations": destinations, "stale": stale, "failure": failure }))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Registered> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Database {
+    /// The same database for one relay, whose stores write `registration`. While that relay runs,
+    /// its declaration outranks other relays' earlier ones.
+    #[doc(hidden)]
+    pub fn registered_as(&self, registration: &Registration) -> Self {
+        let mut database = self.clone();
+        database.registration = Some(registration.clone());
+        database
+    }
+}
