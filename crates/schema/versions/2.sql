@@ -7100,7 +7100,9 @@ begin
                 f.duration, f.status, null as reason
             from sendoff.first_attempts f
             where f.lane = of_lane and f.checkpoint > after and f.checkpoint <= upto
-                and (f.checkpoint = after + 1 or sendoff.micros(f.ended_at) > after_time)
+                and (sendoff.micros(f.ended_at) > after_time or f.checkpoint in (
+                    select number from sendoff.checkpoints
+                    where lane = of_lane and number > after and number <= upto and earlier_by is null))
             union all
             select x.at, x.sequence, x.pos, x.state, o.number, o.outcome, o.duration, o.status,
                 coalesce(o.reason, case when o.outcome is null then (

@@ -107,7 +107,9 @@ fn the_demo_shows_rollback_retry_tenants_and_what_to_fix_and_leaves_no_queue_beh
     line(&["delivered", "key customer-7"]);
 
     let mut replay = sendoff(dir.path());
-    replay.args("messages replay --queue dev-demo --state dead --schema order".split(' '));
+    replay.args(
+        "messages replay --queue dev-demo --state dead --schema order --reason mended".split(' '),
+    );
     Process::spawn(replay.env("DATABASE_URL", &url)).wait().ok();
     let freed =
         ["demo.invoice", "demo.receipt", "demo.thanks"].map(|it| line(&["  delivered  ", it]));

@@ -291,10 +291,10 @@ fn what_is_stored_of_a_destination_depends_on_no_secret_and_no_layout() {
         )
     };
     let table = "[queues.q.http]\nurl = 'https://a.test/in?key=one'\nheaders.x-key = 'two'
-        proxy = 'http://user:three@proxy.test'\nsecret.env = 'NAME'\ndead_on = [400]";
+        secret.env = 'NAME'\ndead_on = [400]";
     let (stored, whole) = digest(table);
     assert_eq!(stored.len(), 8);
-    for secret in ["one", "two", "user", "three"] {
+    for secret in ["one", "two"] {
         let other = digest(&table.replace(secret, "other"));
         assert!(other.0 == stored && other.1 != whole, "{secret}");
     }
@@ -307,7 +307,7 @@ fn what_is_stored_of_a_destination_depends_on_no_secret_and_no_layout() {
     ] {
         assert_ne!(digest(&table.replace(old, new)).0, stored, "{old}");
     }
-    let inline = r#"http = { dead_on = 400, secret = { env = "NAME" }, headers = { x-key = "two" }, proxy = "http://user:three@proxy.test", url = "https://a.test/in?key=one" }"#;
+    let inline = r#"http = { dead_on = 400, secret = { env = "NAME" }, headers = { x-key = "two" }, url = "https://a.test/in?key=one" }"#;
     assert_eq!(digest(inline), (stored, whole));
 }
 
@@ -380,7 +380,7 @@ fn a_rust_program_reloads_its_handlers_and_its_file() {
             let seen = seen.clone();
             let handler = move |_: Context| {
                 seen.lock().unwrap().push(version);
-                async { Ok::<_, std::io::Error>(sendoff::Answer::Done) }
+                async { sendoff::Handled::Ok(sendoff::Answer::Done) }
             };
             handlers.on_topic(topic, handler).unwrap()
         })

@@ -43,6 +43,8 @@ fn receiver() -> Receiver {
     })
 }
 
+const PACK: &str =
+    "select sendoff.save_sweep_cursor('packing', '{0, 0}'); select sendoff.pack_page(true, 1000)";
 const SETTINGS: &str = "on_unknown = 'hold'\nretry.min_backoff = '10ms'\nhttp.dead_on = [422]";
 
 #[test]
@@ -75,8 +77,8 @@ fn each_arrival_and_outcome_is_printed_once_and_selectors_choose_among_them() {
     enqueue("r", "other", ", tenant => 'acme'");
     enqueue("nowhere", "lost", "");
     app.await_states("q", "dead 1, delivered 2, scheduled 1, unknown 1");
-    app.cli("messages replay --queue q dead").ok();
-    app.cli("messages resolve --queue q unknown --as dead").ok();
+    app.cli("messages replay --queue q dead --reason mended").ok();
+    app.cli("messages resolve --queue q unknown --as dead --reason asked").ok();
     app.sql("select sendoff.cancel('later')");
     for (tail, expected) in &tails {
         eventually_eq(|| stories(tail), *expected);
@@ -187,7 +189,7 @@ fn it_says_where_lines_may_be_missing() {
     tail.freeze();
     deliver("b", 2);
     deliver("c", 3);
-    app.sql("select sendoff.pack_page(true, 1000) from (select sendoff.save_sweep_cursor('packing', '{0, 0}')) due");
+    app.sql(PACK);
     app.cli("queues delete gone").ok();
     tail.thaw();
 
@@ -202,6 +204,29 @@ fn it_says_where_lines_may_be_missing() {
         [r#"{"cause":"deleted","queue":"gone"}"#, r#"{"cause":"packed","queue":"q"}"#]
     );
     assert!(tail.log().contains("Some lines of q may be missing"));
+}
+
+#[test]
+fn a_delivery_that_is_packed_into_the_next_checkpoint_is_not_printed_again() {
+    let gate = Gate::default();
+    let held = gate.clone();
+    let receiver =
+        Receiver::new(move |it| if it.body == "b" { Reply::ok().when(&held) } else { Reply::ok() });
+    let app = App::with(&receiver.queue("q", ""));
+    let _relay = app.serve();
+    let tail = tail(&app, "--json --state delivered");
+    app.enqueue_with("q", "", "b", "id => 'b'");
+    receiver.await_count(1);
+    app.enqueue_with("q", "", "a", "id => 'a'");
+    eventually_eq(|| stories(&tail), "a: delivered");
+    tail.freeze();
+    gate.open();
+    app.await_states("q", "delivered 2");
+    app.sql(PACK);
+    assert_eq!(app.number("select count(*) from sendoff.checkpoints"), 1);
+    tail.thaw();
+    eventually("b is printed", || stories(&tail).contains("b:"));
+    assert_eq!(stories(&tail), "a: delivered; b: delivered");
 }
 
 #[test]

@@ -116,3 +116,8 @@ impl Config {
         &self.secret_files
     }
 }
+
+#[test]
+fn a_url_loses_its_user_password_and_query() {
+    assert_eq!(without_credentials("amqp://me:p@ss@host:1/vhost?key=1#x"), "amqp://host:1/vhost");
+}
