@@ -102,8 +102,12 @@ fn the_demo_shows_rollback_retry_tenants_and_what_to_fix_and_leaves_no_queue_beh
     line(&["delivered", "demo.newsletter", "tenant umbrella"]);
     assert!(line(&["retrying", "demo.paid"]) < line(&["demo.paid", "attempt 2 delivered"]));
     line(&["order 2 rolled back"]);
+    line(&["delivered", "demo.report"]);
     let pasted = paste(dir.path(), &demo);
-    assert!(["demo.thanks", "umbrella"].iter().all(|it| pasted.contains(it)), "{pasted}");
+    assert!(
+        ["demo.thanks", "umbrella", "demo.report"].iter().all(|it| pasted.contains(it)),
+        "{pasted}"
+    );
     line(&["delivered", "key customer-7"]);
 
     let mut replay = sendoff(dir.path());
@@ -134,6 +138,7 @@ fn the_demo_shows_rollback_retry_tenants_and_what_to_fix_and_leaves_no_queue_beh
     };
     assert_eq!([token, ""].map(status), [200, 401]);
     assert_eq!(Session::open(&url).sql(r#"select queue from "order".backlog"#), "mine");
+    assert_eq!(Session::open(&url).number(r#"select count(*) from "order".stored_schedules"#), 0);
     assert!(dir.path().join("my data/data").is_dir() && !dir.path().join(".sendoff").exists());
     mine.kill();
     eventually("the server stops all the same", || !is_listening(&url));

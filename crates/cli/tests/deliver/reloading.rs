@@ -145,6 +145,23 @@ fn queues_policies_and_retention_follow_the_file_forwards_and_back() {
 }
 
 #[test]
+fn a_schedule_is_added_and_changed() {
+    let receiver = Receiver::ok();
+    let queue = receiver.queue("q", "");
+    let app = App::with(&queue);
+    let relay = app.serve();
+    for payload in ["1", "2"] {
+        app.config(&format!(
+            "{queue}[schedules.s]\ncron = '* * * * * *'\ntopic = 'q'\npayload = '{payload}'"
+        ));
+        reload(&relay);
+        receiver.await_body(payload);
+    }
+    app.config(&queue);
+    hang_up(&relay, "ticks until `sendoff apply` deletes it");
+}
+
+#[test]
 fn a_replica_that_reloads_an_earlier_file_changes_nothing_until_every_relay_has_it() {
     let receiver = Receiver::ok();
     let file =
@@ -219,6 +236,7 @@ fn a_wrong_file_is_reported_everywhere_and_changes_nothing() {
         (file("http.secret.env = 'NO_SUCH_SECRET'"), "is not set"),
         (file("[tokens.t]\nrole = 'read'\nsecret.file = 'missing'"), "cannot be read"),
         (file("ordering = 'key'"), "ordering"),
+        (file("[schedules.s]\ncron = '61 * * * *'\ntopic = 'q'"), "sendoff.toml:10: schedule"),
         (format!("lease = '9s'\n{}", file("")), "only a restart can make it 9s"),
         (format!("schema = 'other'\n{}", file("")), "only a restart can make it other"),
         (String::new(), "has no queues"),

@@ -1,6 +1,7 @@
 //! Replacing a relay's configuration while it runs.
 
 use std::{
+    collections::BTreeSet,
     convert::Infallible,
     fmt::Display,
     sync::{
@@ -154,8 +155,15 @@ impl Configuration {
         registration.load(&self.declaration(), self.settings.digests.clone());
     }
 
-    /// Another relay may still need a queue or a topic that `next` lacks, so those stay in the database.
+    /// Another relay may still need what `next` lacks, so that stays in the database.
     fn warn_of_leftovers(&self, next: &Self) {
+        let kept = BTreeSet::from_iter(next.settings.schedules.iter().map(|it| &it.name));
+        for gone in self.settings.schedules.iter().filter(|it| !kept.contains(&it.name)) {
+            tracing::warn!(
+                schedule = gone.name,
+                "this schedule ticks until `sendoff apply` deletes it"
+            );
+        }
         for (old, _) in &self.queues {
             let queue = &old.name;
             let Some(new) = next.queue(queue) else {

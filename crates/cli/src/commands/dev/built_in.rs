@@ -29,7 +29,9 @@ pub(super) fn with_file(file: Option<Config>, receiver: Option<SocketAddr>) -> R
         (None, Some(receiver)) => demo(receiver, "")?,
         (Some(file), None) => file,
         (Some(mut file), Some(receiver)) => {
-            file.queues.extend(demo(receiver, DEMO_TOPICS)?.queues);
+            let demo = demo(receiver, DEMO_TOPICS)?;
+            file.queues.extend(demo.queues);
+            file.schedules.extend(demo.schedules);
             file
         }
     })
@@ -41,26 +43,40 @@ fn demo(receiver: SocketAddr, prefix: &str) -> Result<Config> {
         topics = '{prefix}*'
         on_unknown = 'hold'
         retry.min_backoff = '2s'
-        http = {{ url = 'http://{receiver}', dead_on = [422] }}"
+        http = {{ url = 'http://{receiver}', dead_on = [422] }}
+
+        [schedules.{DEMO}]
+        cron = '*/5 * * * * *'
+        topic = 'demo.report'
+        missed = 'none'"
     );
     Ok(Config::parse(DEMO, &text)?)
 }
 
-/// Deletes any built-in queue that an earlier run left, unless this one uses it with the same topics.
-pub(super) async fn remove_unused(database: &Database, used: &[QueueConfig]) -> Result<()> {
+/// Deletes the demo's schedule and any built-in queue, unless `used` has it with the same topics.
+pub(super) async fn remove_unused(database: &Database, used: &Config) -> Result<()> {
+    if used.schedules.iter().all(|schedule| schedule.name != DEMO) {
+        match database.delete_schedule(DEMO, &actor()).await {
+            Err(sendoff::postgres::Error::NoSchedule(_)) => {}
+            deleted => deleted.into_diagnostic()?,
+        }
+    }
     for stored in database.queues().await.into_diagnostic()? {
         let name = stored.name.as_str();
         let is_same = |it: &QueueConfig| it.queue.name == name && it.queue.topics == stored.topics;
-        if [PRINT, DEMO].contains(&name) && !used.iter().any(is_same) {
+        if [PRINT, DEMO].contains(&name) && !used.queues.iter().any(is_same) {
             remove(database, name).await?;
         }
     }
     Ok(())
 }
 
+fn actor() -> Actor {
+    Actor { name: "sendoff dev".into(), reason: Some("no longer in use".into()) }
+}
+
 async fn remove(database: &Database, name: &str) -> Result<()> {
-    let actor = Actor { name: "sendoff dev".into(), reason: Some("no longer in use".into()) };
-    let left = match database.delete_queue(name, true, &actor).await {
+    let left = match database.delete_queue(name, true, &actor()).await {
         Err(sendoff::postgres::Error::NoQueue { .. }) => 0,
         deleted => deleted.into_diagnostic()?,
     };

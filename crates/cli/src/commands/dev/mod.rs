@@ -34,7 +34,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub(crate) struct Dev {
-    /// Add a small shop with tenants, and a receiver that leaves something to fix in the console.
+    /// Add a small shop with tenants, a schedule, and a receiver that leaves something to fix in the console.
     #[arg(long, conflicts_with = "json")]
     demo: bool,
     /// Where the database keeps its data between runs.
@@ -65,7 +65,7 @@ impl Dev {
             listener.as_ref().map(TcpListener::local_addr).transpose().into_diagnostic()?;
         let mut config = built_in::with_file(file, receiver)?;
         watcher.also_watch(config.secret_files());
-        built_in::remove_unused(&database, &config.queues).await?;
+        built_in::remove_unused(&database, &config).await?;
         let queues = config.queues.iter().map(|config| config.queue.name.clone()).collect();
         let printed =
             (prints && !self.demo && !globals.format.json).then(|| config.queues.remove(0).queue);
@@ -141,7 +141,7 @@ async fn follow_file(
             let config = built_in::with_file(Some(globals.config()?), receiver)?;
             watcher.also_watch(config.secret_files());
             let next = reloader.prepare(&config)?;
-            built_in::remove_unused(database, &config.queues).await.map(|()| next)
+            built_in::remove_unused(database, &config).await.map(|()| next)
         };
         let next = next.await;
         reloader.reload(next).await;

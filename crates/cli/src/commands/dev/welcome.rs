@@ -84,13 +84,14 @@ And in psql:
             text += &format!(
                 "
 Below, a shop writes orders and their messages in one transaction. Its tenants share one queue, and
-umbrella's 300 newsletters hold up none of the others.
+umbrella's 300 newsletters hold up none of the others. A schedule enqueues a report every 5 s.
 
 Two messages are stuck, and the console shows why. Replay the dead invoice, and the two messages behind
 it follow in order. Then say what became of the refund. You can look from here too:
 
   {sendoff} messages list --state dead,unknown,blocked
   {sendoff} tenants --queue {DEMO}
+  {sendoff} schedules list
 "
             );
         }
