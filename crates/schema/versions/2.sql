@@ -215,6 +215,50 @@ create type sendoff.peaks as (depth bigint, dead bigint, wait bigint, delivered 
 alter table sendoff.samples rename oldest_pending_at to oldest_waiting_at;
 alter table sendoff.samples add column ten_minute_peaks sendoff.peaks, add column hour_peaks sendoff.peaks;
 
+-- Schedules, and capture.
+-- A parsed cron expression. Bit n of a field is set if the field allows n.
+create type sendoff.cron as (
+    seconds bigint,
+    minutes bigint,
+    hours bigint,
+    days bigint, -- bit 0 is the month's last day
+    months bigint,
+    weekdays bigint, -- bit 7w + d is weekday d in week w of the month, from 0. Week 5 is the month's last seven days.
+    either_day boolean, -- both days and weekdays are restricted, so one of them is enough
+    is_fixed boolean -- it names its hours and minutes, with no star
+);
+create table sendoff.stored_schedules (
+    name text collate "C" primary key,
+    cron text collate "C" not null,
+    parsed sendoff.cron not null,
+    timezone text collate "C" not null,
+    missed text not null,
+    topic text not null,
+    payload text not null,
+    metadata jsonb not null,
+    tenant text,
+    ordering_key text,
+    expire_after interval,
+    declared boolean not null, -- by a relay's configuration, and not by sendoff.put_schedule
+    next_tick_at timestamptz, -- the first tick that has no message yet; null while it is paused
+    due_at timestamptz, -- when a relay should look at it; later than next_tick_at while it catches up or fails
+    last_tick_at timestamptz,
+    last_message_id text,
+    error text -- why its next tick could not be enqueued
+);
+create index stored_schedules_due_at_idx on sendoff.stored_schedules (due_at) where due_at is not null;
+create index stored_schedules_declared_idx on sendoff.stored_schedules (name) where declared;
+create index stored_schedules_stopped_idx on sendoff.stored_schedules (name) where next_tick_at is null or error is not null;
+create sequence sendoff.ticks_busy_since;
+create sequence sendoff.ticks_busy_until;
+-- A row of a captured table, as text.
+create type sendoff.captured_row as (
+    key text, -- JSON
+    ordering_key text,
+    tenant text,
+    content text -- JSON, or null if the row is too large
+);
+
 -- A relay can tell that the database is a copy.
 alter table sendoff.versions
     add column origin text,
@@ -393,7 +437,7 @@ begin
     end if;
 end $$;
 
--- Lets a role enqueue, cancel, reschedule and create tasks. It can read only the schema's version.
+-- Lets a role enqueue, cancel, reschedule, create tasks and keep schedules. It can read only the schema's version.
 create or replace function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -408,6 +452,7 @@ begin
         select oid from pg_proc
         where pronamespace = sendoff.own_schema() and proname in (
             'enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule', 'create_task',
+            'put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick',
             'enqueue_as_owner', 'enqueue_many_as_owner', 'create_task_as_owner',
             'enqueue_v1', 'enqueue_bytes_v1', 'enqueue_many_v1')
     loop
@@ -423,6 +468,7 @@ begin
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
         sendoff.audit_log, sendoff.tenants to %I', role);
+    execute format('grant select on sendoff.schedules, sendoff.captures to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
         sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
     execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
@@ -1736,14 +1782,16 @@ begin
         or exists (select from sendoff.lanes l join sendoff.commands c on c.lane = l.id where l.queue = q.id);
 end $$;
 
--- The "hold" queues that have a backlog, or that another queue's backlog reaches through its next steps.
+-- The "hold" queues that have a backlog, or that a due tick or another queue's backlog would reach.
 create or replace function sendoff.hold_queues_with_work() returns text[]
 language plpgsql stable as $$
 declare
     next_topics text[] := array(
         select topic from sendoff.subscriptions q,
             unnest(array[policy ->> 'delivered_topic', policy ->> 'dead_letter_topic']) topic
-        where case when topic is not null then sendoff.has_backlog(q) end);
+        where case when topic is not null then sendoff.has_backlog(q) end)
+        -- The original may have sent a tick that is due here.
+        || array(select distinct topic from sendoff.stored_schedules where next_tick_at <= now());
     downstream constant text[] := sendoff.queues_downstream(next_topics);
 begin
     next_topics := next_topics || array(
@@ -3293,6 +3341,8 @@ begin
                 select from sendoff.running_relays where declaration = d.fingerprint and id is distinct from of_relay)
             intersect
             select unnest(own.subjects)),
+        -- Relays ask this all the time, so they learn of schedules with no statement of their own.
+        'schedule_due_in', sendoff.next_due_in('-infinity'),
         'last_joined', (select sendoff.micros(max(joined_at)) from sendoff.declarations where fingerprint <> of_fingerprint));
 end $$;
 
@@ -7045,6 +7095,1006 @@ create or replace function sendoff.inbox_accept_v1(
 ) returns text
 language plpgsql as $$ begin return sendoff.inbox_accept($1, $2, $3, $4, $5, $6); end $$;
 
+-- Cron expressions and time zones. Their rules are only here, so that SQL can refuse a wrong one at once, and so that
+-- all relays go by one clock and one set of zones.
+
+-- The error names the parameter at fault as its column.
+create or replace function sendoff.refuse_schedule(field text, problem text) returns void
+language plpgsql as $$
+begin
+    raise using message = field || ' ' || problem, column = field,
+        errcode = 'SD08' || array_position('{name, cron, timezone, missed, expire_after, schedule}'::text[], field) - 1;
+end $$;
+
+create or replace function sendoff.refuse_cron(cron text, problem text) returns void
+language sql return sendoff.refuse_schedule('cron', concat(to_json(left(cron, 100)), ' ', problem));
+
+-- The bits of one field, as sendoff.cron describes them. `names` stand for the numbers from `low` up.
+create or replace function sendoff.parse_cron_field(cron text, field text, what text, low integer, high integer, names text[])
+returns bigint
+language plpgsql as $$
+declare
+    -- Multiplying a weekday's bit by this repeats it for each of five weeks.
+    every_week constant bigint := 270549121;
+    item text;
+    part text[];
+    first integer;
+    last integer;
+    bits bigint := 0;
+begin
+    foreach item in array string_to_array(field, ',') loop
+        if what = 'day' and item = 'L' then
+            bits := bits | 1;
+            continue;
+        end if;
+        -- The parts are a star, the first value, the last value, the step and the week. Finding them is slow, so the
+        -- commonest items are taken first.
+        part := case when item = '*' then array[item] when item ~ '^[0-9]{1,4}$' then array[null, item] else regexp_match(
+            item, '^(\*){0,1}([0-9]{1,4}|[A-Z]{3}){0,1}(-[0-9]{1,4}|-[A-Z]{3}){0,1}(/[0-9]{1,4}){0,1}(L|#[1-5]){0,1}$') end;
+        if num_nonnulls(part[1], part[2]) <> 1 or part[1] || part[3] is not null
+            or part[5] is not null and (what <> 'weekday' or num_nonnulls(part[1], part[3], part[4]) > 0)
+        then
+            perform sendoff.refuse_cron(cron, format('has %s as its %s; write a number, a range like 1-5, a step like */2, '
+                'a list like 1,3 or a star', to_json(left(item, 20)), what));
+        end if;
+        part[3] := substr(part[3], 2);
+        first := case when part[1] = '*' then low when part[2] < 'A' collate "C" then part[2]::integer
+            else array_position(names, part[2]) + low - 1 end;
+        last := case when part[3] < 'A' collate "C" then part[3]::integer
+            when part[3] = 'SUN' and what = 'weekday' and first > 0 then 7
+            when part[3] is not null then array_position(names, part[3]) + low - 1
+            when coalesce(part[1], part[4]) is null then first
+            when what = 'weekday' then greatest(first, 6) else high end;
+        if (first between low and high and last between low and high) is not true then
+            perform sendoff.refuse_cron(cron, format('has %s as its %s, which must be from %s to %s%s', to_json(item), what,
+                low, high, ', or from ' || names[1] || ' to ' || names[cardinality(names)]));
+        elsif first > last then
+            perform sendoff.refuse_cron(cron, format('has the range %s, which runs backwards; write two ranges, like 22-23,0-2', item));
+        elsif substr(part[4], 2)::integer not between 1 and high + 1 then
+            perform sendoff.refuse_cron(cron, format('has %s as its %s, whose step must be from 1 to %s', to_json(item), what, high + 1));
+        end if;
+        for n in first..last by coalesce(substr(part[4], 2)::integer, 1) loop
+            bits := bits | case when what <> 'weekday' then 1::bigint << n
+                when part[5] is null then every_week << n % 7
+                when part[5] = 'L' then 1::bigint << 35 + n % 7
+                else 1::bigint << 7 * (substr(part[5], 2)::integer - 1) + n % 7 end;
+        end loop;
+    end loop;
+    return bits;
+end $$;
+
+create or replace function sendoff.parse_cron(cron text) returns sendoff.cron
+language plpgsql as $$
+declare
+    written constant text := upper(btrim(cron, E' \t\r\n') collate "C");
+    fields text[] := regexp_split_to_array(coalesce('{"@YEARLY": "0 0 1 1 *", "@ANNUALLY": "0 0 1 1 *", "@MONTHLY": "0 0 1 * *",
+        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written), '\s+');
+begin
+    if octet_length(cron) > 1000 then
+        perform sendoff.refuse_cron(cron, 'is over the limit of 1000 bytes');
+    elsif cardinality(fields) = 5 then
+        fields := '0'::text || fields;
+    elsif cardinality(fields) is distinct from 6 then
+        perform sendoff.refuse_cron(coalesce(cron, ''),
+            'must have five fields (minute, hour, day, month and weekday), or six with seconds first, like "30 2 * * *"');
+    end if;
+    -- Some crons write a question mark for any day.
+    fields[4:6] := array[replace(fields[4], chr(63), '*'), fields[5], replace(fields[6], chr(63), '*')];
+    return (
+        sendoff.parse_cron_field(cron, fields[1], 'second', 0, 59, null),
+        sendoff.parse_cron_field(cron, fields[2], 'minute', 0, 59, null),
+        sendoff.parse_cron_field(cron, fields[3], 'hour', 0, 23, null),
+        sendoff.parse_cron_field(cron, fields[4], 'day', 1, 31, null),
+        sendoff.parse_cron_field(cron, fields[5], 'month', 1, 12, '{JAN, FEB, MAR, APR, MAY, JUN, JUL, AUG, SEP, OCT, NOV, DEC}'),
+        sendoff.parse_cron_field(cron, fields[6], 'weekday', 0, 7, '{SUN, MON, TUE, WED, THU, FRI, SAT}'),
+        fields[4] <> '*' and fields[6] <> '*',
+        strpos(fields[2] || fields[3], '*') = 0)::sendoff.cron;
+end $$;
+
+-- PostgreSQL also takes abbreviations, which have no summer time, and offsets, whose sign it reverses. So only a name
+-- in the form of a place is allowed.
+create or replace function sendoff.check_timezone(zone text) returns void
+language plpgsql as $$
+begin
+    if (zone collate "C" ~* '^(UTC|Etc/GMT(\+([0-9]|1[0-2])|-([0-9]|1[0-4]))|[a-z]+(/[a-z_-]{1,30}){1,2})$'
+        and zone collate "C" !~* '^(right|posix)/' and now() at time zone zone is not null) is not true
+    then
+        raise invalid_parameter_value;
+    end if;
+exception when invalid_parameter_value then
+    perform sendoff.refuse_schedule('timezone', format(
+        '%s is not a zone that the database knows; write one like "Europe/Berlin" or "UTC"', to_json(coalesce(left(zone, 100), ''))));
+end $$;
+
+-- The lowest set bit from `low` up, or null.
+create or replace function sendoff.next_bit(bits bigint, low integer) returns integer
+language sql immutable parallel safe
+return low + nullif(bit_count((~(bits >> low) & ((bits >> low) - 1))::bit(64)), 64)::integer;
+
+-- The first time on a wall clock, from `wall` on, that an expression allows. Null if there is none up to `horizon`.
+create or replace function sendoff.next_wall_time(cron sendoff.cron, wall timestamp, horizon timestamp) returns timestamp
+language plpgsql immutable as $$
+declare
+    today date := wall;
+    elapsed integer := date_part('epoch', wall - today);
+    day integer;
+    found_at integer;
+begin
+    while today <= horizon loop
+        if cron.months >> date_part('month', today)::integer & 1 = 0 then
+            today := date_trunc('month', today::timestamp) + interval '1 month';
+        else
+            day := date_part('day', today);
+            if (cron.days & (1::bigint << day | (date_part('day', today + 1) = 1)::integer) <> 0)::integer
+                + (cron.weekdays >> date_part('dow', today)::integer
+                    & (1::bigint << (day - 1) / 7 * 7 | ((date_part('day', today + 7) < day)::integer::bigint << 35)) <> 0)::integer
+                >= 2 - cron.either_day::integer
+            then
+                -- The time is in this minute, in a later minute of this hour, or in a later hour.
+                found_at := coalesce(
+                    case when cron.hours >> elapsed / 3600 & 1 = 1 then coalesce(
+                        case when cron.minutes >> elapsed / 60 % 60 & 1 = 1
+                            then elapsed / 60 * 60 + sendoff.next_bit(cron.seconds, elapsed % 60) end,
+                        elapsed / 3600 * 3600 + sendoff.next_bit(cron.minutes, elapsed / 60 % 60 + 1) * 60
+                            + sendoff.next_bit(cron.seconds, 0)) end,
+                    sendoff.next_bit(cron.hours, elapsed / 3600 + 1) * 3600 + sendoff.next_bit(cron.minutes, 0) * 60
+                        + sendoff.next_bit(cron.seconds, 0));
+                if found_at is not null then
+                    return today + found_at * interval '1 second';
+                end if;
+            end if;
+            today := today + 1;
+        end if;
+        elapsed := 0;
+    end loop;
+    return null;
+end $$;
+
+-- In the functions below, a moment is a timestamp in UTC, so that no sum depends on the session's zone.
+
+create or replace function sendoff.utc_offset(zone text, moment timestamp) returns interval
+language sql immutable parallel safe return (moment at time zone interval '0' at time zone zone) - moment;
+
+-- The second at which a zone's offset changes, given that it does so once after `low` and by `high`.
+create or replace function sendoff.clock_change(zone text, low timestamp, high timestamp) returns timestamp
+language plpgsql immutable as $$
+declare
+    middle timestamp;
+begin
+    while high - low > interval '1 second' loop
+        middle := date_trunc('second', low + (high - low) / 2);
+        if sendoff.utc_offset(zone, middle) = sendoff.utc_offset(zone, low) then
+            low := middle;
+        else
+            high := middle;
+        end if;
+    end loop;
+    return high;
+end $$;
+
+-- The first tick after a time, or null if there is none in 50 years. It assumes that a zone's clocks change at most
+-- once in a day.
+create or replace function sendoff.tick_after(cron sendoff.cron, zone text, after timestamptz) returns timestamptz
+language plpgsql immutable strict as $$
+declare
+    moment timestamp := date_trunc('second', after at time zone interval '0') + interval '1 second';
+    horizon constant timestamp := moment + interval '50 years';
+    shift interval := sendoff.utc_offset(zone, moment - interval '1 second');
+    tick timestamp;
+    reach timestamp;
+    earlier_shift interval;
+begin
+    loop
+        -- This is the tick if the clocks do not change before it.
+        tick := sendoff.next_wall_time(cron, moment + shift, horizon) - shift;
+        exit when tick is null;
+        reach := least(tick, moment + interval '1 day');
+        if sendoff.utc_offset(zone, reach) <> shift then
+            moment := sendoff.clock_change(zone, moment - interval '1 second', reach);
+            -- A fixed time that the clocks skip runs as they jump.
+            if cron.is_fixed and tick + shift < moment + sendoff.utc_offset(zone, moment) then
+                return moment at time zone interval '0';
+            end if;
+        elsif reach < tick then
+            moment := greatest(reach, tick - interval '2 days');
+        else
+            -- A fixed time that the clocks repeat runs only the first time.
+            earlier_shift := sendoff.utc_offset(zone, tick - interval '1 day');
+            exit when not cron.is_fixed or earlier_shift <= shift
+                or sendoff.utc_offset(zone, tick + shift - earlier_shift) = shift;
+            moment := tick + interval '1 second';
+        end if;
+        shift := sendoff.utc_offset(zone, moment);
+    end loop;
+    return tick at time zone interval '0';
+end $$;
+
+-- The last tick up to `until`, given an earlier one. It halves the span, since there may be millions between.
+create or replace function sendoff.last_tick(cron sendoff.cron, zone text, tick timestamptz, until timestamptz)
+returns timestamptz
+language plpgsql immutable strict as $$
+declare
+    middle timestamptz := tick;
+    later timestamptz;
+begin
+    loop
+        later := sendoff.tick_after(cron, zone, middle);
+        if later <= until then
+            tick := later;
+        else
+            until := middle;
+        end if;
+        exit when until - tick < interval '1 second';
+        middle := tick + date_part('epoch', until - tick) / 2 * interval '1 second';
+    end loop;
+    return tick;
+end $$;
+
+-- The first tick of an expression after a time. It refuses a wrong expression or zone, as sendoff.put_schedule does.
+create or replace function sendoff.next_tick(cron text, timezone text default 'UTC', after timestamptz default clock_timestamp())
+returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('next_tick');
+    end if;
+    if not sendoff.is_storable(after) then
+        raise datetime_field_overflow using message = 'after must be in the years 1 to 9999';
+    end if;
+    perform sendoff.check_timezone(timezone);
+    return sendoff.tick_after(sendoff.parse_cron(cron), timezone, after);
+end $$;
+
+-- Turning schedules' ticks into messages.
+--
+-- Any relay may do it, and none needs a lease. One transaction locks a schedule, enqueues its tick and moves it on, so a
+-- tick has one message whichever process dies. The idempotency key covers what that cannot, such as a schedule that is
+-- made again after the clock has been set back.
+
+-- Enqueues a message for each schedule and tick, and returns their ids.
+create or replace function sendoff.enqueue_ticks(schedules sendoff.stored_schedules[], ticks timestamptz[], are_keyed boolean)
+returns text[]
+language plpgsql as $$
+begin
+    return array(
+        select m.id from (
+            select array_agg(topic) as topics, array_agg(payload) as payloads, array_agg(ordering_key) as ordering_keys,
+                array_agg(written || ' ' || name) filter (where are_keyed) as keys,
+                array_agg(sendoff.tick_metadata(name, metadata, written)) as metadata, array_agg(tenant) as tenants,
+                array_agg(tick + expire_after) as expires_ats
+            from (
+                select (s).*, tick, sendoff.tick_text(tick) as written
+                from (select unnest(schedules) as s, unnest(ticks) as tick) pairs offset 0) each_tick) batch,
+            sendoff.enqueue_many(topics, payloads::json[], ordering_keys, keys, metadata => metadata, tenants => tenants,
+                idempotency_scopes => array_fill('(schedule)'::text, array[cardinality(topics)]), if_duplicate => 'ignore',
+                expires_ats => expires_ats) m);
+end $$;
+
+-- The ticks that a schedule enqueues now, from the one that is `due`, and the tick that comes after them.
+create or replace function sendoff.due_ticks(
+    cron sendoff.cron, zone text, missed text, due timestamptz, missed_before timestamptz, max_count integer,
+    out ticks timestamptz[], out next timestamptz
+)
+language plpgsql stable as $$
+begin
+    ticks := '{}';
+    next := due;
+    if due < missed_before and missed <> 'all' then
+        next := sendoff.last_tick(cron, zone, due, now());
+        if next < missed_before and missed = 'none' then
+            next := sendoff.tick_after(cron, zone, next);
+        end if;
+    end if;
+    while next <= now() and cardinality(ticks) < max_count loop
+        ticks := ticks || next;
+        next := sendoff.tick_after(cron, zone, next);
+    end loop;
+end $$;
+
+-- Ticks schedules that the caller has locked. If one of them cannot be, as when a limit has been lowered since it was
+-- made, this halves the list until it has that one alone. That schedule keeps its tick, and is tried again later.
+-- Returns the names of such schedules.
+create or replace function sendoff.tick_each(schedules sendoff.stored_schedules[], missed_before timestamptz, max_each integer)
+returns text[]
+language plpgsql as $$
+declare
+    half constant integer := cardinality(schedules) / 2;
+    planned record;
+    ids text[];
+begin
+    -- Schedules that tick together mostly have the same timing, which is then worked out once.
+    with timings as materialized (
+        select members, sendoff.due_ticks((members[1]).parsed, timezone, missed, next_tick_at, missed_before, max_each) as due
+        from (
+            select array_agg(s) as members, timezone, missed, next_tick_at from unnest(schedules) s
+            group by cron, timezone, missed, next_tick_at) alike),
+    each_schedule as materialized (select unnest(members) as s, (due).ticks, (due).next from timings)
+    select * into planned
+    from (
+        select array_agg((s).name) as names, array_agg(next) as nexts, array_agg(ticks[cardinality(ticks)]) as lasts,
+            array_agg(last_message) as last_messages
+        from (select *, sum(cardinality(ticks)) over (rows unbounded preceding) as last_message from each_schedule) counted) moves, (
+        select array_agg(s) as schedules, array_agg(tick) as ticks
+        from (select s, unnest(ticks) as tick from each_schedule) each_tick) messages;
+
+    ids := case when planned.ticks is not null then sendoff.enqueue_ticks(planned.schedules, planned.ticks, are_keyed => true) end;
+    -- A schedule that is still behind goes to the back, so that its catching up delays no other.
+    update sendoff.stored_schedules s
+    set next_tick_at = m.next, due_at = case when m.next <= now() then now() else m.next end, error = null,
+        last_tick_at = coalesce(m.last, s.last_tick_at),
+        last_message_id = case when m.last is null then s.last_message_id else ids[m.last_message] end
+    from unnest(planned.names, planned.nexts, planned.lasts, planned.last_messages) m (name, next, last, last_message)
+    where s.name = m.name;
+    return '{}';
+exception when sqlstate 'SD000' or data_exception or program_limit_exceeded then
+    if half > 0 then
+        return sendoff.tick_each(schedules[1 : half], missed_before, max_each)
+            || sendoff.tick_each(schedules[half + 1 : 2 * half + 1], missed_before, max_each);
+    end if;
+    update sendoff.stored_schedules
+    set error = regexp_replace(sqlerrm, '^message [0-9]+: ', ''), due_at = now() + interval '1 minute'
+    where name = (schedules[1]).name;
+    return array[(schedules[1]).name];
+end $$;
+
+-- The microseconds until a schedule is next due, among those that are due after a time. Null if there is none.
+create or replace function sendoff.next_due_in(after timestamptz) returns bigint
+language plpgsql stable set enable_seqscan = off as $$
+begin
+    return (
+        select greatest(0, sendoff.micros(due_at) - sendoff.micros(clock_timestamp()))
+        from sendoff.stored_schedules where due_at > after order by due_at limit 1);
+end $$;
+
+-- Enqueues a page of the ticks that are due. `due_in` is the microseconds until the next call is needed, or null. A
+-- schedule that another transaction has locked is left for a later call.
+create or replace function sendoff.tick(program integer, out due_in bigint, out failed text[])
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
+set work_mem = '32MB' as $$
+declare
+    max_count constant integer := 2000;
+    max_bytes constant integer := 16 << 20;
+    -- A tick that is no later than this is on time.
+    grace constant bigint := 5000000;
+    began constant bigint := sendoff.micros(now());
+    since bigint := began;
+    page sendoff.stored_schedules[];
+    bytes bigint;
+    is_full boolean;
+begin
+    perform sendoff.check_version(program), sendoff.check_sequence();
+    select array_agg(s), max(total), count(*) = max_count or max(total) >= max_bytes into page, bytes, is_full
+    from (
+        select s, size, sum(size) over (rows unbounded preceding) as total from (
+            select s, octet_length(payload) + pg_column_size(metadata) as size from sendoff.stored_schedules s
+            where due_at <= now() order by due_at limit max_count for no key update skip locked) locked) sized
+    where total - size < max_bytes;
+
+    if abs(began - pg_sequence_last_value('sendoff.ticks_busy_until')) <= grace then
+        since := least(began, pg_sequence_last_value('sendoff.ticks_busy_since'));
+    end if;
+    if is_full then
+        perform setval('sendoff.ticks_busy_since', since), setval('sendoff.ticks_busy_until', began);
+    end if;
+    failed := case when page is null then '{}' else sendoff.tick_each(page, sendoff.moment(since - grace),
+        greatest(1, least(max_count / cardinality(page), max_bytes / bytes))::integer) end;
+    perform setval('sendoff.ticks_busy_until', sendoff.micros(clock_timestamp())) where is_full;
+    -- The extra microsecond takes in those that were sent to the back.
+    due_in := case when is_full then 0 else sendoff.next_due_in(now() - interval '1 microsecond') end;
+end $$;
+
+-- Creating, changing and reading schedules.
+
+-- A tick's metadata, which is the schedule's own and two more entries.
+create or replace function sendoff.tick_metadata(name text, metadata jsonb, tick text) returns jsonb
+language sql stable parallel safe return metadata || jsonb_build_object('schedule', name, 'scheduled-for', tick);
+
+create or replace function sendoff.tick_text(tick timestamptz) returns text
+language sql stable parallel safe return to_char(tick at time zone interval '0', 'YYYY-MM-DD"T"HH24:MI:SS"Z"');
+
+-- Checks a definition, whose keys are those of sendoff.toml, and returns it as the row of a new schedule.
+create or replace function sendoff.read_schedule(definition jsonb) returns sendoff.stored_schedules
+language plpgsql as $$
+declare
+    s sendoff.stored_schedules := jsonb_populate_record(null::sendoff.stored_schedules, definition - 'expire_after');
+    -- The seconds and nanoseconds of a Rust Duration.
+    expire_after constant numeric :=
+        (definition #>> '{expire_after, secs}')::numeric + coalesce((definition #>> '{expire_after, nanos}')::numeric, 0) / 1e9;
+    rule text;
+begin
+    s.timezone := coalesce(s.timezone, 'UTC');
+    s.missed := coalesce(s.missed, 'latest');
+    s.metadata := coalesce(s.metadata, '{}');
+    s.tenant := nullif(s.tenant, '');
+    s.ordering_key := nullif(s.ordering_key, '');
+    if (octet_length(s.name) between 1 and 200) is not true then
+        perform sendoff.refuse_schedule('name', 'must have 1 to 200 bytes');
+    elsif s.missed not in ('latest', 'all', 'none') then
+        perform sendoff.refuse_schedule('missed', 'must be ''latest'', ''all'' or ''none''');
+    elsif expire_after not between 0.001 and 36525 * 86400.0 then
+        perform sendoff.refuse_schedule('expire_after', 'must be from 1 ms to 100 years');
+    end if;
+    s.expire_after := expire_after * interval '1 second';
+    s.parsed := sendoff.parse_cron(s.cron);
+    perform sendoff.check_timezone(s.timezone);
+    s.next_tick_at := sendoff.tick_after(s.parsed, s.timezone, clock_timestamp());
+    if s.next_tick_at is null then
+        perform sendoff.refuse_cron(s.cron, 'never ticks, as no such date or time comes');
+    end if;
+    rule := coalesce(
+        sendoff.broken_rule(s.topic, convert_to(s.payload, 'UTF8'), s.ordering_key, sendoff.tick_text(s.next_tick_at) || ' ' || s.name,
+            null, sendoff.tick_metadata(s.name, s.metadata, sendoff.tick_text(s.next_tick_at)), null, null, 1, null, null),
+        sendoff.broken_tenant_rule(s.tenant),
+        case when sendoff.first_not_json(array[s.payload]) is not null then 'SD005' end);
+    if rule is not null then
+        perform sendoff.refuse(rule);
+    end if;
+    return s;
+end $$;
+
+-- Creates or replaces a schedule, and says whether that changed anything. A pause stays. So does the next tick, unless
+-- the expression or the zone changes.
+create or replace function sendoff.store_schedule(s sendoff.stored_schedules, is_declared boolean) returns boolean
+language plpgsql as $$
+declare
+    old sendoff.stored_schedules;
+begin
+    -- A call that changes nothing takes no lock, since a lock would hold back the schedule's ticks.
+    select * into old from sendoff.stored_schedules where name = s.name;
+    if (old.cron, old.timezone, old.missed, old.topic, old.payload, old.metadata, old.tenant, old.ordering_key, old.expire_after, old.declared)
+        is not distinct from
+        (s.cron, s.timezone, s.missed, s.topic, s.payload, s.metadata, s.tenant, s.ordering_key, s.expire_after, is_declared)
+    then
+        return false;
+    end if;
+    insert into sendoff.stored_schedules as stored (
+        name, cron, parsed, timezone, missed, topic, payload, metadata, tenant, ordering_key, expire_after, declared, next_tick_at, due_at)
+    values (s.name, s.cron, s.parsed, s.timezone, s.missed, s.topic, s.payload, s.metadata, s.tenant, s.ordering_key,
+        s.expire_after, is_declared, s.next_tick_at, s.next_tick_at)
+    on conflict (name) do update set
+        cron = s.cron, parsed = s.parsed, timezone = s.timezone, missed = s.missed, topic = s.topic, payload = s.payload,
+        metadata = s.metadata, tenant = s.tenant, ordering_key = s.ordering_key, expire_after = s.expire_after,
+        declared = is_declared, error = null,
+        (next_tick_at, due_at) = (
+            select tick, tick from cast(case
+                when stored.next_tick_at is null or (stored.parsed, stored.timezone) = (s.parsed, s.timezone) then stored.next_tick_at
+                else s.next_tick_at end as timestamptz) tick)
+    where is_declared or not stored.declared;
+    if not found then
+        perform sendoff.refuse_declared(s.name);
+    end if;
+    return true;
+end $$;
+
+create or replace function sendoff.refuse_declared(name text) returns void
+language sql return sendoff.refuse_schedule('schedule', format(
+    '%s belongs to a relay''s configuration, which would undo this; change it there, or use another name', to_json(name)));
+
+-- Who is calling, as sendoff.record_action takes it.
+create or replace function sendoff.calling_role() returns jsonb
+language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
+
+create or replace function sendoff.put_schedule_as_owner(
+    name text, cron text, topic text, payload text, timezone text, missed text, tenant text, metadata text, ordering_key text,
+    expire_after interval
+) returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    shown constant jsonb := jsonb_build_object('cron', cron, 'topic', topic, 'timezone', timezone, 'missed', missed, 'tenant', tenant);
+    s sendoff.stored_schedules;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('put_schedule_as_owner');
+    end if;
+    s := sendoff.read_schedule(shown || jsonb_build_object('name', name, 'payload', payload, 'ordering_key', ordering_key,
+        'metadata', sendoff.read_metadata(metadata), 'expire_after', jsonb_build_object('secs', extract(epoch from expire_after))));
+    if sendoff.store_schedule(s, false) then
+        perform sendoff.record_action(sendoff.calling_role(), 'put_schedule', null, shown || jsonb_build_object('schedule', name));
+    end if;
+    return (select stored.next_tick_at from sendoff.stored_schedules stored where stored.name = s.name);
+end $$;
+
+-- Creates or replaces a schedule, and returns its next tick. As with enqueue, there is one for each type of payload.
+
+create or replace function sendoff.put_schedule(
+    name text, cron text, topic text, payload text default '{}', timezone text default null, missed text default null,
+    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
+    expire_after interval default null
+) returns timestamptz
+language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4, $5, $6, $7, $8::text, $9, $10) $$;
+
+create or replace function sendoff.put_schedule(
+    name text, cron text, topic text, payload json, timezone text default null, missed text default null,
+    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
+    expire_after interval default null
+) returns timestamptz
+language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4::text, $5, $6, $7, $8::text, $9, $10) $$;
+
+create or replace function sendoff.put_schedule(
+    name text, cron text, topic text, payload jsonb, timezone text default null, missed text default null,
+    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
+    expire_after interval default null
+) returns timestamptz
+language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4::text, $5, $6, $7, $8::text, $9, $10) $$;
+
+-- Deletes a schedule, and says whether there was one. The messages of its earlier ticks stay.
+create or replace function sendoff.delete_schedule(name text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    was_declared boolean;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('delete_schedule');
+    end if;
+    delete from sendoff.stored_schedules s where s.name = delete_schedule.name collate "C" returning declared into was_declared;
+    if was_declared then
+        perform sendoff.refuse_declared(name);
+    elsif not was_declared then
+        perform sendoff.record_action(sendoff.calling_role(), 'delete_schedule', null, jsonb_build_object('schedule', name));
+    end if;
+    return was_declared is not null;
+end $$;
+
+-- Stores and deletes a configuration's schedules. It fails with a serialization error if a configuration has been stored
+-- since the caller looked. That check comes last, so that no wait for an application's lock holds sendoff.versions.
+create or replace function sendoff.declare_schedules(seen bigint, definitions jsonb, deleted text[], entry jsonb) returns void
+language plpgsql as $$
+begin
+    perform sendoff.take_lock('schedules');
+    perform sendoff.store_schedule(sendoff.read_schedule(value), true) from jsonb_array_elements(definitions);
+    delete from sendoff.stored_schedules where name = any(deleted) and declared;
+    perform sendoff.record_action(entry -> 'who', entry ->> 'action', null, entry -> 'details');
+    update sendoff.versions set policies = policies + 1 where single and routing + policies = seen;
+    if not found then
+        raise serialization_failure using message = 'another configuration was stored meanwhile';
+    end if;
+end $$;
+
+-- An operator's pause, resume, run or delete. Returns no row if there is no such schedule, and for a run the message's id.
+create or replace function sendoff.control_schedule(schedule text, action text, who jsonb) returns setof text
+language plpgsql as $$
+declare
+    s sendoff.stored_schedules;
+    id text;
+begin
+    select * into s from sendoff.stored_schedules where name = schedule for update;
+    if not found then
+        return;
+    end if;
+    case action
+        when 'pause' then
+            update sendoff.stored_schedules set next_tick_at = null, due_at = null, error = null where name = schedule;
+        when 'resume' then
+            update sendoff.stored_schedules set next_tick_at = tick, due_at = tick
+            from sendoff.tick_after(s.parsed, s.timezone, clock_timestamp()) tick where name = schedule and next_tick_at is null;
+        when 'run' then
+            id := (sendoff.enqueue_ticks(array[s], array[now()], are_keyed => false))[1];
+        when 'delete' then
+            delete from sendoff.stored_schedules where name = schedule;
+    end case;
+    perform sendoff.record_action(who, action || '_schedule', null, jsonb_build_object('schedule', schedule, 'id', id));
+    return next id;
+end $$;
+
+-- What the metrics say of schedules.
+create or replace function sendoff.schedule_trouble() returns json
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+begin
+    return (
+        select json_build_object('paused', count(*) filter (where next_tick_at is null), 'failing', count(error),
+            'lag_seconds', greatest(0, extract(epoch from now() - (select min(due_at) from sendoff.stored_schedules))))
+        from sendoff.stored_schedules where next_tick_at is null or error is not null);
+end $$;
+
+-- It leaves out the payload and the metadata, which readers may not see.
+create or replace view sendoff.schedules as
+select name, cron, timezone, topic, tenant, ordering_key, missed, expire_after, declared,
+    case when next_tick_at is null then 'paused' when error is not null then 'failing' else 'active' end as state,
+    last_tick_at, last_message_id, next_tick_at, error
+from sendoff.stored_schedules;
+
+-- Turning the rows of a captured table into messages.
+--
+-- The trigger runs as the schema's owner, so that the application needs no grant. It must therefore run nothing that the
+-- owner of a table or a type can define. to_json would run a type's cast to json, and an operator or a cast to text could
+-- be anyone's. So only built-in types reach to_json. Any other value is written by format, which calls the type's output
+-- function, and only a superuser can define one of those.
+
+-- A column's name as it is now, whatever the transaction's snapshot shows. Null if the table never had this column.
+create or replace function sendoff.column_name(relation oid, number integer) returns text
+language sql stable
+return (pg_identify_object_as_address('pg_catalog.pg_class'::regclass, relation, number)).object_names[3];
+
+-- A table's columns. Above READ COMMITTED the snapshot can be older than the table's last change, so a column that may
+-- have changed is looked up again, and has no type here.
+create or replace function sendoff.columns_of(relation oid, out names text[], out types oid[])
+language plpgsql as $$
+declare
+    is_fresh constant boolean := current_setting('transaction_isolation') = 'read committed';
+begin
+    -- A virtual column is left out, since reading it would run its expression.
+    select array_agg(case when attgenerated = 'v' then null when is_fresh then attname::text
+                else sendoff.column_name(relation, attnum) end order by attnum),
+        array_agg(case when is_fresh or xmax = '0' then atttypid end order by attnum)
+    into names, types from pg_attribute where attrelid = relation and attnum > 0;
+    while not is_fresh and sendoff.column_name(relation, cardinality(names) + 1) is not null loop
+        names := names || sendoff.column_name(relation, cardinality(names) + 1);
+    end loop;
+    for number in 1..coalesce(cardinality(names), 0) loop
+        if starts_with(names[number], '........pg.dropped.') then
+            names[number] := null;
+        end if;
+    end loop;
+end $$;
+
+-- The SQL for a value that to_json can safely take. The types that PostgreSQL comes with have ids below 16384.
+create or replace function sendoff.safe_value(value text, type_id oid) returns text
+language plpgsql stable as $$
+declare
+    as_text constant text := format('case when num_nulls(%s) = 0 then format(''%%s'', %1$s) end', value);
+    t record;
+    is_array boolean := false;
+begin
+    while type_id >= 16384 loop
+        select typtype, typbasetype, typelem, typinput = 'array_in'::regproc as has_elements into t from pg_type where oid = type_id;
+        if t.typtype = 'd' then
+            type_id := t.typbasetype;
+        elsif t.has_elements then
+            type_id := t.typelem;
+            is_array := true;
+        else
+            return as_text || case when is_array and t.typtype in ('e', 'c', 'r') then '::text[]' else '' end;
+        end if;
+    end loop;
+    return case when type_id is not null then value
+        else format('case when pg_typeof(%s)::oid < 16384 then to_json(%1$s) else to_json(%s) end', value, as_text) end;
+end $$;
+
+-- What the columns that an option names are called now, in this table or partition. A column that is gone has no entry.
+-- A renamed one is found by its number, except in a restored table, whose numbers may be others.
+create or replace function sendoff.present_names(chosen jsonb, options jsonb, relation oid, names text[]) returns text[]
+language plpgsql stable as $$
+declare
+    original constant oid := options ->> 'table';
+    present text[] := '{}';
+    name text;
+begin
+    for nth in 0..jsonb_array_length(chosen) - 1 loop
+        name := chosen ->> nth;
+        if array_position(names, name) is null then
+            name := (select sendoff.column_name(original, (options -> 'numbers' ->> name)::integer)
+                where original = relation or original in (select relid::oid from pg_partition_ancestors(relation)));
+        end if;
+        if name = any(names) then
+            present := present || name;
+        end if;
+    end loop;
+    return present;
+end $$;
+
+-- The query that makes a sendoff.captured_row of each row, as the column `captured`. The caller adds the rows' source
+-- to its end, under the name `r`, and then `rest`. Without `has_content`, each row counts as too large.
+create or replace function sendoff.captured_row_query(relation oid, options jsonb, has_content boolean, out start text, out rest text)
+language plpgsql as $$
+declare
+    c constant record := sendoff.columns_of(relation);
+    key text[];
+    chosen text[] := c.names;
+    tenant text;
+    value text;
+    number integer;
+    key_items text[] := '{}';
+    items text[] := '{}';
+    size text := '0::bigint';
+begin
+    foreach number in array coalesce((select conkey from pg_constraint where conrelid = relation and contype = 'p'), '{}') loop
+        key := key || c.names[number];
+    end loop;
+    key := coalesce(array_remove(key, null), sendoff.present_names(options -> 'key', options, relation, c.names));
+    if options -> 'columns' is not null then
+        chosen := sendoff.present_names(options -> 'columns', options, relation, c.names);
+    end if;
+    if options -> 'tenant' is not null then
+        tenant := (sendoff.present_names(options -> 'tenant', options, relation, c.names))[1];
+    end if;
+    for number in 1..coalesce(cardinality(c.names), 0) loop
+        continue when (c.names[number] = any(chosen) or c.names[number] = any(key)) is not true;
+        value := 'r.' || quote_ident(c.names[number]);
+        -- This is about the least that the value takes as JSON, and reading it unpacks nothing.
+        if c.names[number] = any(chosen) then
+            size := size || case
+                when c.types[number] = any('{text, varchar, bytea}'::regtype[]) then format(' + coalesce(octet_length(%s), 0)', value)
+                when c.types[number] = any('{int2, int4, int8, bool, uuid, date, timestamp, timestamptz, float8, numeric}'::regtype[]) then ''
+                else format(' + coalesce(pg_column_size(%s) / 8, 0)', value) end;
+        end if;
+        value := case when c.types[number] < 16384 then value else sendoff.safe_value(value, c.types[number]) end
+            || ' as ' || quote_ident(c.names[number]);
+        if c.names[number] = any(chosen) then
+            items := items || value;
+        end if;
+        if c.names[number] = any(key) then
+            key_items[array_position(key, c.names[number])] := value;
+        end if;
+    end loop;
+
+    start := format('select row(row_to_json(k.*)::text, %s, %s, case when %s then row_to_json(c.*)::text end)::sendoff.captured_row as captured from ',
+        case when cardinality(key) = 0 then 'null'
+            when cardinality(key) = 1 then format('format(''%%s'', r.%I)', key[1])
+            else format('to_json(array[%s])::text', (select string_agg(format('format(''%%s'', r.%I)', name), ', ') from unnest(key) name)) end,
+        case when tenant is null then 'null' else format('nullif(format(''%%s'', r.%I), '''')', tenant) end,
+        case when has_content then size || ' <= ' || sendoff.envelope_limit('payload_bytes') else 'false' end);
+    rest := format(' r, lateral (select %s) k, lateral (select %s) c', array_to_string(key_items, ', '), array_to_string(items, ', '));
+end $$;
+
+-- A name that is too long becomes its hash, so that it still stands for the same row or tenant.
+create or replace function sendoff.fitted(name text, max_bytes integer) returns text
+language sql stable parallel safe
+return case when octet_length(name) <= max_bytes then name else left(encode(sha256(convert_to(name, 'UTF8')), 'hex'), max_bytes) end;
+
+-- The messages for one change, in order. A row whose key or tenant changes is deleted and inserted, since the messages of
+-- two keys have no order between them.
+create or replace function sendoff.captured_messages(
+    prefix text, operations text[], skips_unchanged boolean, old sendoff.captured_row, new sendoff.captured_row
+) returns table (topic text, payload text, ordering_key text, tenant text)
+language sql stable as $$
+    select prefix || suffix,
+        case when octet_length(key)::bigint + octet_length(before) + octet_length(after) + 22 <= sendoff.envelope_limit('payload_bytes')
+            then concat('{"key":', key, ',"old":', before, ',"new":', after, '}')
+            else concat('{"key":', case when octet_length(key) + 47 <= sendoff.envelope_limit('payload_bytes') then key else 'null' end,
+                ',"old":null,"new":null,"truncated":true}') end,
+        sendoff.fitted(case when ordering_key = '' then '""' else ordering_key end, sendoff.envelope_limit('ordering_key_bytes')),
+        sendoff.fitted(tenant, 255)
+    from (
+        select '.updated', (new).key, (new).ordering_key, (new).tenant, (old).content, (new).content
+        where 'update' = any(operations) and (old).key = (new).key and (old).tenant is not distinct from (new).tenant
+            and (skips_unchanged and (old).content = (new).content) is not true
+        union all
+        select '.deleted', (old).key, (old).ordering_key, (old).tenant, (old).content, 'null'
+        where 'delete' = any(operations) and (old).key is not null
+            and ((old).key, (old).tenant) is distinct from ((new).key, (new).tenant)
+        union all
+        select '.inserted', (new).key, (new).ordering_key, (new).tenant, 'null', (new).content
+        where 'insert' = any(operations) and (new).key is not null
+            and ((old).key, (old).tenant) is distinct from ((new).key, (new).tenant)
+    ) m (suffix, key, ordering_key, tenant, before, after)
+$$;
+
+-- The trigger's argument has the capture's options. It writes to the log itself, because its messages already keep the
+-- rules, and because a statement may have changed more rows than fit in an array.
+create or replace function sendoff.capture_changes() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+-- A value's text must not depend on the application's settings.
+set timezone = 'UTC' set datestyle = 'ISO' set intervalstyle = 'iso_8601' set bytea_output = 'hex' set extra_float_digits = 1
+set jit = off set plan_cache_mode = force_generic_plan as $$
+declare
+    options constant jsonb := tg_argv[0];
+    prefix constant text := options ->> 'topic';
+    operations constant text[] := options ->> 'operations';
+    skips_unchanged constant boolean := options -> 'columns' is not null;
+    -- Up to this many rows are read into arrays, which costs less planning and no subtransaction id.
+    few constant integer := 50;
+    changed integer := 1;
+    has_content boolean;
+    query record;
+    olds sendoff.captured_row[];
+    news sendoff.captured_row[];
+begin
+    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
+    end if;
+    if tg_op = 'TRUNCATE' then
+        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
+        return null;
+    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
+        changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
+    elsif tg_level = 'STATEMENT' then
+        changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
+    end if;
+    if changed = 0 then
+        return null;
+    elsif not sendoff.sequence_is_checked() then
+        perform sendoff.check_sequence();
+    end if;
+
+    -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.
+    foreach has_content in array '{true, false}'::boolean[] loop
+        query := sendoff.captured_row_query(tg_relid, options, has_content);
+        begin
+            if changed > few then
+                -- PostgreSQL adds a row's old and new versions to the two tables together, so their numbers pair them.
+                execute format($insert$
+                    insert into sendoff.live (position, created_at, generated_id, topic, ordering_key, payload, tenant)
+                    select pos, clock_timestamp(), sendoff.generate_id(pos), topic, ordering_key, convert_to(payload, 'UTF8'), tenant
+                    from (
+                        select sendoff.draw() as pos, m.*
+                        from (%s offset 0) change (old, new), sendoff.captured_messages($1, $2, $3, old, new) m) drawn$insert$,
+                    format(case tg_op
+                        when 'INSERT' then 'select null::sendoff.captured_row, captured from (%2$s) n'
+                        when 'DELETE' then 'select captured, null::sendoff.captured_row from (%1$s) o'
+                        else 'select o.captured, n.captured from (select *, row_number() over () as nth from (%s) o) o
+                            join (select *, row_number() over () as nth from (%s) n) n using (nth) order by nth' end,
+                        query.start || 'old_rows' || query.rest, query.start || 'new_rows' || query.rest))
+                using prefix, operations, skips_unchanged;
+            else
+                execute format('select %s, %s',
+                    case when tg_op = 'INSERT' then 'null' else concat('array(', query.start,
+                        case when tg_level = 'ROW' then '(select ($1).*)' else 'old_rows' end, query.rest, ')') end,
+                    case when tg_op = 'DELETE' then 'null' else concat('array(', query.start,
+                        case when tg_level = 'ROW' then '(select ($2).*)' else 'new_rows' end, query.rest, ')') end)
+                into olds, news using old, new;
+            end if;
+            exit;
+        exception when program_limit_exceeded or out_of_memory or data_exception or internal_error then
+            if not has_content then
+                raise;
+            end if;
+        end;
+    end loop;
+
+    if changed <= few then
+        insert into sendoff.live (position, created_at, generated_id, topic, ordering_key, payload, tenant)
+        select pos, clock_timestamp(), sendoff.generate_id(pos), topic, ordering_key, convert_to(payload, 'UTF8'), tenant
+        from (
+            select sendoff.draw() as pos, m.*
+            from (select unnest(olds), unnest(news)) change (before, after),
+                sendoff.captured_messages(prefix, operations, skips_unchanged, before, after) m) drawn;
+    end if;
+    perform sendoff.wake_sorter();
+    return null;
+end $$;
+
+-- Putting capture's triggers on a table, and taking them off. These run as their caller, who must own the table.
+
+create or replace function sendoff.refuse_capture(code text, field text, problem text, remedy text) returns void
+language plpgsql as $$
+begin
+    raise using errcode = code, message = problem, column = field, hint = remedy;
+end $$;
+
+-- Removes a table's capture, and says whether it had one. The messages that it has enqueued stay.
+create or replace function sendoff.uncapture(relation regclass) returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    own record;
+begin
+    for own in select tgname, tgparentid from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc loop
+        if own.tgparentid <> 0 then
+            perform sendoff.refuse_capture('SD087', 'relation', format('%s is captured as part of a partitioned table', relation),
+                'Name that table instead. The view sendoff.captures lists it.');
+        end if;
+        execute format('drop trigger %I on %s', own.tgname, relation);
+    end loop;
+    return found;
+end $$;
+
+-- Enqueues each row as if it had just been inserted, and returns their number. Its settings are those of the trigger.
+-- With row_security off, a policy is an error, so that it can neither hide rows nor run its code as the caller.
+create or replace function sendoff.send_existing(relation regclass, options jsonb) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp set row_security = off
+set timezone = 'UTC' set datestyle = 'ISO' set intervalstyle = 'iso_8601' set bytea_output = 'hex' set extra_float_digits = 1 as $$
+declare
+    query constant record := sendoff.captured_row_query(relation, options, true);
+    sent bigint;
+begin
+    execute format('
+        select count(sendoff.enqueue(topic, payload, ordering_key, tenant => tenant))
+        from (%s offset 0) existing, sendoff.captured_messages($1, ''{insert}'', false, null, captured)',
+        concat(query.start, (select 'only ' from pg_class where oid = relation and relkind = 'r'), relation, query.rest))
+    into sent using options ->> 'topic';
+    return sent;
+end $$;
+
+-- Enqueues a message for each change to a table, from now on. Calling it again replaces the options. Returns the number
+-- of existing rows that it sent.
+create or replace function sendoff.capture(
+    relation regclass, topic text, operations text[] default '{insert, update, delete, truncate}', columns text[] default null,
+    tenant_column text default null, send_existing boolean default false
+) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    t pg_class;
+    key record;
+    numbers jsonb;
+    unknown text;
+    options jsonb;
+    is_per_row boolean;
+    operation text;
+    -- An upgrade gives every new function to the roles that may call sendoff.own_schema, so the caller must not need it.
+    home constant oid := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
+    -- Triggers fire in the order of their names, and these should come before the application's.
+    create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = home)
+        || '_%s" after %s on %s %s execute function sendoff.capture_changes(%L)';
+begin
+    select * into t from pg_class where oid = relation;
+    if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> home) is not true then
+        perform sendoff.refuse_capture('SD087', 'relation', format('%s cannot be captured', coalesce(relation::text, 'null')),
+            'Name an ordinary or partitioned table of your own, which is not temporary.');
+    end if;
+    -- No write can come between the existing rows and the triggers, and no column can change.
+    execute format('lock table %s in share row exclusive mode', relation);
+    numbers := (select jsonb_object_agg(attname, attnum) from pg_attribute
+        where attrelid = relation and attnum > 0 and not attisdropped and attgenerated <> 'v');
+    select condeferrable, array(select sendoff.column_name(relation, unnest(conkey))) as names into key
+    from pg_constraint where conrelid = relation and contype = 'p';
+    select coalesce(name, '') into unknown
+    from unnest(columns || array_remove(array[tenant_column], null)) name where numbers -> name is null;
+    operations := array(select lower(unnest(operations)));
+
+    if key.names is null then
+        perform sendoff.refuse_capture('SD086', 'relation', format('%s has no primary key, which capture needs to name and order its rows', relation),
+            format('Add one, as with: alter table %s add column id bigint generated always as identity primary key', relation));
+    elsif key.condeferrable then
+        perform sendoff.refuse_capture('SD086', 'relation', format('the primary key of %s is deferrable, so two rows can have one key', relation),
+            'Make the primary key again, without DEFERRABLE.');
+    elsif unknown is not null then
+        perform sendoff.refuse_capture('SD088', case when unknown = tenant_column then 'tenant_column' else 'columns' end,
+            format('%s has no column %s', relation, to_json(unknown)), 'Write the name as it is stored, with no quotes.');
+    elsif operations = '{}' or not operations <@ '{insert, update, delete, truncate}' then
+        perform sendoff.refuse_capture('SD088', 'operations', 'operations is empty, or has an unknown one',
+            'Choose among insert, update, delete and truncate.');
+    elsif (octet_length(topic) between 1 and sendoff.envelope_limit('topic_bytes') - length('.truncated')) is not true then
+        perform sendoff.refuse_capture('SD088', 'topic', 'topic is empty, or too long to take an ending such as .truncated',
+            'Give a short prefix, such as ''orders''.');
+    elsif send_existing and current_setting('transaction_isolation') <> 'read committed' then
+        perform sendoff.refuse_capture('SD088', 'send_existing', 'send_existing would miss rows that are newer than this transaction''s snapshot',
+            'Call it in a READ COMMITTED transaction.');
+    end if;
+    perform sendoff.uncapture(relation);
+
+    -- A statement's trigger is much quicker for many rows. But it does not fire for a write through a parent or straight
+    -- to a partition, and it fires after the table's own triggers, which may have changed the same row again.
+    is_per_row := t.relkind = 'p' or exists (select from pg_inherits where relation in (inhrelid, inhparent))
+        or exists (select from pg_trigger where tgrelid = relation and not tgisinternal and tgtype & 3 = 1);
+    options := jsonb_strip_nulls(jsonb_build_object(
+        'topic', topic, 'operations', operations::text, 'columns', columns, 'tenant', nullif(array[tenant_column], '{null}'),
+        'key', key.names, 'table', relation::oid,
+        'numbers', (select jsonb_object_agg(name, numbers -> name) from unnest(key.names || columns || tenant_column) name where name is not null)));
+    -- Every capture has the trigger for updates, since a change of key is a delete and an insert.
+    for operation in select unnest(operations) union select 'update' loop
+        execute format(create_trigger, operation, operation, relation, case
+            when operation = 'truncate' then ''
+            when is_per_row then 'for each row'
+            else concat('referencing', case when operation <> 'insert' then ' old table old_rows' end,
+                case when operation <> 'delete' then ' new table new_rows' end) end, options);
+    end loop;
+    if not is_per_row then
+        -- This never fires. PostgreSQL refuses to give a parent to a table that has such a trigger.
+        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row when (false)', options);
+    elsif t.relkind = 'p' and not has_function_privilege(t.relowner, 'sendoff.capture_changes'::regproc, 'execute') then
+        -- Whoever adds a partition creates its copy of the triggers.
+        execute format('grant execute on function sendoff.capture_changes to %s', t.relowner::regrole);
+    end if;
+    return case when send_existing then sendoff.send_existing(relation, options) else 0 end;
+end $$;
+
+-- Lets a role capture the tables that it owns, and enqueue. Those who only write to a captured table need no grant.
+create or replace function sendoff.grant_capture(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.grant_producer(role);
+    execute format('grant execute on function sendoff.capture, sendoff.uncapture, sendoff.refuse_capture, sendoff.send_existing,
+        sendoff.capture_changes, sendoff.captured_row_query, sendoff.captured_messages, sendoff.columns_of, sendoff.column_name,
+        sendoff.present_names, sendoff.safe_value, sendoff.fitted, sendoff.envelope_limit, sendoff.envelope_limits to %I', role);
+end $$;
+
+-- The options name columns as they were called when sendoff.capture ran. Those that the table no longer has under that
+-- name are in `changed_columns`.
+create or replace view sendoff.captures as
+select format('%I.%I', nspname, relname) as relation, options ->> 'topic' as topic, (options ->> 'operations')::text[] as operations,
+    case when options -> 'columns' is not null then array(select jsonb_array_elements_text(options -> 'columns')) end as columns,
+    options -> 'tenant' ->> 0 as tenant_column, tgtype & 1 = 1 as per_row,
+    not exists (select from pg_trigger other
+        where other.tgrelid = t.tgrelid and other.tgfoid = t.tgfoid and other.tgenabled not in ('O', 'A')) as enabled,
+    array(
+        select jsonb_array_elements_text(coalesce(options -> 'columns', '[]') || coalesce(options -> 'tenant', '[]'))
+        except select attname::text from pg_attribute where attrelid = tgrelid order by 1) as changed_columns
+from (
+    select tgrelid, tgfoid, tgtype, convert_from(rtrim(tgargs, '\x00'), 'UTF8')::jsonb as options from pg_trigger
+    where tgfoid = 'sendoff.capture_changes'::regproc and tgparentid = 0 and tgtype & 16 <> 0 offset 0) t
+join pg_class c on c.oid = tgrelid join pg_namespace n on n.oid = relnamespace;
+
 -- Following messages as they arrive and are attempted, for `sendoff tail`. It reads the rows that relays write anyway,
 -- each lane's in order, so a reader that falls behind misses nothing and slows no relay. Times are in microseconds.
 
@@ -7342,6 +8392,13 @@ perform sendoff.copy_grants(array(
         union all
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
+
+-- Whoever could cancel a message can keep schedules, and whoever could read the queues can read the new views.
+perform sendoff.copy_grants(old.proacl, 'function ' || p.oid::regprocedure)
+from pg_proc old, pg_proc p
+where old.oid = 'sendoff.cancel'::regproc and p.pronamespace = old.pronamespace
+    and p.proname in ('put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick');
+perform sendoff.copy_grants(relacl, 'table sendoff.schedules, sendoff.captures') from pg_class where oid = 'sendoff.queues'::regclass;
 
 -- Version 1 knew a Cloud Tasks queue by its name. This must follow origin.sql, which reads these rows' xmin.
 update sendoff.subscriptions set cancels_unsorted = true, keys_are_names = true where starts_with(name, 'projects/');
