@@ -50,15 +50,8 @@ impl Check {
     }
 
     async fn check_database(&self, globals: &Globals, config: &Result<Config>) -> Vec<Finding> {
-        if let Ok(config) = config
-            && let Ok((relay, _)) = globals.relay(config)
-        {
-            let deadline = Instant::now() + self.deadline;
-            let mut findings = relay.readiness(self.deadline).await.checks;
-            if findings.iter().any(|f| (f.check, f.result) == ("schema", Readiness::Ready)) {
-                findings.push(check_relays(relay.database(), config, deadline).await);
-            }
-            return findings;
+        if let Ok(Ok((relay, _))) = config.as_ref().map(|config| globals.relay(config)) {
+            return relay.findings_for_operators(relay.database(), self.deadline).await;
         }
         match (globals.target(), globals.schema()) {
             (Ok(target), Ok(schema)) => {
@@ -72,16 +65,6 @@ impl Check {
             (_, Err(_)) => vec![Finding::unknown("server", "depends on the file check".into())],
         }
     }
-}
-
-/// This is ready whatever it finds, since the file that is about to be deployed is meant to differ.
-async fn check_relays(database: &Database, config: &Config, deadline: Instant) -> Finding {
-    let answer = async {
-        let outdated = database.outdated_relays(&config.destination_digests()).await?;
-        let sentences = outdated.iter().map(ToString::to_string).reduce(|a, b| format!("{a} {b}"));
-        Ok(Ok(sentences.unwrap_or("no running relay has another destination than the file".into())))
-    };
-    Finding::by("relays", deadline, answer).await
 }
 
 fn check_file(config: &Result<Config>) -> Vec<Finding> {

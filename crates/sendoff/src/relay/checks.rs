@@ -103,10 +103,31 @@ impl Relay {
         let (settings, deadline) = (&configuration.settings, deadline(within));
         let (policy, archive) = (settings.retention.as_ref(), settings.archive.as_deref());
         let (readiness, retention) = tokio::join!(
-            self.findings(database, deadline),
+            self.findings_for_operators(database, within),
             check_retention(Some(database), policy, archive, deadline),
         );
         [readiness, retention].concat().into()
+    }
+
+    /// The findings of [`readiness`](Self::readiness), and which running relays are outdated. That
+    /// is ready whatever it finds, since a file that is about to be deployed is meant to differ.
+    #[doc(hidden)]
+    pub async fn findings_for_operators(
+        &self,
+        database: &Database,
+        within: Duration,
+    ) -> Vec<Finding> {
+        let (configuration, deadline) = (self.configuration(), deadline(within));
+        let mut findings = self.findings(database, deadline).await;
+        if findings.iter().any(|f| (f.check, f.result) == ("schema", Readiness::Ready)) {
+            let answer = async {
+                let outdated = database.outdated_relays(&configuration.settings.digests).await?;
+                let said = outdated.iter().map(ToString::to_string).reduce(|a, b| a + " " + &b);
+                Ok(Ok(said.unwrap_or("no running relay has another destination".into())))
+            };
+            findings.push(Finding::by("relays", deadline, answer).await);
+        }
+        findings
     }
 
     async fn findings(&self, database: &Database, deadline: Instant) -> Vec<Finding> {

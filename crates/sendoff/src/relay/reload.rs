@@ -142,11 +142,12 @@ impl Relay {
                 };
                 configuration = tokio::select! {
                     latest = replacement => latest,
-                    never = configuration.maintain() => match never {},
+                    never = Box::pin(configuration.maintain()) => match never {},
                 };
             }
         };
-        (engine, follow)
+        // Unboxed, these futures can overflow the stack of a thread in a debug build.
+        (engine, Box::pin(follow))
     }
 }
 
