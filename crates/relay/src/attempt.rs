@@ -11,14 +11,11 @@ use futures_util::{FutureExt, future::BoxFuture};
 use sendoff_core::{
     Outcome, Reply, Time,
     lane::{AttemptEnd, Dispatch},
-    store::Sequence,
+    store::{Sequence, Token},
 };
-use tokio::{sync::oneshot, time::timeout};
+use tokio::time::timeout;
 
 use crate::Endpoint;
-
-/// Tells a caller that an outcome is durable.
-pub(crate) type Receipt = oneshot::Sender<()>;
 
 /// Work under way. Dropping it stops the work.
 pub(crate) struct Attempt {
@@ -26,12 +23,15 @@ pub(crate) struct Attempt {
     pub(crate) lane: usize,
     pub(crate) began: Time,
     sequences: Vec<Sequence>,
+    /// The claim that its receiver was given, if it is for one message and has one.
+    claim: Option<Token>,
     work: BoxFuture<'static, Answer>,
 }
 
 /// How an [`Attempt`] ended.
 pub(crate) struct Ended {
     pub(crate) lane: usize,
+    pub(crate) claim: Option<Token>,
     sequences: Vec<Sequence>,
     answer: Answer,
 }
@@ -39,7 +39,6 @@ pub(crate) struct Ended {
 enum Answer {
     Each(Vec<Outcome>, Vec<Reply>),
     All(AttemptEnd),
-    External(AttemptEnd, Option<Receipt>),
 }
 
 impl Attempt {
@@ -53,6 +52,7 @@ impl Attempt {
         match dispatch {
             Dispatch::Send(batch) => {
                 let sequences = batch.iter().map(|delivery| delivery.sequence).collect();
+                let claim = batch[0].claim;
                 let destination = endpoint.destination.clone();
                 let limit = destination.time_limit(limit);
                 let work = async move {
@@ -67,7 +67,7 @@ impl Attempt {
                     };
                     Answer::All(Outcome::Unknown(why).into())
                 };
-                Self { lane, began: now, sequences, work: work.boxed() }
+                Self { lane, began: now, sequences, claim, work: work.boxed() }
             }
             Dispatch::Reconcile(delivery) => {
                 let sequences = vec![delivery.sequence];
@@ -76,20 +76,20 @@ impl Attempt {
                     let ask = async { reconciler?.reconcile(&delivery).await };
                     Answer::All(AttemptEnd::Reconciled(contain(limit, ask).await.ok().flatten()))
                 };
-                Self { lane, began: now, sequences, work: work.boxed() }
+                Self { lane, began: now, sequences, claim: None, work: work.boxed() }
             }
         }
     }
 
-    /// An attempt that a runner or a pulling caller makes. `end` completes when it does.
+    /// An attempt that a runner makes. `end` completes when it does.
     pub(crate) fn external(
         lane: usize,
         sequence: Sequence,
         now: Time,
-        end: impl Future<Output = (AttemptEnd, Option<Receipt>)> + Send + 'static,
+        end: impl Future<Output = AttemptEnd> + Send + 'static,
     ) -> Self {
-        let work = end.map(|(end, receipt)| Answer::External(end, receipt)).boxed();
-        Self { lane, began: now, sequences: vec![sequence], work }
+        let work = end.map(Answer::All).boxed();
+        Self { lane, began: now, sequences: vec![sequence], claim: None, work }
     }
 
     /// How many messages it is for.
@@ -99,7 +99,7 @@ impl Attempt {
 
     pub(crate) fn abandon(self, why: &'static str) -> Ended {
         let answer = Answer::All(AttemptEnd::Abandoned(why));
-        Ended { lane: self.lane, sequences: self.sequences, answer }
+        Ended { lane: self.lane, claim: self.claim, sequences: self.sequences, answer }
     }
 }
 
@@ -109,6 +109,7 @@ impl Future for Attempt {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Ended> {
         self.work.poll_unpin(context).map(|answer| Ended {
             lane: self.lane,
+            claim: self.claim,
             sequences: std::mem::take(&mut self.sequences),
             answer,
         })
@@ -116,8 +117,8 @@ impl Future for Attempt {
 }
 
 impl Ended {
-    /// Passes on how it ended for each message, and returns the receipt if one is wanted.
-    pub(crate) fn for_each(self, mut each: impl FnMut(Sequence, AttemptEnd)) -> Option<Receipt> {
+    /// Passes on how it ended for each message.
+    pub(crate) fn for_each(self, mut each: impl FnMut(Sequence, AttemptEnd)) {
         let sequences = self.sequences.into_iter();
         match self.answer {
             Answer::Each(outcomes, replies) => {
@@ -127,12 +128,7 @@ impl Ended {
                 }
             }
             Answer::All(end) => sequences.for_each(|sequence| each(sequence, end.clone())),
-            Answer::External(end, receipt) => {
-                sequences.for_each(|sequence| each(sequence, end.clone()));
-                return receipt;
-            }
         }
-        None
     }
 }
 

@@ -22,7 +22,7 @@ use crate::{
     Endpoint, Endpoints, Health, Meter, QueueTarget,
     context::{Lost, lock},
     monitor::Monitor,
-    pull::Source,
+    pull::{Source, Workers},
     reload::{Reloadable, Reloader},
     session::LeaseSession,
 };
@@ -43,6 +43,7 @@ pub struct Engine {
     /// It takes only free lanes, and other relays hand it none.
     pub(crate) temporary: bool,
     pub(crate) monitor: Monitor,
+    pub(crate) workers: Workers,
     name: String,
 }
 
@@ -67,6 +68,7 @@ impl Engine {
             uptime: None,
             application: None,
             temporary: false,
+            workers: Workers::default(),
             name: format!("pid {}", std::process::id()),
         }
     }
@@ -78,7 +80,7 @@ impl Engine {
 
     /// Gives the messages of `queue` to whoever claims them from `source`.
     pub fn pull(self, queue: impl Into<String>, source: &Source) -> Self {
-        self.queue(queue, QueueTarget::Source(source.clone()))
+        self.queue(queue, QueueTarget::Workers(Some(source.clone())))
     }
 
     /// Applies commands to `queue` while no other relay has it, and sends nothing. Such an engine
@@ -155,6 +157,13 @@ impl Engine {
         self
     }
 
+    /// Answers the calls of these workers while it runs.
+    #[doc(hidden)]
+    pub fn workers(mut self, workers: Workers) -> Self {
+        self.workers = workers;
+        self
+    }
+
     /// A handle that reports whether the engine is able to work, also while it runs.
     pub fn health(&self) -> Health {
         self.monitor.health.clone()
@@ -206,6 +215,7 @@ impl Engine {
     async fn work(&self, shutdown: impl Future<Output = Duration>, until_idle: bool) -> Counts {
         let (mut shutdown, count_changes) = (pin!(shutdown), Arc::<Mutex<Counts>>::default());
         let (mut id, mut session) = (fastrand::i64(1..), None::<LeaseSession>);
+        let _serving = self.workers.serve(self.store.clone());
         let sessions = async {
             loop {
                 if let Ok(begun) = self.join(id, &count_changes).await
@@ -248,6 +258,7 @@ impl Engine {
     ) -> Result<LeaseSession<'_>, Lost> {
         let mut reloads = self.reloadable.subscribe();
         let loaded = reloads.borrow_and_update().clone();
+        loaded.attach_sources(&self.workers);
         let member = self.member(id, &loaded);
         self.monitor.retry(Step::ExtendLease, "take a lease", || self.store.join(&member)).await?;
         LeaseSession::begin(self, id, loaded, reloads, count_changes.clone()).await

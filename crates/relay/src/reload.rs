@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use sendoff_core::family;
 use tokio::sync::watch;
 
-use crate::{Engine, QueueTarget};
+use crate::{Engine, QueueTarget, pull::Workers};
 
 #[derive(Clone)]
 pub(crate) struct Reloadable {
@@ -16,6 +16,12 @@ pub(crate) struct Reloadable {
 }
 
 impl Reloadable {
+    pub(crate) fn attach_sources(&self, workers: &Workers) {
+        for (queue, target) in &self.queues {
+            target.source().into_iter().for_each(|source| source.attach(queue, workers));
+        }
+    }
+
     /// The target of a queue that was added by name or through its family.
     pub(crate) fn target(&self, queue: &str) -> &QueueTarget {
         self.queues.get(queue).unwrap_or_else(|| &self.queues[family(queue).unwrap_or(queue)])

@@ -7,6 +7,10 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{
+    FutureExt,
+    future::{join, join_all},
+};
 use sendoff_core::{
     Counts, Limit, Step,
     lane::LaneConfig,
@@ -20,7 +24,7 @@ use tokio::{
     runtime::Handle,
     sync::{Semaphore, mpsc, oneshot, watch},
     task::JoinSet,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout_at},
 };
 
 use crate::{
@@ -31,10 +35,12 @@ use crate::{
     context::{Lost, SessionContext, joined, lock},
     group::{GroupCommand, LaneGroup, TimeSlice},
     heartbeat,
+    pull::Source,
     reload::Reloadable,
     resizer,
     sockets::Sockets,
     sorting::Sorting,
+    workers::asking,
 };
 
 /// A relay is idle once this many checks in a row have found nothing to do.
@@ -53,6 +59,8 @@ pub(crate) struct LeaseSession<'a> {
     lease_tasks: JoinSet<()>,
     /// Sorting, listening and resizing.
     other_tasks: JoinSet<()>,
+    /// Asks for what workers are waiting for. It ends once they are refused, and its asks are withdrawn.
+    asking: JoinSet<()>,
     replies: watch::Receiver<HeartbeatReply>,
     /// The newest round's number, each time that the sorting task finds nothing new.
     idle_rounds: watch::Receiver<i64>,
@@ -68,6 +76,7 @@ struct GroupHandle {
     commands: mpsc::UnboundedSender<GroupCommand>,
     settings: (Vec<QueueSettings>, Option<Limit>),
     time_slice: TimeSlice,
+    has_source: bool,
     /// Where its targets are from. It is weak, so that a replaced destination can close.
     loaded: Weak<Reloadable>,
 }
@@ -76,8 +85,7 @@ impl GroupHandle {
     /// Gives the group its queues' targets, if they have been reloaded since it last got them.
     fn retarget(&mut self, loaded: &Arc<Reloadable>, group: &Group) {
         if !std::mem::replace(&mut self.loaded, Arc::downgrade(loaded)).ptr_eq(&self.loaded) {
-            let targets = targets(loaded, group, &self.commands);
-            _ = self.commands.send(GroupCommand::Retarget(targets));
+            _ = self.commands.send(GroupCommand::Retarget(targets(loaded, group)));
         }
     }
 }
@@ -101,6 +109,7 @@ impl<'a> LeaseSession<'a> {
             clock: Clock::new(engine.uptime),
             application: engine.application.clone().unwrap_or_else(Handle::current),
             committer,
+            workers: engine.workers.clone(),
             accepting: (!engine.temporary).into(),
             bytes: ByteBudget::new(engine.bounds).into(),
             messages: 0.into(),
@@ -123,6 +132,8 @@ impl<'a> LeaseSession<'a> {
         other_tasks.spawn(Sorting::new(context.clone(), cluster.round, idle_sender).run());
         other_tasks.spawn(listen(context.clone()));
         other_tasks.spawn(resizer::run(context.clone()));
+        engine.workers.begin_session(&context, &cluster);
+        let asking = JoinSet::from_iter([asking::run(context.clone())]);
         let (groups, handles) = Default::default();
         Ok(Self {
             engine,
@@ -131,6 +142,7 @@ impl<'a> LeaseSession<'a> {
             context,
             lease_tasks,
             other_tasks,
+            asking,
             replies,
             idle_rounds,
             cluster,
@@ -154,6 +166,7 @@ impl<'a> LeaseSession<'a> {
                     return Err(Lost);
                 }
                 Some(ended) = self.other_tasks.join_next() => joined(ended),
+                Some(ended) = self.asking.join_next() => joined(ended),
                 Some(ended) = self.groups.join_next() => self.release(joined(ended)).await?,
                 Ok(()) = self.reloads.changed() => {
                     self.reload().await?;
@@ -190,21 +203,37 @@ impl<'a> LeaseSession<'a> {
 
     /// Lets what has started finish, until `abandon_at`, and hands over each lane as it is done.
     pub(crate) async fn hand_over(&mut self, abandon_at: Instant) -> Result<(), Lost> {
-        self.handles
-            .values()
-            .for_each(|handle| _ = handle.commands.send(GroupCommand::Stop(Some(abandon_at))));
+        let stop =
+            |group: &mpsc::UnboundedSender<_>| _ = group.send(GroupCommand::Stop(Some(abandon_at)));
+        let (later, now): (Vec<_>, Vec<_>) = self.handles.values().partition(|it| it.has_source);
+        now.into_iter().for_each(|handle| stop(&handle.commands));
+        let later: Vec<_> = later.into_iter().map(|handle| handle.commands.clone()).collect();
+        self.engine.workers.refuse_claims();
         self.context.accepting.store(false, Relaxed);
         heartbeat::renew(&self.context, self.engine.lease).await?;
+
+        // A source's work ends with this process, so its lanes stay to record the outcomes.
+        let (loaded, asking) = (self.loaded.clone(), std::mem::take(&mut self.asking));
+        let sources = async {
+            let sources = loaded.queues.values().filter_map(QueueTarget::source);
+            let done = asking.join_all().then(|_| join_all(sources.map(Source::is_done)));
+            _ = timeout_at(abandon_at, done).await;
+            later.iter().for_each(stop);
+        };
         // The relay goes on sorting meanwhile, and gives up that role with its lease.
-        while let Some(ended) = self.groups.join_next().await {
-            self.release(joined(ended)).await?;
-        }
-        Ok(())
+        let groups = async {
+            while let Some(ended) = self.groups.join_next().await {
+                self.release(joined(ended)).await?;
+            }
+            Ok(())
+        };
+        join(sources, groups).await.1
     }
 
     /// Stops every task, and with them every attempt.
     pub(crate) async fn end(mut self) {
         self.groups.shutdown().await;
+        self.asking.shutdown().await;
         self.other_tasks.shutdown().await;
         self.lease_tasks.shutdown().await;
     }
@@ -213,6 +242,7 @@ impl<'a> LeaseSession<'a> {
     /// never before the policies that were stored for them.
     async fn reload(&mut self) -> Result<(), Lost> {
         self.loaded = self.reloads.borrow_and_update().clone();
+        self.loaded.attach_sources(&self.engine.workers);
         let member = self.engine.member(self.context.relay, &self.loaded);
         self.context.retry("record a reload", || self.context.store.update_relay(&member)).await?;
         self.read_cluster().await
@@ -230,6 +260,7 @@ impl<'a> LeaseSession<'a> {
             *listed = self.loaded.queues.keys().cloned().collect();
             self.reloads.mark_changed();
         }
+        self.engine.workers.set_queues(&self.cluster);
         let (groups, me) = (lock(&self.context.groups), Some(self.context.relay));
         let mut assignments =
             self.cluster.queues.values().flat_map(|queue_settings| &queue_settings.lanes);
@@ -353,7 +384,8 @@ impl<'a> LeaseSession<'a> {
                 "this relay holds the limit {limit} and lacks some of its queues, which wait until a relay has them all"
             );
         }
-        let targets = targets(&self.loaded, group, &commands);
+        let targets = targets(&self.loaded, group);
+        let has_source = targets.iter().any(|target| target.source().is_some());
         let lanes = group.assignments.iter().zip(&leases).zip(targets).map(config).collect();
         let (settings, time_slice) =
             (settings(&self.loaded, self.sockets, cluster, group), TimeSlice::new());
@@ -370,7 +402,13 @@ impl<'a> LeaseSession<'a> {
             .extend(leases.iter().map(|lease| (lease.lane, commands.clone())));
         self.handles.insert(
             leases.iter().map(|lease| lease.lane).collect(),
-            GroupHandle { commands, settings, time_slice, loaded: Arc::downgrade(&self.loaded) },
+            GroupHandle {
+                commands,
+                settings,
+                time_slice,
+                has_source,
+                loaded: Arc::downgrade(&self.loaded),
+            },
         );
         self.groups.spawn(async move {
             _ = task.await;
@@ -409,20 +447,9 @@ impl<'a> LeaseSession<'a> {
     }
 }
 
-/// The target of each of a group's lanes. A source is told how to wake the group.
-fn targets(
-    loaded: &Reloadable,
-    group: &Group,
-    commands: &mpsc::UnboundedSender<GroupCommand>,
-) -> Vec<QueueTarget> {
-    let target = |&(queue, _): &(&str, _)| {
-        let target = loaded.target(queue).clone();
-        if let QueueTarget::Source(source) = &target {
-            source.attach(commands.clone());
-        }
-        target
-    };
-    group.assignments.iter().map(target).collect()
+/// The target of each of a group's lanes.
+fn targets(loaded: &Reloadable, group: &Group) -> Vec<QueueTarget> {
+    group.assignments.iter().map(|&(queue, _)| loaded.target(queue).clone()).collect()
 }
 
 /// The settings that a running group must be told of when they change.
@@ -455,6 +482,9 @@ async fn listen(context: Arc<SessionContext>) {
         Signal::Enqueued => context.enqueued.notify_one(),
         Signal::Sorted => context.sorted.notify_one(),
         Signal::Changed => context.changed.notify_one(),
+        Signal::Exchange(lane) => context.wake_exchange(lane),
+        Signal::Offered(relay, queue) if relay == context.relay => context.workers.wake(&queue),
+        Signal::Offered(..) => {}
     };
     context.store.listen(&signal).await;
 }

@@ -14,8 +14,8 @@ pub enum QueueTarget {
     Endpoint(Endpoint),
     /// It runs handlers. The endpoint gives only their topics, time limit and reconciler.
     Handlers(Endpoint, Arc<dyn HandlerExecutor>),
-    /// It gives them to a caller who pulls them.
-    Source(Source),
+    /// It gives them to the workers that pull them, through any relay. A `Source` is one in this process.
+    Workers(Option<Source>),
     /// It sends nothing, and only applies operators' commands.
     CommandsOnly,
 }
@@ -30,23 +30,34 @@ impl QueueTarget {
         if let Self::Endpoint(it) | Self::Handlers(it, _) = self { Some(it) } else { None }
     }
 
-    /// Whether a running lane can go over to `next`. It cannot change which topics it takes, or on
-    /// which threads its handlers run.
+    /// Whether a running lane can go over to `next`. It cannot change which topics it takes, how
+    /// its outcomes arrive, or on which threads its handlers run.
     pub(crate) fn can_become(&self, next: &Self) -> bool {
         let inline = |target: &Self| match target {
             Self::Handlers(_, executor) => Some(executor.is_inline()),
             _ => None,
         };
-        inline(self) == inline(next) && self.coverage() == next.coverage()
+        let offers =
+            |it: &Self| (it.makes_offers(), it.endpoint().is_some(), it.source().is_some());
+        inline(self) == inline(next)
+            && offers(self) == offers(next)
+            && self.coverage() == next.coverage()
     }
 
     pub(crate) fn reconciles(&self) -> bool {
         self.endpoint().is_some_and(|endpoint| endpoint.reconciler.is_some())
     }
 
-    /// How many messages it would take now, if no limit applied.
-    pub(crate) fn wanted(&self) -> usize {
-        if let Self::Source(source) = self { source.wanted() } else { usize::MAX }
+    pub(crate) fn source(&self) -> Option<&Source> {
+        if let Self::Workers(source) = self { source.as_ref() } else { None }
+    }
+
+    /// Whether the outcomes of its attempts come through the store.
+    pub(crate) fn makes_offers(&self) -> bool {
+        match self {
+            Self::Endpoint(endpoint) => !endpoint.destination.async_on().is_empty(),
+            _ => matches!(self, Self::Workers(_)),
+        }
     }
 }
 

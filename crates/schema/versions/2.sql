@@ -76,9 +76,9 @@ perform set_config('lock_timeout', least(upgrade_tries * 50, 400)::text, true);
 create index drops on sendoff.commands (lane, id) where verb in ('discard', 'cancel') and action is not null;
 drop trigger after_erase on sendoff.commands;
 
--- A message has a tenant and an expiry. A column with no default rewrites no row.
-alter table sendoff.log add column tenant text, add column expires_at timestamptz;
-alter table sendoff.history add column tenant text, add column expires_at timestamptz;
+-- A message has a tenant. A column with no default rewrites no row.
+alter table sendoff.log add column tenant text;
+alter table sendoff.history add column tenant text;
 
 -- The functions that gain a parameter move aside, to the names in sql/functions/old_signatures.sql.
 for upgrade_object in
@@ -148,6 +148,59 @@ language sql immutable return array(select left(split_part(pattern, '*', 1), 200
 create index subscriptions_with_next_steps_idx on sendoff.subscriptions using gin (sendoff.pattern_prefixes(topics))
     with (fastupdate = off) where coalesce(policy ->> 'delivered_topic', policy ->> 'dead_letter_topic') is not null;
 
+-- Messages that a lane started together, for workers. A claim's place is its subscript in the arrays, and its token is
+-- the offer's id and its secret. The row goes once checkpoints have recorded every claim's outcome.
+create table sendoff.offers (
+    id bigint primary key,
+    relay bigint, -- the one whose workers get it
+    number bigint not null, -- that of the queue's row in sendoff.asks
+    began_at bigint not null,
+    timeout bigint not null,
+    expires_at bigint not null,
+    queue integer not null,
+    lane integer not null,
+    hold boolean not null,
+    open int4multirange not null, -- the places that have not been settled, unless by sendoff.complete
+    unrecorded int4multirange not null, -- those whose outcomes no checkpoint has
+    sequences bigint[] not null,
+    positions bigint[] not null,
+    secrets bigint[] not null, -- each has its place in the low 16 bits
+    expiries bigint[], -- in place of expires_at, once a claim has been extended
+    pasts json -- the earlier attempts of the messages that have any
+);
+create index offers_relay_queue_number_idx on sendoff.offers (relay, queue, number);
+alter table sendoff.offers alter sequences set storage external, alter positions set storage external,
+    alter secrets set storage external;
+-- How some claims of one offer ended. sendoff.complete, and every outcome but a delivery, writes a row for each claim.
+-- So the key lets only one of them win. Other deliveries share a row, whose place is negative.
+create table sendoff.settlements (
+    offer bigint,
+    xact xid8 not null default pg_current_xact_id(), -- tells a lane which rows are new, in whatever order they commit
+    wait bigint,
+    place integer,
+    lane integer not null,
+    status smallint,
+    places int4multirange not null,
+    outcome text not null,
+    reason text,
+    reply json,
+    primary key (offer, place)
+);
+create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
+create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
+-- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
+-- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.
+create unlogged table sendoff.asks (
+    number bigint,
+    since timestamptz not null default clock_timestamp(), -- when the first lane's turn began
+    queue integer,
+    relays bigint[] not null default '{}', -- oldest ask first
+    wanted integer[] not null default '{}', -- by each of those
+    lanes integer[] not null default '{}', -- those that want a turn, in order
+    last_offers jsonb not null default '{}', -- for each lane, its token and the serial of its last offer
+    primary key (queue, number)
+);
+
 -- What operators are shown, and their sessions.
 alter table sendoff.actions add column previous jsonb;
 drop function sendoff.record_action;
@@ -189,6 +242,22 @@ begin
 end $$;
 call sendoff.pack('sendoff.batches', 'sequences');
 call sendoff.pack('sendoff.checkpoints', 'durations', 'statuses', 'earlier_by');
+-- An attempt in sendoff.outcomes or sendoff.first_attempts has the same queue, sequence and ended_at as its reply.
+create table sendoff.kept_replies (
+    position bigint,
+    sequence bigint,
+    ended_at bigint,
+    queue integer,
+    number integer not null,
+    status smallint,
+    truncated boolean not null,
+    content_type text,
+    body bytea not null,
+    primary key (position, queue, sequence, ended_at)
+);
+call sendoff.pack('sendoff.kept_replies', 'body');
+-- What a follow-up carries in place of its cause's payload. `lacks` says why that has no reply: 'none' or 'truncated'.
+create type sendoff.content as (payload bytea, content_type text, lacks text);
 drop procedure sendoff.pack;
 -- The last checkpoint and batch of each lane that packing has read. For lane 0 the number is that of a round.
 create table sendoff.packed_through (
@@ -214,50 +283,6 @@ create index unrouted_batches_round_idx on sendoff.unrouted_batches (round);
 create type sendoff.peaks as (depth bigint, dead bigint, wait bigint, delivered bigint);
 alter table sendoff.samples rename oldest_pending_at to oldest_waiting_at;
 alter table sendoff.samples add column ten_minute_peaks sendoff.peaks, add column hour_peaks sendoff.peaks;
-
--- Schedules, and capture.
--- A parsed cron expression. Bit n of a field is set if the field allows n.
-create type sendoff.cron as (
-    seconds bigint,
-    minutes bigint,
-    hours bigint,
-    days bigint, -- bit 0 is the month's last day
-    months bigint,
-    weekdays bigint, -- bit 7w + d is weekday d in week w of the month, from 0. Week 5 is the month's last seven days.
-    either_day boolean, -- both days and weekdays are restricted, so one of them is enough
-    is_fixed boolean -- it names its hours and minutes, with no star
-);
-create table sendoff.stored_schedules (
-    name text collate "C" primary key,
-    cron text collate "C" not null,
-    parsed sendoff.cron not null,
-    timezone text collate "C" not null,
-    missed text not null,
-    topic text not null,
-    payload text not null,
-    metadata jsonb not null,
-    tenant text,
-    ordering_key text,
-    expire_after interval,
-    declared boolean not null, -- by a relay's configuration, and not by sendoff.put_schedule
-    next_tick_at timestamptz, -- the first tick that has no message yet; null while it is paused
-    due_at timestamptz, -- when a relay should look at it; later than next_tick_at while it catches up or fails
-    last_tick_at timestamptz,
-    last_message_id text,
-    error text -- why its next tick could not be enqueued
-);
-create index stored_schedules_due_at_idx on sendoff.stored_schedules (due_at) where due_at is not null;
-create index stored_schedules_declared_idx on sendoff.stored_schedules (name) where declared;
-create index stored_schedules_stopped_idx on sendoff.stored_schedules (name) where next_tick_at is null or error is not null;
-create sequence sendoff.ticks_busy_since;
-create sequence sendoff.ticks_busy_until;
--- A row of a captured table, as text.
-create type sendoff.captured_row as (
-    key text, -- JSON
-    ordering_key text,
-    tenant text,
-    content text -- JSON, or null if the row is too large
-);
 
 -- A relay can tell that the database is a copy.
 alter table sendoff.versions
@@ -419,7 +444,7 @@ begin
     end if;
 end $$;
 
--- Lets a role enqueue, cancel, reschedule, create tasks and keep schedules. It can read only the schema's version.
+-- Lets a role enqueue, cancel, reschedule and create tasks. It can read only the schema's version.
 create or replace function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -434,7 +459,6 @@ begin
         select oid from pg_proc
         where pronamespace = sendoff.own_schema() and proname in (
             'enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule', 'create_task',
-            'put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick',
             'enqueue_as_owner', 'enqueue_many_as_owner', 'create_task_as_owner',
             'enqueue_v1', 'enqueue_bytes_v1', 'enqueue_many_v1')
     loop
@@ -450,7 +474,6 @@ begin
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
         sendoff.audit_log, sendoff.tenants to %I', role);
-    execute format('grant select on sendoff.schedules, sendoff.captures to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
         sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
     execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
@@ -474,6 +497,15 @@ begin
     execute format('grant execute on function sendoff.inbox_accept, sendoff.inbox_accept_as_owner, sendoff.inbox_guard,
         sendoff.inbox_prune, sendoff.inbox_accept_v1 to %I', role);
     execute format('grant select on sendoff.inbox_horizons, sendoff.inbox_too_old to %I', role);
+end $$;
+
+-- Lets a role complete the claims whose tokens it has. It can read nothing.
+create or replace function sendoff.grant_worker(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.revoke_public();
+    execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
+    execute format('grant execute on function sendoff.complete to %I', role);
 end $$;
 
 -- Gives the holders of some privileges the same ones on another object, such as 'table sendoff.lanes'.
@@ -673,9 +705,6 @@ $$;
 create or replace function sendoff.broken_tenant_rule(tenant text) returns text
 language sql immutable parallel safe return case when octet_length(tenant) > 255 then 'SD023' end;
 
-create or replace function sendoff.broken_expiry_rule(expires_at timestamptz) returns text
-language sql immutable parallel safe return case when not sendoff.is_storable(expires_at) then 'SD075' end;
-
 -- Raises a rule's error, which never quotes a payload or metadata. In a batch, `nth` says which message broke it.
 create or replace function sendoff.refuse(rule text, nth bigint default null, about text default null) returns void
 language plpgsql as $$
@@ -714,8 +743,7 @@ begin
         ('SD021', 'each array', 'must be as long as payloads, though one topic or tenant can serve them all', null, null),
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without its newest value', null,
             'Run `select sendoff.repair()` as the schema''s owner.'),
-        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.'),
-        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.')
+        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.')
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 
@@ -883,7 +911,7 @@ end $$;
 create or replace function sendoff.enqueue_as_owner(
     topic text, bytes bytea, ordering_key text, idempotency_key text, available_at timestamptz, metadata text, id text,
     content_type text, payload_version bigint, created_at timestamptz, idempotency_scope text, if_duplicate text,
-    tenant text, is_text boolean, expires_at timestamptz default null
+    tenant text, is_text boolean
 ) returns text
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -893,8 +921,8 @@ declare
     generated uuid;
     first_id text;
 begin
-    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate,
-        expires_at) = 0 and sendoff.broken_tenant_rule(tenant) is null
+    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate) = 0
+        and sendoff.broken_tenant_rule(tenant) is null
     then
         rule := sendoff.broken_rule(topic, bytes, ordering_key, null, null, null, null, null, payload_version, null, null);
     else
@@ -902,8 +930,7 @@ begin
         rule := coalesce(
             sendoff.broken_rule(topic, bytes, ordering_key, idempotency_key, available_at, meta, id, content_type,
                 payload_version, created_at, idempotency_scope),
-            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant),
-            sendoff.broken_expiry_rule(expires_at));
+            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant));
     end if;
     if is_text and rule is null and content_type is null then
         -- This writes nothing, so catching an error costs it no subtransaction id.
@@ -937,11 +964,10 @@ begin
     end if;
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id,
-        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
+        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant)
     values (
         pos, coalesce(created_at, clock_timestamp()), available_at, nullif(payload_version, 1), generated,
-        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''),
-        expires_at);
+        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''));
     if sendoff.sorter_sleeps() then
         -- This is sendoff.wake_sorter written out, for speed. An assignment is much cheaper than PERFORM.
         rule := sendoff.signal('enqueued');
@@ -956,53 +982,48 @@ create or replace function sendoff.enqueue(
     topic text, payload text, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
-    expires_at timestamptz default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true, $14)
+    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload json, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
-    expires_at timestamptz default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload jsonb, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
-    expires_at timestamptz default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
 $$;
 
 create or replace function sendoff.enqueue_bytes(
     topic text, payload bytea, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
-    expires_at timestamptz default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null
 ) returns text
 language sql as $$
     select sendoff.enqueue_as_owner($1, $2, $3, $4, $5, $6::text, $7, coalesce($8, 'application/octet-stream'),
-        $9, $10, $11, $12, $13, false, $14)
+        $9, $10, $11, $12, $13, false)
 $$;
 
 -- The payloads are in either bytes or texts.
 create or replace function sendoff.enqueue_many_as_owner(
     topics text[], bytes bytea[], texts text[], ordering_keys text[], idempotency_keys text[], available_ats timestamptz[],
     metadata jsonb[], ids text[], content_types text[], payload_versions bigint[], created_ats timestamptz[],
-    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean,
-    expires_ats timestamptz[] default null
+    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean
 ) returns table (id text, duplicate boolean)
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 -- Planning would cost more than a small batch does.
@@ -1026,8 +1047,7 @@ begin
     end if;
     if total <> any(array[cardinality(topics), cardinality(ordering_keys), cardinality(idempotency_keys),
         cardinality(available_ats), cardinality(metadata), cardinality(ids), cardinality(content_types),
-        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants),
-        cardinality(expires_ats)])
+        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants)])
     then
         perform sendoff.refuse('SD021');
     elsif if_duplicate not in ('ignore', 'error') then
@@ -1056,11 +1076,6 @@ begin
     if tenants is not null then
         perform sendoff.refuse(rule, nth)
         from (select generate_series(1, total) as nth, sendoff.broken_tenant_rule(unnest(tenants)) as rule) checked
-        where rule is not null;
-    end if;
-    if expires_ats is not null then
-        perform sendoff.refuse(rule, nth)
-        from (select generate_series(1, total) as nth, sendoff.broken_expiry_rule(unnest(expires_ats)) as rule) checked
         where rule is not null;
     end if;
     if check_json then
@@ -1113,16 +1128,16 @@ begin
 
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id, given_id, topic,
-        ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
+        ordering_key, idempotency_key, content_type, metadata, payload, tenant)
     select pos, coalesce(created_at, clock_timestamp()), available_at, nullif(version, 1), made, given, topic,
         nullif(key, ''), nullif(idempotency_key, ''), coalesce(content_type, default_type), nullif(meta, 'null'), payload,
-        nullif(tenant, ''), expires_at
+        nullif(tenant, '')
     from (
         select unnest(positions) as pos, unnest(created_ats) as created_at, unnest(available_ats) as available_at,
             unnest(payload_versions) as version, unnest(generated) as made, unnest(ids) as given,
             unnest(topics) as topic, unnest(ordering_keys) as key, unnest(idempotency_keys) as idempotency_key,
             unnest(content_types) as content_type, unnest(metadata) as meta, unnest(bytes) as payload,
-            unnest(first_ids) as first_id, unnest(tenants) as tenant, unnest(expires_ats) as expires_at) m
+            unnest(first_ids) as first_id, unnest(tenants) as tenant) m
     where first_id is null;
     perform sendoff.wake_sorter();
 
@@ -1145,8 +1160,7 @@ create or replace function sendoff.enqueue_many(
     created_ats timestamptz[] default null,
     idempotency_scopes text[] default null,
     if_duplicate text default null,
-    tenants text[] default null,
-    expires_ats timestamptz[] default null
+    tenants text[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql as $$
 declare
@@ -1164,7 +1178,7 @@ begin
     return query
     select * from sendoff.enqueue_many_as_owner(topics, bytes, texts, ordering_keys, idempotency_keys, available_ats, metadata,
         ids, content_types, payload_versions, created_ats, idempotency_scopes, if_duplicate, tenants,
-        kind = any('{text[], varchar[]}'::regtype[]), expires_ats);
+        kind = any('{text[], varchar[]}'::regtype[]));
 end $$;
 
 -- Keeps Cloud Tasks from other queues, since a task's metadata has credentials.
@@ -1764,16 +1778,14 @@ begin
         or exists (select from sendoff.lanes l join sendoff.commands c on c.lane = l.id where l.queue = q.id);
 end $$;
 
--- The "hold" queues that have a backlog, or that a due tick or another queue's backlog would reach.
+-- The "hold" queues that have a backlog, or that another queue's backlog reaches through its next steps.
 create or replace function sendoff.hold_queues_with_work() returns text[]
 language plpgsql stable as $$
 declare
     next_topics text[] := array(
         select topic from sendoff.subscriptions q,
             unnest(array[policy ->> 'delivered_topic', policy ->> 'dead_letter_topic']) topic
-        where case when topic is not null then sendoff.has_backlog(q) end)
-        -- The original may have sent a tick that is due here.
-        || array(select distinct topic from sendoff.stored_schedules where next_tick_at <= now());
+        where case when topic is not null then sendoff.has_backlog(q) end);
     downstream constant text[] := sendoff.queues_downstream(next_topics);
 begin
     next_topics := next_topics || array(
@@ -1858,6 +1870,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
+        'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;
 
@@ -2191,6 +2204,15 @@ language sql stable as $$
     select * from sendoff.checkpoints where lane = of_lane order by number desc limit 1
 $$;
 
+-- A claim must be durable before its messages start, and a worker's outcome before it is answered.
+create or replace function sendoff.commit_durably() returns void
+language plpgsql as $$
+begin
+    if current_setting('synchronous_commit') = 'off' then
+        perform set_config('synchronous_commit', 'on', true);
+    end if;
+end $$;
+
 -- Enqueues the next steps: copies of messages under a delivered_topic or dead_letter_topic, each naming its cause.
 create or replace function sendoff.follow_up(queue_id integer, follow_ups json) returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -2203,24 +2225,32 @@ begin
     perform sendoff.check_sequence();
     with wanted as (
         select *, sendoff.draw() as pos
-        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)),
+        from json_to_recordset(follow_ups) f (
+            position bigint, topic text, outcome text, doubt boolean, carries text, body text, content_type text, truncated boolean)),
     first_time as (
         insert into sendoff.followed (position, queue, delivered, effect)
         select position, queue_id, outcome = 'delivered', pos from wanted on conflict do nothing returning effect),
     written as (
         insert into sendoff.log (
             position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
-        select pos, clock_timestamp(), cause.payload_version, sendoff.generate_id(pos), next.topic, cause.ordering_key,
-            cause.content_type, coalesce(cause.metadata, '{}') || jsonb_build_object(
+        select pos, clock_timestamp(), case when next.carries is distinct from 'reply' then cause.payload_version end,
+            sendoff.generate_id(pos), next.topic, cause.ordering_key, coalesce((made).content_type, cause.content_type),
+            coalesce(cause.metadata, '{}') - 'cause-reply' || jsonb_strip_nulls(jsonb_build_object(
                 'cause-id', coalesce(cause.given_id, cause.generated_id::text), 'cause-topic', cause.topic,
-                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
-            cause.payload, cause.tenant
+                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text,
+                'cause-reply', (made).lacks)),
+            coalesce((made).payload, cause.payload), cause.tenant
         from (select * from wanted where (pos in (select effect from first_time)) is true) next,
         lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
                 and sendoff.slot(position) = any(slots) and payload is not null
-            offset 0) cause
+            offset 0) cause,
+        lateral (
+            select case when next.carries is not null then sendoff.follow_up_content(
+                next.carries, cause.payload, cause.content_type, decode(next.body, 'base64'), next.content_type, next.truncated)
+            end as made
+            offset 0) content
         returning position)
     select array_agg(pos), array_agg(position) into positions, sources
     from wanted where (pos in (select position from written)) is true;
@@ -2273,7 +2303,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint);
+        unhandled_topics json, flows json, command bigint, changed bigint, replies json, closed json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -2332,11 +2362,17 @@ begin
             sequence bigint[], ended_at bigint[], duration bigint[], number integer[], outcome text[], reason text[],
             status smallint[]);
     end if;
+    if parts.replies is not null then
+        perform sendoff.record_replies(lane_id, queue_id, parts.replies);
+    end if;
     if erased is not null then
         perform sendoff.erase_again(lane_id, queue_id, erased);
     end if;
     if parts.follow_ups is not null then
         perform sendoff.follow_up(queue_id, parts.follow_ups);
+    end if;
+    if parts.closed is not null then
+        perform sendoff.close_claims(parts.closed);
     end if;
     if parts.command is not null then
         perform sendoff.finish_command(lane_id, parts.command, parts.changed);
@@ -2355,10 +2391,7 @@ declare
     nth integer := 0;
     refused integer[] := '{}';
 begin
-    -- A claim must be durable before its messages start.
-    if current_setting('synchronous_commit') = 'off' then
-        perform set_config('synchronous_commit', 'on', true);
-    end if;
+    perform sendoff.commit_durably();
     -- This lock keeps out sendoff.erase. It comes before any other lock, since an erase might be waiting for that.
     if array_remove(changes, null) <> '{}' then
         lock table sendoff.erasures in row share mode;
@@ -3199,6 +3232,398 @@ begin
     from sendoff.versions v where single;
 end $$;
 
+-- Where relays ask for the messages that their workers want, and lanes take turns to answer.
+
+-- Locks a queue's asks, and returns them.
+create or replace function sendoff.lock_asks(queue_id integer) returns sendoff.asks
+language plpgsql as $$
+declare
+    state sendoff.asks;
+begin
+    loop
+        perform from sendoff.asks where queue = queue_id and number = 0 for update;
+        exit when found;
+        insert into sendoff.asks (queue, number) values (queue_id, 0) on conflict do nothing;
+    end loop;
+    select * into state from sendoff.asks where queue = queue_id order by number desc limit 1;
+    return state;
+end $$;
+
+-- Replaces a relay's ask. It keeps its place in line, unless it is withdrawn.
+create or replace function sendoff.with_ask(state sendoff.asks, relay bigint, wanted integer) returns sendoff.asks
+language plpgsql immutable as $$
+declare
+    place integer := array_position(state.relays, relay);
+begin
+    if wanted > 0 then
+        place := coalesce(place, cardinality(state.relays) + 1);
+        state.relays[place] := relay;
+        state.wanted[place] := wanted;
+    elsif place is not null then
+        state.relays := array_remove(state.relays, relay);
+        state.wanted := state.wanted[1 : place - 1] || state.wanted[place + 1 : 2147483647];
+    end if;
+    return state;
+end $$;
+
+-- Tells a lane's owner that it has something to read, unless that is the `caller`, which tells the lane itself.
+create or replace function sendoff.wake_lane(lane_id integer, caller bigint) returns void
+language plpgsql as $$
+begin
+    perform sendoff.signal('exchange ' || id) from sendoff.lanes where id = lane_id and owner <> coalesce(caller, 0);
+end $$;
+
+-- Stores the asks if they differ from the `old` ones.
+create or replace function sendoff.save_asks(old sendoff.asks, new sendoff.asks) returns void
+language plpgsql as $$
+begin
+    if new = old then
+        return;
+    elsif new.lanes[1] is distinct from old.lanes[1] or old.relays = '{}' then
+        new.since := clock_timestamp();
+    end if;
+    new.number := old.number + 1;
+    insert into sendoff.asks values (new.*);
+    delete from sendoff.asks where queue = old.queue and number = old.number and number > 0;
+end $$;
+
+-- Returns a relay's offers after a number. If there are none, stores its ask, and returns the lane that should see it.
+create or replace function sendoff.ask(of_relay bigint, queue_name text, wanted integer, after bigint)
+returns table (offer sendoff.offers, turn integer)
+language plpgsql as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+    old sendoff.asks;
+    new sendoff.asks;
+begin
+    if queue_id is null then
+        return;
+    end if;
+    old := sendoff.lock_asks(queue_id);
+    return query
+    select o, null::integer from sendoff.offers o where relay = of_relay and queue = queue_id and number > after order by number;
+    new := sendoff.with_ask(old, of_relay, wanted);
+    if not found and new <> old then
+        perform sendoff.save_asks(old, new), sendoff.wake_lane(new.lanes[1], of_relay);
+        return query select null::sendoff.offers, new.lanes[1];
+    end if;
+end $$;
+
+-- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
+
+-- Writes how some open claims ended. Returns their places, without any that sendoff.complete has settled or is settling.
+create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int4multirange, how json)
+returns int4multirange
+language plpgsql set lock_timeout = 0 as $$
+declare
+    it record;
+    added int4multirange;
+begin
+    select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint, reply json);
+    if it.outcome = 'delivered' then
+        insert into sendoff.settlements (offer, place, places, lane, outcome, status, reply)
+        values (offer_id, -lower(claimed), claimed, lane_id, it.outcome, it.status, it.reply);
+        return claimed;
+    end if;
+    set local lock_timeout = '20ms';
+    begin
+        with written as (
+            insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status, reply)
+            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id,
+                it.outcome, it.reason, it.wait, it.status, it.reply
+            from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place
+            on conflict do nothing returning places)
+        select range_agg(run) into added from written, unnest(places) run;
+    exception when lock_not_available then
+        -- An open transaction is completing one of the claims. The others do not wait for it.
+        select range_agg(one) into added
+        from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place,
+            unnest(sendoff.add_settlement(offer_id, lane_id, int4multirange(int4range(place, place + 1)), how)) one
+        where upper(claimed) - lower(claimed) > 1;
+    end;
+    return coalesce(added, '{}');
+end $$;
+
+-- Locks the offers that a caller may change. Checkpoints lock them in the same order.
+create or replace function sendoff.lock_offers(ids bigint[], queue_names text[])
+returns table (id bigint, lane integer, open int4multirange, secrets bigint[])
+language plpgsql as $$
+begin
+    perform sendoff.commit_durably();
+    return query
+    select o.id, o.lane, o.open, o.secrets from sendoff.offers o
+    where o.id = any(ids)
+        and (queue_names is null or o.queue = any(array(select q.id from sendoff.subscriptions q where name = any(queue_names))))
+    order by o.lane, o.id for no key update of o;
+end $$;
+
+-- The places of the open claims that have the `given` secrets.
+create or replace function sendoff.held_places(secrets bigint[], open int4multirange, given bigint[]) returns int4multirange
+language plpgsql immutable as $$
+declare
+    first constant integer := given[1] & 65535;
+    -- Concatenation unpacks the array once, where each subscript would do so again.
+    known constant bigint[] := secrets || 0::bigint;
+begin
+    -- A worker that settles claims in the order of their offer is spared the sort.
+    if known[first : first + cardinality(given) - 1] = given then
+        return open * int4multirange(int4range(first, first + cardinality(given)));
+    end if;
+    return open * (
+        select coalesce(range_agg(int4range(place, place + 1)), '{}')
+        from (select secret, (secret & 65535)::integer as place from unnest(given) secret) g where known[place] = secret);
+end $$;
+
+create or replace function sendoff.secrets_at(secrets bigint[], places int4multirange) returns bigint[]
+language plpgsql immutable as $$
+declare
+    known constant bigint[] := secrets || 0::bigint;
+    found_secrets bigint[] := '{}';
+    run int4range;
+begin
+    for run in select unnest(places) loop
+        found_secrets := found_secrets || known[lower(run) : upper(run) - 1];
+    end loop;
+    return found_secrets;
+end $$;
+
+-- Settles claims, and returns the secrets of those that were open. For each offer's id, `parts` has a list. Each item
+-- has the `first` and `last` subscripts of some of `given`, and how those claims ended.
+create or replace function sendoff.settle_claims(caller bigint, queue_names text[], ids bigint[], parts jsonb, given bigint[])
+returns table (offer bigint, secrets bigint[], lane integer)
+language plpgsql as $$
+declare
+    it record;
+    part json;
+    places int4multirange;
+    ended int4multirange;
+begin
+    for it in select * from sendoff.lock_offers(ids, queue_names) loop
+        ended := '{}';
+        for part in select * from jsonb_array_elements(parts -> it.id::text) loop
+            places := sendoff.held_places(it.secrets, it.open - ended,
+                given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
+            if not isempty(places) then
+                ended := ended + sendoff.add_settlement(it.id, it.lane, places, part);
+            end if;
+        end loop;
+        if not isempty(ended) then
+            update sendoff.offers set open = open - ended where id = it.id;
+            perform sendoff.wake_lane(it.lane, caller);
+            return query select it.id, sendoff.secrets_at(it.secrets, ended), it.lane;
+        end if;
+    end loop;
+end $$;
+
+-- Keeps claims for so long from now, or else for their offer's timeout, and returns the secrets of those that are open.
+-- `parts` is as in sendoff.settle_claims, with one item for each offer.
+create or replace function sendoff.extend_claims(micros bigint, queue_names text[], ids bigint[], parts jsonb, given bigint[])
+returns table (offer bigint, secrets bigint[])
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    part jsonb;
+    places int4multirange;
+begin
+    for it in select * from sendoff.lock_offers(ids, queue_names) loop
+        part := parts -> it.id::text -> 0;
+        places := sendoff.held_places(it.secrets, it.open, given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
+        continue when isempty(places);
+        update sendoff.offers o set expiries = array(
+            select case when places @> place::integer then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
+            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)])))
+                with ordinality e (expiry, place)
+            order by place)
+        where id = it.id;
+        return query select it.id, sendoff.secrets_at(it.secrets, places);
+    end loop;
+end $$;
+
+-- Settles a claim as delivered, in the caller's transaction. It sends no signal, since that would make all workers
+-- commit one at a time. The lane polls while it has claims open.
+create or replace function sendoff.complete(token text, reply jsonb default null) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    digits constant text collate "C" := token;
+    body constant bytea := convert_to(reply::text, 'UTF8');
+    offer_id bigint;
+    secret bigint;
+    nth integer;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('complete');
+    end if;
+    if length(body) > 1048576 then
+        raise sqlstate 'SD061' using message = format('reply is %s bytes, and the limit is 1048576', length(body));
+    elsif digits ~ '^[0-9a-f]{32}$' then
+        offer_id := ('x' || left(digits, 16))::bit(64)::bigint;
+        secret := ('x' || right(digits, 16))::bit(64)::bigint;
+        nth := secret & 65535;
+    end if;
+    -- The lock keeps the offer, and so any settlement that this one would conflict with, whatever the caller's snapshot.
+    insert into sendoff.settlements (offer, place, places, lane, outcome, reply)
+    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered', (
+        select json_build_object(
+            'body', translate(encode(body, 'base64'), chr(10), ''), 'content_type', 'application/json', 'truncated', false)
+        where body is not null)
+    from (
+        select id, lane from sendoff.offers where id = offer_id and open @> nth and secrets[nth] = secret for key share) held
+    on conflict do nothing;
+    if not found then
+        raise sqlstate 'SD060' using message = 'token is not that of a claim that is held',
+            detail = 'The claim has run out or been settled, or the token is wrong.',
+            hint = 'Roll back: the message may be running elsewhere.';
+    end if;
+end $$;
+
+-- A lane's side of the claims that workers hold. Times are in microseconds.
+
+-- Settles an offer's claims whose time has run out. Returns when the next one does, or null if none is open.
+create or replace function sendoff.expire_claims(offer_id bigint) returns bigint
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    late int4multirange;
+    soonest bigint;
+begin
+    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
+    from sendoff.offers where id = offer_id and not isempty(open) for no key update;
+    select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
+        min(expiry) filter (where expiry > moment)
+    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    if late is null then
+        return soonest;
+    end if;
+    it.open := it.open - sendoff.add_settlement(offer_id, it.lane, late, '{"outcome": "timed_out"}');
+    update sendoff.offers set open = it.open where id = offer_id;
+    -- A late claim stays open while a transaction is completing it, and that may yet roll back.
+    return case when it.open && late then least(soonest, moment + 1000000) else soonest end;
+end $$;
+
+-- One call of Store::exchange. Returns no row if the lease is gone.
+create or replace function sendoff.exchange(
+    lane_id integer, lane_token bigint, ready boolean, seen pg_snapshot, expire bigint[],
+    offered json, sequences bigint[], positions bigint[], secrets bigint[]
+) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
+language plpgsql as $$
+declare
+    mine record;
+    given record;
+    old sendoff.asks;
+    new sendoff.asks;
+    taken integer := cardinality(sequences);
+begin
+    if not (case when offered is null and expire = '{}' then sendoff.owns_lane(lane_id, lane_token)
+        else sendoff.fence(lane_id, lane_token) end)
+    then
+        return;
+    end if;
+    select queue, owner into mine from sendoff.lanes where id = lane_id;
+    if ready is not null or offered is not null then
+        old := sendoff.lock_asks(mine.queue);
+        new := old;
+    end if;
+
+    select * into given from json_to_record(offered) o (
+        id bigint, serial bigint, relay bigint, began_at bigint, timeout bigint, hold boolean, pasts json);
+    -- The serial shows a repeat, even one that arrives after its offer has gone.
+    if offered is not null and ((old.last_offers -> lane_id::text ->> 0)::bigint = lane_token
+        and (old.last_offers -> lane_id::text ->> 1)::bigint >= given.serial) is not true
+    then
+        perform sendoff.commit_durably();
+        new.last_offers := old.last_offers || jsonb_build_object(lane_id, array[lane_token, given.serial]);
+        if given.relay is not null then
+            taken := least(taken, coalesce(old.wanted[array_position(old.relays, given.relay)], 0));
+            new := sendoff.with_ask(new, given.relay, 0);
+            new.lanes := array_remove(new.lanes, lane_id);
+            perform sendoff.signal(format('offered %s %s', given.relay, name))
+            from sendoff.subscriptions where id = mine.queue and given.relay <> mine.owner;
+        end if;
+        insert into sendoff.offers (
+            id, relay, number, began_at, timeout, expires_at, queue, lane, hold, open, unrecorded,
+            sequences, positions, secrets, pasts)
+        values (given.id, given.relay, old.number + 1, given.began_at, given.timeout,
+            sendoff.micros(clock_timestamp()) + given.timeout, mine.queue, lane_id, given.hold,
+            int4multirange(int4range(1, taken + 1)), int4multirange(int4range(1, cardinality(sequences) + 1)),
+            sequences, positions, secrets, given.pasts);
+        if taken < cardinality(sequences) then
+            perform sendoff.add_settlement(given.id, lane_id,
+                int4multirange(int4range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
+        end if;
+    end if;
+
+    if ready is not null then
+        while new.relays <> '{}' and not exists (select from sendoff.running_relays where id = new.relays[1]) loop
+            new := sendoff.with_ask(new, new.relays[1], 0);
+        end loop;
+        if not ready then
+            new.lanes := array_remove(new.lanes, lane_id);
+        elsif lane_id <> all(new.lanes) then
+            new.lanes := new.lanes || lane_id;
+        end if;
+        if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
+            and old.since < clock_timestamp() - interval '1 second'
+        then
+            new.lanes := new.lanes[2 : 2147483647];
+        end if;
+        if new.lanes[1] = lane_id then
+            select new.relays[1], new.wanted[1] into asker, wanted;
+        elsif new.relays <> '{}' and new.lanes[1] is distinct from old.lanes[1] then
+            next_lane := new.lanes[1];
+            perform sendoff.wake_lane(next_lane, mine.owner);
+        end if;
+    end if;
+    if old.queue is not null then
+        perform sendoff.save_asks(old, new);
+    end if;
+
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
+    -- This is one statement, so the snapshot that it returns is the one that it reads with.
+    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
+        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
+            select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
+            union all
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+    return next;
+end $$;
+
+-- Forgets the claims whose outcomes a checkpoint records.
+create or replace function sendoff.close_claims(closed json) returns void
+language plpgsql as $$
+declare
+    it record;
+begin
+    for it in select * from json_to_recordset(closed) c (offer bigint, places int4multirange) order by offer loop
+        -- A transaction that has completed one of the claims may still be open, and a checkpoint must not wait for it.
+        delete from sendoff.offers where id = (
+            select id from sendoff.offers where id = it.offer and unrecorded <@ it.places for update skip locked);
+        if found then
+            delete from sendoff.settlements where offer = it.offer;
+        else
+            update sendoff.offers set open = open - it.places, unrecorded = unrecorded - it.places where id = it.offer;
+            -- The rows must stay for their keys. Their text may quote a payload, and an erase does not look here.
+            update sendoff.settlements set reason = null, reply = null
+            where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
+        end if;
+    end loop;
+end $$;
+
+-- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.
+create or replace function sendoff.prune_offers() returns void
+language plpgsql as $$
+begin
+    with gone as (
+        delete from sendoff.offers where id in (
+            select id from sendoff.offers o
+            where isempty(unrecorded) or not exists (select from sendoff.subscriptions where id = o.queue)
+            for update skip locked)
+        returning id)
+    delete from sendoff.settlements where offer in (select id from gone);
+    delete from sendoff.asks a where not exists (select from sendoff.subscriptions where id = a.queue);
+end $$;
+
 -- Which relay owns each lane.
 
 -- Who owns what, and each queue's settings. Given a recent version, it has only the queues that have
@@ -3305,8 +3730,6 @@ begin
             where rank > own.rank and exists (select from sendoff.running_relays where declaration = d.fingerprint)
             intersect
             select unnest(own.subjects)),
-        -- Relays ask this all the time, so they learn of schedules with no statement of their own.
-        'schedule_due_in', sendoff.next_due_in('-infinity'),
         'last_joined', (select sendoff.micros(max(joined_at)) from sendoff.declarations where fingerprint <> of_fingerprint));
 end $$;
 
@@ -3315,11 +3738,11 @@ end $$;
 -- The log, and the messages that are only in the history. The columns are named so that a new one can go last.
 create or replace view sendoff.remembered as
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, false as pruned, tenant, expires_at
+    content_type, cancelled, metadata, payload, kept, false as pruned, tenant
 from sendoff.log
 union all
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, true, tenant, expires_at
+    content_type, cancelled, metadata, payload, kept, true, tenant
 from sendoff.history h
 where not exists (
     select from sendoff.log where sendoff.slot(position) = sendoff.slot(h.position) and position = h.position offset 0);
@@ -3327,7 +3750,7 @@ where not exists (
 -- The same messages, without their content. A read must name the slot as well as the position, or it locks every slot.
 create or replace view sendoff.envelopes as
 select sendoff.slot(position) as slot, position, coalesce(given_id, generated_id::text) as id, topic, ordering_key,
-    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant, expires_at
+    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant
 from sendoff.remembered;
 
 -- Each queue's lanes, with their newest checkpoints.
@@ -3445,11 +3868,12 @@ select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p
     p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
     coalesce(r.names, '{}') as served_by, q.created_at, q.pause_reason, coalesce(p.weight, 1) as weight,
     (p.tenants ->> 'rate')::float8 as tenant_rate, (p.tenants ->> 'burst')::bigint as tenant_burst,
-    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency
+    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency, coalesce(p.delivered_payload, 'original') as delivered_payload
 from sendoff.subscriptions q
 cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
-    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb)
+    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb,
+    delivered_payload text)
 left join (
     select served.name as queue, array_agg(relay.name order by relay.name) as names
     from sendoff.running_relays relay, unnest(relay.queues) listed (name) join (
@@ -3525,7 +3949,7 @@ select d.queue, (m).id, (m).topic, (m).ordering_key, (m).idempotency_key, d.stat
     case when d.state not in ('unknown', 'dead') then sendoff.moment(d.due) end as due_at,
     sendoff.shown_reason(d.reason) as last_error,
     case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end as behind, (m).cause_id, d.sequence,
-    (m).tenant, (m).expires_at
+    (m).tenant
 from (
     select * from sendoff.undelivered
     union all
@@ -3600,6 +4024,119 @@ select id, at, actor, database_user, action, queue, reason,
         as details,
     selected, changed
 from sendoff.actions;
+
+-- Keeping receivers' replies, and passing them on to the next step.
+
+-- Stores the replies of the checkpoint that a lane has just written. One for a message that was erased while it was in
+-- flight is left out.
+create or replace function sendoff.record_replies(lane_id integer, queue_id integer, replies json) returns void
+language plpgsql as $$
+declare
+    -- A delivery at the first try counts as ending when it is recorded.
+    recorded_at constant bigint := (select sendoff.micros(committed_at) from sendoff.newest_checkpoint(lane_id));
+begin
+    insert into sendoff.kept_replies (position, sequence, ended_at, queue, number, status, truncated, content_type, body)
+    select r.position, sequence, coalesce(ended_at, recorded_at), queue_id, number, status, truncated, content_type,
+        decode(body, 'base64')
+    from json_to_recordset(replies) r (
+        position bigint, sequence bigint, ended_at bigint, number integer, status smallint, truncated boolean,
+        content_type text, body text)
+    where not exists (select from sendoff.erasures where position = r.position offset 0)
+    on conflict do nothing;
+end $$;
+
+create or replace function sendoff.base64(bytes bytea) returns text
+language sql immutable parallel safe return replace(encode(bytes, 'base64'), e'\n', '');
+
+-- A member of a JSON object. JSON goes in as it is, other text as a string, and the rest as base64.
+create or replace function sendoff.json_member(name text, bytes bytea, content_type text) returns text
+language plpgsql stable as $$
+declare
+    content text;
+begin
+    content := convert_from(bytes, 'UTF8');
+    -- Many servers send JSON under another type.
+    if content_type ~* '^[^;]*[/+]json\s*(;|$)' or left(ltrim(left(content, 1000), e' \t\r\n'), 1) in ('{', '[') then
+        return format('"%s": %s', name, content::json);
+    end if;
+    return format('"%s": %s', name, to_json(content));
+exception when data_exception or statement_too_complex then
+    return case when content is null then format('"%s_base64": "%s"', name, sendoff.base64(bytes))
+        else format('"%s": %s', name, to_json(content)) end;
+end $$;
+
+-- The content of a follow-up that carries the 'reply' or 'both'. A reply that is not whole is left out, and so is one
+-- that would take the payload past its limit.
+create or replace function sendoff.follow_up_content(
+    carries text, message bytea, message_type text, reply bytea, reply_type text, truncated boolean
+) returns sendoff.content
+language plpgsql stable as $$
+declare
+    payload bytea;
+    content_type text;
+    lacks text;
+begin
+    lacks := case when truncated then 'truncated' when reply is null then 'none' end;
+    payload := case when lacks is null then reply else 'null' end;
+    content_type := case when lacks is null then coalesce(reply_type, 'application/octet-stream') else 'application/json' end;
+    if carries = 'both' then
+        payload := convert_to(format('{%s, %s}',
+            sendoff.json_member('message', message, coalesce(message_type, 'application/json')),
+            sendoff.json_member('reply', payload, content_type)), 'UTF8');
+        content_type := 'application/json';
+    end if;
+    if lacks is null and octet_length(payload) > sendoff.envelope_limit('payload_bytes') then
+        return sendoff.follow_up_content(carries, message, message_type, null, null, true);
+    end if;
+    return (payload, content_type, lacks);
+end $$;
+
+-- The reply to one attempt, as a part of that attempt's JSON, or null. Its content is there only on request.
+create or replace function sendoff.reply_json(
+    pos bigint, queue_id integer, of_sequence bigint, attempt_ended_at bigint, with_content boolean
+) returns jsonb
+language plpgsql stable as $$
+begin
+    return (
+        select jsonb_build_object('reply_bytes', octet_length(body), 'reply', case when with_content and sendoff.sees_content()
+            then jsonb_build_object('content_type', content_type, 'truncated', truncated, 'body', sendoff.base64(body)) end)
+        from sendoff.kept_replies
+        where position = pos and queue = queue_id and sequence = of_sequence and ended_at = attempt_ended_at);
+end $$;
+
+-- The bytes of the replies to the messages at some positions.
+create or replace function sendoff.reply_bytes(ranges int8multirange) returns bigint
+language sql stable
+return (
+    select coalesce(sum(bytes), 0) from unnest(ranges) part, lateral (
+        select octet_length(body) as bytes from sendoff.kept_replies
+        where position >= lower(part) and position < upper(part) offset 0) r);
+
+create or replace function sendoff.delete_replies(ranges int8multirange) returns void
+language sql as $$
+    delete from sendoff.kept_replies where ctid = any(array(
+        select r.ctid from unnest(ranges) part, lateral (
+            select ctid from sendoff.kept_replies where position >= lower(part) and position < upper(part) offset 0) r))
+$$;
+
+-- Every kept reply. Unlike the public views, this is only for roles that can read payloads.
+create or replace view sendoff.replies as
+select q.name as queue, (m).id, (m).topic, (m).ordering_key, (m).tenant, r.sequence, r.number,
+    sendoff.moment(r.ended_at) as ended_at, r.status::integer, r.content_type, r.truncated, r.body, r.position
+from sendoff.kept_replies r join sendoff.subscriptions q on q.id = r.queue,
+lateral (
+    select (select m from sendoff.envelopes m where slot = sendoff.slot(r.position) and position = r.position) as m
+    offset 0) logged
+where sendoff.sees_content() and sendoff.without_jit();
+
+-- The kept replies to one message, oldest first. This finds them by index.
+create or replace function sendoff.replies_to(message_id text) returns setof sendoff.replies
+language plpgsql stable as $$
+declare
+    pos constant bigint := sendoff.position_of(message_id);
+begin
+    return query select * from sendoff.replies where position = pos order by ended_at;
+end $$;
 
 -- Messages that no queue took: finding them for a queue that now does, and dropping them.
 
@@ -3996,7 +4533,7 @@ language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 declare
     deliveries jsonb := (
         select jsonb_agg(sendoff.describe(given.queue, d) || jsonb_build_object('history', array(
-            select to_jsonb(a) from (
+            select to_jsonb(a) || coalesce(sendoff.reply_json(pos, given.queue, given.sequence, a.ended_at, with_content), '{}') from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
                 order by ended_at) a)) order by given.queue)
@@ -4018,7 +4555,7 @@ begin
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
-            'payload', case when with_content then translate(encode(payload, 'base64'), e'\n', '') end,
+            'payload', case when with_content then sendoff.base64(payload) end,
             'queues', coalesce(deliveries, '[]')) || sendoff.lineage(pos, metadata)
         from sendoff.remembered m where sendoff.slot(position) = sendoff.slot(pos) and position = pos);
 end $$;
@@ -4327,7 +4864,7 @@ begin
             or exists (select from sendoff.copies where position = any(positions) and origin < 0));
 end $$;
 
--- Removes the content of messages and of their copies at once, with the reasons, and then tells each queue.
+-- Removes the content of messages and of their copies at once, with the reasons and replies, and then tells each queue.
 -- A message counts once for each queue that has it, or once if none does.
 create or replace function sendoff.erase(action_id bigint, positions bigint[], out in_flight bigint, out archived boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -4363,6 +4900,7 @@ begin
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);
+    perform sendoff.delete_replies(sendoff.as_ranges(positions));
 
     in_flight := 0;
     for given in
@@ -4508,6 +5046,7 @@ begin
             select count(*) from sendoff.outcomes o
             where o.queue = s.queue and sequence >= lower(sequences) and sequence < upper(sequences))), 0)
         into records from (select * from sendoff.sequence_ranges(page) limit allowed * 8) s;
+        records := records + sendoff.reply_bytes(page) / 1024;
         exit when records <= allowed;
         max_count := greatest(max_count * allowed / records * 3 / 4, 1);
     end loop;
@@ -4565,10 +5104,11 @@ language sql stable return sendoff.expired(source, ranges, sendoff.cutoff('deliv
 create or replace function sendoff.archive_attempts(positions bigint[])
 returns table (
     pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer)
+    status integer, reply jsonb)
 language plpgsql stable as $$
 declare
     ranges int8multirange := sendoff.as_ranges(positions);
+    has_replies constant boolean := sendoff.reply_bytes(ranges) > 0;
     one record;
 begin
     for one in
@@ -4577,7 +5117,8 @@ begin
         group by q.id order by q.name
     loop
         return query
-        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status
+        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status,
+            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end
         from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
         full join (
             select tried.*
@@ -4782,9 +5323,9 @@ begin
                 returning *)
             insert into sendoff.kept (
                 position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, kept)
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, kept)
             select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, true
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, true
             from gone', source) using needed;
         get diagnostics moved = row_count;
         insert into sendoff.moves (slot) values (of_slot) on conflict (slot) do update set slot = excluded.slot;
@@ -4814,15 +5355,15 @@ begin
     execute format($insert$
         insert into sendoff.history (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
+            idempotency_key, content_type, tenant, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, expires_at, cancelled,
+            idempotency_key, content_type, tenant, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
         from %s where position between $1[1] and $1[cardinality($1)] and position + 0 = any($1)
         on conflict do nothing$insert$, source) using positions;
-    perform sendoff.drop_unrouted(positions);
+    perform sendoff.drop_unrouted(positions), sendoff.delete_replies(sendoff.as_ranges(positions));
     -- A failure is cleared now, since the pass may have far to go. Two stay until its end: an overdue slot may still be
     -- blocked, and a full disk may have room for only this page.
     update sendoff.retention set held_up = null
@@ -4992,6 +5533,8 @@ begin
     delete from sendoff.deleted_batches b
     where span && range_merge(expired) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
+    -- A message that was replayed just after it went to the history can have had replies since.
+    perform sendoff.delete_replies(expired);
     delete from sendoff.followed where position >= lower(expired) and position < upper(expired) and expired @> position;
     delete from sendoff.copies c where position >= lower(expired) and position < upper(expired) and expired @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);
@@ -5001,11 +5544,6 @@ begin
     where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
         and sendoff.is_private_topic(h.topic) and k.key = h.idempotency_key collate "C"
         and k.scope = sendoff.scoped(h.tenant, h.topic) collate "C" and k.id = h.generated_id::text;
-    -- So does a tick's key, or each schedule would add keys for ever.
-    delete from sendoff.idempotency_keys k using sendoff.history h
-    where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
-        and h.idempotency_key like '____-__-__T%Z %' and k.key = h.idempotency_key collate "C"
-        and k.scope = sendoff.scoped(h.tenant, sendoff.tick_scope()) collate "C" and k.id = h.generated_id::text;
     delete from sendoff.history where position >= lower(expired) and position < upper(expired) and expired @> position;
     get diagnostics removed = row_count;
 end $$;
@@ -5106,6 +5644,9 @@ begin
                 select from sendoff.envelopes where slot = sendoff.slot(d.position) and position = d.position offset 0)',
                 cursor, max_count);
     end case;
+    if what = 'checkpoints' and cursor is null then
+        perform sendoff.prune_offers();
+    end if;
     perform sendoff.save_sweep_cursor(what, cursor);
     done := cursor is null;
 end $$;
@@ -7064,1010 +7605,6 @@ create or replace function sendoff.inbox_accept_v1(
 ) returns text
 language plpgsql as $$ begin return sendoff.inbox_accept($1, $2, $3, $4, $5, $6); end $$;
 
--- Cron expressions and time zones. Their rules are only here, so that SQL can refuse a wrong one at once, and so that
--- all relays go by one clock and one set of zones.
-
--- The error names the parameter at fault as its column.
-create or replace function sendoff.refuse_schedule(field text, problem text) returns void
-language plpgsql as $$
-begin
-    raise using message = field || ' ' || problem, column = field,
-        errcode = 'SD08' || array_position('{name, cron, timezone, missed, expire_after, schedule}'::text[], field) - 1;
-end $$;
-
-create or replace function sendoff.refuse_cron(cron text, problem text) returns void
-language sql return sendoff.refuse_schedule('cron', concat(to_json(left(cron, 100)), ' ', problem));
-
--- The bits of one field, as sendoff.cron describes them. `names` stand for the numbers from `low` up.
-create or replace function sendoff.parse_cron_field(cron text, field text, what text, low integer, high integer, names text[])
-returns bigint
-language plpgsql as $$
-declare
-    -- Multiplying a weekday's bit by this repeats it for each of five weeks.
-    every_week constant bigint := 270549121;
-    item text;
-    part text[];
-    first integer;
-    last integer;
-    bits bigint := 0;
-begin
-    foreach item in array string_to_array(field, ',') loop
-        if what = 'day' and item = 'L' then
-            bits := bits | 1;
-            continue;
-        end if;
-        -- The parts are a star, the first value, the last value, the step and the week. Finding them is slow, so the
-        -- commonest items are taken first.
-        part := case when item = '*' then array[item] when item ~ '^[0-9]{1,4}$' then array[null, item] else regexp_match(
-            item, '^(\*){0,1}([0-9]{1,4}|[A-Z]{3}){0,1}(-[0-9]{1,4}|-[A-Z]{3}){0,1}(/[0-9]{1,4}){0,1}(L|#[1-5]){0,1}$') end;
-        if num_nonnulls(part[1], part[2]) <> 1 or part[1] || part[3] is not null
-            or part[5] is not null and (what <> 'weekday' or num_nonnulls(part[1], part[3], part[4]) > 0)
-        then
-            perform sendoff.refuse_cron(cron, format('has %s as its %s; write a number, a range like 1-5, a step like */2, '
-                'a list like 1,3 or a star', to_json(left(item, 20)), what));
-        end if;
-        part[3] := substr(part[3], 2);
-        first := case when part[1] = '*' then low when part[2] < 'A' collate "C" then part[2]::integer
-            else array_position(names, part[2]) + low - 1 end;
-        last := case when part[3] < 'A' collate "C" then part[3]::integer
-            when part[3] = 'SUN' and what = 'weekday' and first > 0 then 7
-            when part[3] is not null then array_position(names, part[3]) + low - 1
-            when coalesce(part[1], part[4]) is null then first
-            when what = 'weekday' then greatest(first, 6) else high end;
-        if (first between low and high and last between low and high) is not true then
-            perform sendoff.refuse_cron(cron, format('has %s as its %s, which must be from %s to %s%s', to_json(item), what,
-                low, high, ', or from ' || names[1] || ' to ' || names[cardinality(names)]));
-        elsif first > last then
-            perform sendoff.refuse_cron(cron, format('has the range %s, which runs backwards; write two ranges, like 22-23,0-2', item));
-        elsif substr(part[4], 2)::integer not between 1 and high + 1 then
-            perform sendoff.refuse_cron(cron, format('has %s as its %s, whose step must be from 1 to %s', to_json(item), what, high + 1));
-        end if;
-        for n in first..last by coalesce(substr(part[4], 2)::integer, 1) loop
-            bits := bits | case when what <> 'weekday' then 1::bigint << n
-                when part[5] is null then every_week << n % 7
-                when part[5] = 'L' then 1::bigint << 35 + n % 7
-                else 1::bigint << 7 * (substr(part[5], 2)::integer - 1) + n % 7 end;
-        end loop;
-    end loop;
-    return bits;
-end $$;
-
-create or replace function sendoff.parse_cron(cron text) returns sendoff.cron
-language plpgsql as $$
-declare
-    written constant text := upper(btrim(cron, E' \t\r\n') collate "C");
-    fields text[] := regexp_split_to_array(coalesce('{"@YEARLY": "0 0 1 1 *", "@ANNUALLY": "0 0 1 1 *", "@MONTHLY": "0 0 1 * *",
-        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written), '\s+');
-begin
-    if octet_length(cron) > 1000 then
-        perform sendoff.refuse_cron(cron, 'is over the limit of 1000 bytes');
-    elsif cardinality(fields) = 5 then
-        fields := '0'::text || fields;
-    elsif cardinality(fields) is distinct from 6 then
-        perform sendoff.refuse_cron(coalesce(cron, ''),
-            'must have five fields (minute, hour, day, month and weekday), or six with seconds first, like "30 2 * * *"');
-    end if;
-    -- Some crons write a question mark for any day.
-    fields[4:6] := array[replace(fields[4], chr(63), '*'), fields[5], replace(fields[6], chr(63), '*')];
-    return (
-        sendoff.parse_cron_field(cron, fields[1], 'second', 0, 59, null),
-        sendoff.parse_cron_field(cron, fields[2], 'minute', 0, 59, null),
-        sendoff.parse_cron_field(cron, fields[3], 'hour', 0, 23, null),
-        sendoff.parse_cron_field(cron, fields[4], 'day', 1, 31, null),
-        sendoff.parse_cron_field(cron, fields[5], 'month', 1, 12, '{JAN, FEB, MAR, APR, MAY, JUN, JUL, AUG, SEP, OCT, NOV, DEC}'),
-        sendoff.parse_cron_field(cron, fields[6], 'weekday', 0, 7, '{SUN, MON, TUE, WED, THU, FRI, SAT}'),
-        fields[4] <> '*' and fields[6] <> '*',
-        strpos(fields[2] || fields[3], '*') = 0)::sendoff.cron;
-end $$;
-
--- PostgreSQL also takes abbreviations, which have no summer time, and offsets, whose sign it reverses. So only a name
--- in the form of a place is allowed.
-create or replace function sendoff.check_timezone(zone text) returns void
-language plpgsql as $$
-begin
-    if (zone collate "C" ~* '^(UTC|Etc/GMT(\+([0-9]|1[0-2])|-([0-9]|1[0-4]))|[a-z]+(/[a-z_-]{1,30}){1,2})$'
-        and zone collate "C" !~* '^(right|posix)/' and now() at time zone zone is not null) is not true
-    then
-        raise invalid_parameter_value;
-    end if;
-exception when invalid_parameter_value then
-    perform sendoff.refuse_schedule('timezone', format(
-        '%s is not a zone that the database knows; write one like "Europe/Berlin" or "UTC"', to_json(coalesce(left(zone, 100), ''))));
-end $$;
-
--- The lowest set bit from `low` up, or null.
-create or replace function sendoff.next_bit(bits bigint, low integer) returns integer
-language sql immutable parallel safe
-return low + nullif(bit_count((~(bits >> low) & ((bits >> low) - 1))::bit(64)), 64)::integer;
-
--- The first time on a wall clock, from `wall` on, that an expression allows. Null if there is none up to `horizon`.
-create or replace function sendoff.next_wall_time(cron sendoff.cron, wall timestamp, horizon timestamp) returns timestamp
-language plpgsql immutable as $$
-declare
-    today date := wall;
-    elapsed integer := date_part('epoch', wall - today);
-    day integer;
-    found_at integer;
-begin
-    while today <= horizon loop
-        if cron.months >> date_part('month', today)::integer & 1 = 0 then
-            today := date_trunc('month', today::timestamp) + interval '1 month';
-        else
-            day := date_part('day', today);
-            if (cron.days & (1::bigint << day | (date_part('day', today + 1) = 1)::integer) <> 0)::integer
-                + (cron.weekdays >> date_part('dow', today)::integer
-                    & (1::bigint << (day - 1) / 7 * 7 | ((date_part('day', today + 7) < day)::integer::bigint << 35)) <> 0)::integer
-                >= 2 - cron.either_day::integer
-            then
-                -- The time is in this minute, in a later minute of this hour, or in a later hour.
-                found_at := coalesce(
-                    case when cron.hours >> elapsed / 3600 & 1 = 1 then coalesce(
-                        case when cron.minutes >> elapsed / 60 % 60 & 1 = 1
-                            then elapsed / 60 * 60 + sendoff.next_bit(cron.seconds, elapsed % 60) end,
-                        elapsed / 3600 * 3600 + sendoff.next_bit(cron.minutes, elapsed / 60 % 60 + 1) * 60
-                            + sendoff.next_bit(cron.seconds, 0)) end,
-                    sendoff.next_bit(cron.hours, elapsed / 3600 + 1) * 3600 + sendoff.next_bit(cron.minutes, 0) * 60
-                        + sendoff.next_bit(cron.seconds, 0));
-                if found_at is not null then
-                    return today + found_at * interval '1 second';
-                end if;
-            end if;
-            today := today + 1;
-        end if;
-        elapsed := 0;
-    end loop;
-    return null;
-end $$;
-
--- In the functions below, a moment is a timestamp in UTC, so that no sum depends on the session's zone.
-
-create or replace function sendoff.utc_offset(zone text, moment timestamp) returns interval
-language sql immutable parallel safe return (moment at time zone interval '0' at time zone zone) - moment;
-
--- The second at which a zone's offset changes, given that it does so once after `low` and by `high`.
-create or replace function sendoff.clock_change(zone text, low timestamp, high timestamp) returns timestamp
-language plpgsql immutable as $$
-declare
-    middle timestamp;
-begin
-    while high - low > interval '1 second' loop
-        middle := date_trunc('second', low + (high - low) / 2);
-        if sendoff.utc_offset(zone, middle) = sendoff.utc_offset(zone, low) then
-            low := middle;
-        else
-            high := middle;
-        end if;
-    end loop;
-    return high;
-end $$;
-
--- The first tick after a time, or null if there is none in 50 years. It assumes that a zone's clocks change at most
--- once in a day.
-create or replace function sendoff.tick_after(cron sendoff.cron, zone text, after timestamptz) returns timestamptz
-language plpgsql immutable strict as $$
-declare
-    moment timestamp := date_trunc('second', after at time zone interval '0') + interval '1 second';
-    horizon constant timestamp := moment + interval '50 years';
-    shift interval := sendoff.utc_offset(zone, moment - interval '1 second');
-    tick timestamp;
-    reach timestamp;
-    earlier_shift interval;
-begin
-    loop
-        -- This is the tick if the clocks do not change before it.
-        tick := sendoff.next_wall_time(cron, moment + shift, horizon) - shift;
-        exit when tick is null;
-        reach := least(tick, moment + interval '1 day');
-        if sendoff.utc_offset(zone, reach) <> shift then
-            moment := sendoff.clock_change(zone, moment - interval '1 second', reach);
-            -- A fixed time that the clocks skip runs as they jump.
-            if cron.is_fixed and tick + shift < moment + sendoff.utc_offset(zone, moment) then
-                return moment at time zone interval '0';
-            end if;
-        elsif reach < tick then
-            moment := greatest(reach, tick - interval '2 days');
-        else
-            -- A fixed time that the clocks repeat runs only the first time.
-            earlier_shift := sendoff.utc_offset(zone, tick - interval '1 day');
-            exit when not cron.is_fixed or earlier_shift <= shift
-                or sendoff.utc_offset(zone, tick + shift - earlier_shift) = shift;
-            moment := tick + interval '1 second';
-        end if;
-        shift := sendoff.utc_offset(zone, moment);
-    end loop;
-    return tick at time zone interval '0';
-end $$;
-
--- The last tick up to `until`, given an earlier one. It halves the span, since there may be millions between.
-create or replace function sendoff.last_tick(cron sendoff.cron, zone text, tick timestamptz, until timestamptz)
-returns timestamptz
-language plpgsql immutable strict as $$
-declare
-    middle timestamptz := tick;
-    later timestamptz;
-begin
-    loop
-        later := sendoff.tick_after(cron, zone, middle);
-        if later <= until then
-            tick := later;
-        else
-            until := middle;
-        end if;
-        exit when until - tick < interval '1 second';
-        middle := tick + date_part('epoch', until - tick) / 2 * interval '1 second';
-    end loop;
-    return tick;
-end $$;
-
--- The first tick of an expression after a time. It refuses a wrong expression or zone, as sendoff.put_schedule does.
-create or replace function sendoff.next_tick(cron text, timezone text default 'UTC', after timestamptz default clock_timestamp())
-returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-begin
-    if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('next_tick');
-    end if;
-    if not sendoff.is_storable(after) then
-        raise datetime_field_overflow using message = 'after must be in the years 1 to 9999';
-    end if;
-    perform sendoff.check_timezone(timezone);
-    return sendoff.tick_after(sendoff.parse_cron(cron), timezone, after);
-end $$;
-
--- Turning schedules' ticks into messages.
---
--- Any relay may do it, and none needs a lease. One transaction locks a schedule, enqueues its tick and moves it on, so a
--- tick has one message whichever process dies. The idempotency key covers what that cannot, such as a schedule that is
--- made again after the clock has been set back.
-
--- The scope of ticks' idempotency keys. It is not their topic, which can change.
-create or replace function sendoff.tick_scope() returns text
-language sql immutable parallel safe return '(schedule)';
-
--- Enqueues a message for each schedule and tick, and returns their ids.
-create or replace function sendoff.enqueue_ticks(schedules sendoff.stored_schedules[], ticks timestamptz[], are_keyed boolean)
-returns text[]
-language plpgsql as $$
-begin
-    return array(
-        select m.id from (
-            select array_agg(topic) as topics, array_agg(payload) as payloads, array_agg(ordering_key) as ordering_keys,
-                array_agg(written || ' ' || name) filter (where are_keyed) as keys,
-                array_agg(sendoff.tick_metadata(name, metadata, written)) as metadata, array_agg(tenant) as tenants,
-                array_agg(tick + expire_after) as expires_ats
-            from (
-                select (s).*, tick, sendoff.tick_text(tick) as written
-                from (select unnest(schedules) as s, unnest(ticks) as tick) pairs offset 0) each_tick) batch,
-            sendoff.enqueue_many(topics, payloads::json[], ordering_keys, keys, metadata => metadata, tenants => tenants,
-                idempotency_scopes => array_fill(sendoff.tick_scope(), array[cardinality(topics)]), if_duplicate => 'ignore',
-                expires_ats => expires_ats) m);
-end $$;
-
--- The ticks that a schedule enqueues now, from the one that is `due`, and the tick that comes after them.
-create or replace function sendoff.due_ticks(
-    cron sendoff.cron, zone text, missed text, due timestamptz, missed_before timestamptz, max_count integer,
-    out ticks timestamptz[], out next timestamptz
-)
-language plpgsql stable as $$
-begin
-    ticks := '{}';
-    next := due;
-    if due < missed_before and missed <> 'all' then
-        next := sendoff.last_tick(cron, zone, due, now());
-        if next < missed_before and missed = 'none' then
-            next := sendoff.tick_after(cron, zone, next);
-        end if;
-    end if;
-    while next <= now() and cardinality(ticks) < max_count loop
-        ticks := ticks || next;
-        next := sendoff.tick_after(cron, zone, next);
-    end loop;
-end $$;
-
--- Ticks schedules that the caller has locked. If one of them cannot be, as when a limit has been lowered since it was
--- made, this halves the list until it has that one alone. That schedule keeps its tick, and is tried again later.
--- Returns the names of such schedules.
-create or replace function sendoff.tick_each(schedules sendoff.stored_schedules[], missed_before timestamptz, max_each integer)
-returns text[]
-language plpgsql as $$
-declare
-    half constant integer := cardinality(schedules) / 2;
-    planned record;
-    ids text[];
-begin
-    -- Schedules that tick together mostly have the same timing, which is then worked out once.
-    with timings as materialized (
-        select members, sendoff.due_ticks((members[1]).parsed, timezone, missed, next_tick_at, missed_before, max_each) as due
-        from (
-            select array_agg(s) as members, timezone, missed, next_tick_at from unnest(schedules) s
-            group by cron, timezone, missed, next_tick_at) alike),
-    each_schedule as materialized (select unnest(members) as s, (due).ticks, (due).next from timings)
-    select * into planned
-    from (
-        select array_agg((s).name) as names, array_agg(next) as nexts, array_agg(ticks[cardinality(ticks)]) as lasts,
-            array_agg(last_message) as last_messages
-        from (select *, sum(cardinality(ticks)) over (rows unbounded preceding) as last_message from each_schedule) counted) moves, (
-        select array_agg(s) as schedules, array_agg(tick) as ticks
-        from (select s, unnest(ticks) as tick from each_schedule) each_tick) messages;
-
-    ids := case when planned.ticks is not null then sendoff.enqueue_ticks(planned.schedules, planned.ticks, are_keyed => true) end;
-    -- A schedule that is still behind goes to the back, so that its catching up delays no other.
-    update sendoff.stored_schedules s
-    set next_tick_at = m.next, due_at = case when m.next <= now() then now() else m.next end, error = null,
-        last_tick_at = coalesce(m.last, s.last_tick_at),
-        last_message_id = case when m.last is null then s.last_message_id else ids[m.last_message] end
-    from unnest(planned.names, planned.nexts, planned.lasts, planned.last_messages) m (name, next, last, last_message)
-    where s.name = m.name;
-    return '{}';
-exception when sqlstate 'SD000' or data_exception or program_limit_exceeded then
-    if half > 0 then
-        return sendoff.tick_each(schedules[1 : half], missed_before, max_each)
-            || sendoff.tick_each(schedules[half + 1 : 2 * half + 1], missed_before, max_each);
-    end if;
-    update sendoff.stored_schedules
-    set error = regexp_replace(sqlerrm, '^message [0-9]+: ', ''), due_at = now() + interval '1 minute'
-    where name = (schedules[1]).name;
-    return array[(schedules[1]).name];
-end $$;
-
--- The microseconds until a schedule is next due, among those that are due after a time. Null if there is none.
-create or replace function sendoff.next_due_in(after timestamptz) returns bigint
-language plpgsql stable set enable_seqscan = off as $$
-begin
-    return (
-        select greatest(0, sendoff.micros(due_at) - sendoff.micros(clock_timestamp()))
-        from sendoff.stored_schedules where due_at > after order by due_at limit 1);
-end $$;
-
--- Enqueues a page of the ticks that are due. `due_in` is the microseconds until the next call is needed, or null. A
--- schedule that another transaction has locked is left for a later call.
-create or replace function sendoff.tick(program integer, out due_in bigint, out failed text[])
-language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
-set work_mem = '32MB' as $$
-declare
-    max_count constant integer := 2000;
-    max_bytes constant integer := 16 << 20;
-    -- A tick that is no later than this is on time.
-    grace constant bigint := 5000000;
-    began constant bigint := sendoff.micros(now());
-    since bigint := began;
-    page sendoff.stored_schedules[];
-    bytes bigint;
-    is_full boolean;
-begin
-    perform sendoff.check_version(program), sendoff.check_sequence();
-    select array_agg(s), max(total), count(*) = max_count or max(total) >= max_bytes into page, bytes, is_full
-    from (
-        select s, size, sum(size) over (rows unbounded preceding) as total from (
-            select s, octet_length(payload) + pg_column_size(metadata) as size from sendoff.stored_schedules s
-            where due_at <= now() order by due_at limit max_count for no key update skip locked) locked) sized
-    where total - size < max_bytes;
-
-    if abs(began - pg_sequence_last_value('sendoff.ticks_busy_until')) <= grace then
-        since := least(began, pg_sequence_last_value('sendoff.ticks_busy_since'));
-    end if;
-    if is_full then
-        perform setval('sendoff.ticks_busy_since', since), setval('sendoff.ticks_busy_until', began);
-    end if;
-    failed := case when page is null then '{}' else sendoff.tick_each(page, sendoff.moment(since - grace),
-        greatest(1, least(max_count / cardinality(page), max_bytes / bytes))::integer) end;
-    perform setval('sendoff.ticks_busy_until', sendoff.micros(clock_timestamp())) where is_full;
-    -- The extra microsecond takes in those that were sent to the back.
-    due_in := case when is_full then 0 else sendoff.next_due_in(now() - interval '1 microsecond') end;
-end $$;
-
--- Creating, changing and reading schedules.
-
--- A tick's metadata, which is the schedule's own and two more entries.
-create or replace function sendoff.tick_metadata(name text, metadata jsonb, tick text) returns jsonb
-language sql stable parallel safe return metadata || jsonb_build_object('schedule', name, 'scheduled-for', tick);
-
-create or replace function sendoff.tick_text(tick timestamptz) returns text
-language sql stable parallel safe return to_char(tick at time zone interval '0', 'YYYY-MM-DD"T"HH24:MI:SS"Z"');
-
--- Checks a definition, whose keys are those of sendoff.toml, and returns it as the row of a new schedule.
-create or replace function sendoff.read_schedule(definition jsonb) returns sendoff.stored_schedules
-language plpgsql as $$
-declare
-    s sendoff.stored_schedules := jsonb_populate_record(null::sendoff.stored_schedules, definition - 'expire_after');
-    -- The seconds and nanoseconds of a Rust Duration.
-    expire_after constant numeric :=
-        (definition #>> '{expire_after, secs}')::numeric + coalesce((definition #>> '{expire_after, nanos}')::numeric, 0) / 1e9;
-    rule text;
-begin
-    s.timezone := coalesce(s.timezone, 'UTC');
-    s.missed := coalesce(s.missed, 'latest');
-    s.metadata := coalesce(s.metadata, '{}');
-    s.tenant := nullif(s.tenant, '');
-    s.ordering_key := nullif(s.ordering_key, '');
-    if (octet_length(s.name) between 1 and 200) is not true then
-        perform sendoff.refuse_schedule('name', 'must have 1 to 200 bytes');
-    elsif s.missed not in ('latest', 'all', 'none') then
-        perform sendoff.refuse_schedule('missed', 'must be ''latest'', ''all'' or ''none''');
-    elsif expire_after not between 0.001 and 36525 * 86400.0 then
-        perform sendoff.refuse_schedule('expire_after', 'must be from 1 ms to 100 years');
-    end if;
-    s.expire_after := expire_after * interval '1 second';
-    s.parsed := sendoff.parse_cron(s.cron);
-    perform sendoff.check_timezone(s.timezone);
-    s.next_tick_at := sendoff.tick_after(s.parsed, s.timezone, clock_timestamp());
-    if s.next_tick_at is null then
-        perform sendoff.refuse_cron(s.cron, 'never ticks, as no such date or time comes');
-    end if;
-    rule := coalesce(
-        sendoff.broken_rule(s.topic, convert_to(s.payload, 'UTF8'), s.ordering_key, sendoff.tick_text(s.next_tick_at) || ' ' || s.name,
-            null, sendoff.tick_metadata(s.name, s.metadata, sendoff.tick_text(s.next_tick_at)), null, null, 1, null, null),
-        sendoff.broken_tenant_rule(s.tenant),
-        case when sendoff.first_not_json(array[s.payload]) is not null then 'SD005' end);
-    if rule is not null then
-        perform sendoff.refuse(rule);
-    end if;
-    return s;
-end $$;
-
--- Creates or replaces a schedule, and says whether that changed anything. A pause stays. So does the next tick, unless
--- the expression or the zone changes.
-create or replace function sendoff.store_schedule(s sendoff.stored_schedules, is_declared boolean) returns boolean
-language plpgsql as $$
-declare
-    old sendoff.stored_schedules;
-begin
-    -- A call that changes nothing takes no lock, since a lock would hold back the schedule's ticks.
-    select * into old from sendoff.stored_schedules where name = s.name;
-    if (old.cron, old.timezone, old.missed, old.topic, old.payload, old.metadata, old.tenant, old.ordering_key, old.expire_after, old.declared)
-        is not distinct from
-        (s.cron, s.timezone, s.missed, s.topic, s.payload, s.metadata, s.tenant, s.ordering_key, s.expire_after, is_declared)
-    then
-        return false;
-    end if;
-    insert into sendoff.stored_schedules as stored (
-        name, cron, parsed, timezone, missed, topic, payload, metadata, tenant, ordering_key, expire_after, declared, next_tick_at, due_at)
-    values (s.name, s.cron, s.parsed, s.timezone, s.missed, s.topic, s.payload, s.metadata, s.tenant, s.ordering_key,
-        s.expire_after, is_declared, s.next_tick_at, s.next_tick_at)
-    on conflict (name) do update set
-        cron = s.cron, parsed = s.parsed, timezone = s.timezone, missed = s.missed, topic = s.topic, payload = s.payload,
-        metadata = s.metadata, tenant = s.tenant, ordering_key = s.ordering_key, expire_after = s.expire_after,
-        declared = is_declared, error = null,
-        (next_tick_at, due_at) = (
-            select tick, tick from cast(case
-                when stored.next_tick_at is null or (stored.parsed, stored.timezone) = (s.parsed, s.timezone) then stored.next_tick_at
-                else s.next_tick_at end as timestamptz) tick)
-    where is_declared or not stored.declared;
-    if not found then
-        perform sendoff.refuse_declared(s.name);
-    end if;
-    return true;
-end $$;
-
-create or replace function sendoff.refuse_declared(name text) returns void
-language sql return sendoff.refuse_schedule('schedule', format(
-    '%s belongs to a relay''s configuration, which would undo this; change it there, or use another name', to_json(name)));
-
--- Who is calling, as sendoff.record_action takes it.
-create or replace function sendoff.calling_role() returns jsonb
-language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
-
-create or replace function sendoff.put_schedule_as_owner(
-    name text, cron text, topic text, payload text, timezone text, missed text, tenant text, metadata text, ordering_key text,
-    expire_after interval
-) returns timestamptz
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
-declare
-    shown constant jsonb := jsonb_build_object('cron', cron, 'topic', topic, 'timezone', timezone, 'missed', missed, 'tenant', tenant);
-    s sendoff.stored_schedules;
-begin
-    if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('put_schedule_as_owner');
-    end if;
-    s := sendoff.read_schedule(shown || jsonb_build_object('name', name, 'payload', payload, 'ordering_key', ordering_key,
-        'metadata', sendoff.read_metadata(metadata), 'expire_after', jsonb_build_object('secs', extract(epoch from expire_after))));
-    if sendoff.store_schedule(s, false) then
-        perform sendoff.record_action(sendoff.calling_role(), 'put_schedule', null, shown || jsonb_build_object('schedule', name));
-    end if;
-    return (select stored.next_tick_at from sendoff.stored_schedules stored where stored.name = s.name);
-end $$;
-
--- Creates or replaces a schedule, and returns its next tick. As with enqueue, there is one for each type of payload.
-
-create or replace function sendoff.put_schedule(
-    name text, cron text, topic text, payload text default '{}', timezone text default null, missed text default null,
-    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
-    expire_after interval default null
-) returns timestamptz
-language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4, $5, $6, $7, $8::text, $9, $10) $$;
-
-create or replace function sendoff.put_schedule(
-    name text, cron text, topic text, payload json, timezone text default null, missed text default null,
-    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
-    expire_after interval default null
-) returns timestamptz
-language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4::text, $5, $6, $7, $8::text, $9, $10) $$;
-
-create or replace function sendoff.put_schedule(
-    name text, cron text, topic text, payload jsonb, timezone text default null, missed text default null,
-    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
-    expire_after interval default null
-) returns timestamptz
-language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4::text, $5, $6, $7, $8::text, $9, $10) $$;
-
--- Deletes a schedule, and says whether there was one. The messages of its earlier ticks stay.
-create or replace function sendoff.delete_schedule(name text) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
-declare
-    was_declared boolean;
-begin
-    if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('delete_schedule');
-    end if;
-    delete from sendoff.stored_schedules s where s.name = delete_schedule.name collate "C" returning declared into was_declared;
-    if was_declared then
-        perform sendoff.refuse_declared(name);
-    elsif not was_declared then
-        perform sendoff.record_action(sendoff.calling_role(), 'delete_schedule', null, jsonb_build_object('schedule', name));
-    end if;
-    return was_declared is not null;
-end $$;
-
--- Stores and deletes a configuration's schedules. It fails with a serialization error if a configuration has been stored
--- since the caller looked. That check comes last, so that no wait for an application's lock holds sendoff.versions.
-create or replace function sendoff.declare_schedules(seen bigint, definitions jsonb, deleted text[], entry jsonb) returns void
-language plpgsql as $$
-begin
-    perform sendoff.take_lock('schedules');
-    perform sendoff.store_schedule(sendoff.read_schedule(value), true) from jsonb_array_elements(definitions);
-    delete from sendoff.stored_schedules where name = any(deleted) and declared;
-    perform sendoff.record_action(entry -> 'who', entry ->> 'action', null, entry -> 'details');
-    update sendoff.versions set policies = policies + 1 where single and routing + policies = seen;
-    if not found then
-        raise serialization_failure using message = 'another configuration was stored meanwhile';
-    end if;
-end $$;
-
--- An operator's pause, resume, run or delete. Returns no row if there is no such schedule, and for a run the message's id.
-create or replace function sendoff.control_schedule(schedule text, action text, who jsonb) returns setof text
-language plpgsql as $$
-declare
-    s sendoff.stored_schedules;
-    id text;
-begin
-    select * into s from sendoff.stored_schedules where name = schedule for update;
-    if not found then
-        return;
-    end if;
-    case action
-        when 'pause' then
-            update sendoff.stored_schedules set next_tick_at = null, due_at = null, error = null where name = schedule;
-        when 'resume' then
-            update sendoff.stored_schedules set next_tick_at = tick, due_at = tick
-            from sendoff.tick_after(s.parsed, s.timezone, clock_timestamp()) tick where name = schedule and next_tick_at is null;
-        when 'run' then
-            id := (sendoff.enqueue_ticks(array[s], array[now()], are_keyed => false))[1];
-        when 'delete' then
-            delete from sendoff.stored_schedules where name = schedule;
-    end case;
-    perform sendoff.record_action(who, action || '_schedule', null, jsonb_build_object('schedule', schedule, 'id', id));
-    return next id;
-end $$;
-
--- What the metrics say of schedules.
-create or replace function sendoff.schedule_trouble() returns json
-language plpgsql stable set enable_seqscan = off set jit = off as $$
-begin
-    return (
-        select json_build_object('paused', count(*) filter (where next_tick_at is null), 'failing', count(error),
-            'lag_seconds', greatest(0, extract(epoch from now() - (select min(due_at) from sendoff.stored_schedules))))
-        from sendoff.stored_schedules where next_tick_at is null or error is not null);
-end $$;
-
--- It leaves out the payload and the metadata, which readers may not see.
-create or replace view sendoff.schedules as
-select name, cron, timezone, topic, tenant, ordering_key, missed, expire_after, declared,
-    case when next_tick_at is null then 'paused' when error is not null then 'failing' else 'active' end as state,
-    last_tick_at, last_message_id, next_tick_at, error
-from sendoff.stored_schedules;
-
--- Turning the rows of a captured table into messages.
---
--- The trigger runs as the schema's owner, so that the application needs no grant. It must therefore run nothing that the
--- owner of a table or a type can define. to_json would run a type's cast to json, and an operator or a cast to text could
--- be anyone's. So only built-in types reach to_json. Any other value is written by format, which calls the type's output
--- function, and only a superuser can define one of those.
-
--- A column's name as it is now, whatever the transaction's snapshot shows. Null if the table never had this column.
-create or replace function sendoff.column_name(relation oid, number integer) returns text
-language sql stable
-return (pg_identify_object_as_address('pg_catalog.pg_class'::regclass, relation, number)).object_names[3];
-
--- A table's columns. Above READ COMMITTED the snapshot can be older than the table's last change, so a column that may
--- have changed is looked up again, and has no type here.
-create or replace function sendoff.columns_of(relation oid, out names text[], out types oid[])
-language plpgsql as $$
-declare
-    is_fresh constant boolean := current_setting('transaction_isolation') = 'read committed';
-begin
-    -- A virtual column is left out, since reading it would run its expression.
-    select array_agg(case when attgenerated = 'v' then null when is_fresh then attname::text
-                else sendoff.column_name(relation, attnum) end order by attnum),
-        array_agg(case when is_fresh or xmax = '0' then atttypid end order by attnum)
-    into names, types from pg_attribute where attrelid = relation and attnum > 0;
-    while not is_fresh and sendoff.column_name(relation, cardinality(names) + 1) is not null loop
-        names := names || sendoff.column_name(relation, cardinality(names) + 1);
-    end loop;
-    for number in 1..coalesce(cardinality(names), 0) loop
-        if starts_with(names[number], '........pg.dropped.') then
-            names[number] := null;
-        end if;
-    end loop;
-end $$;
-
--- The SQL for a value that to_json can safely take. The types that PostgreSQL comes with have ids below 16384.
-create or replace function sendoff.safe_value(value text, type_id oid) returns text
-language plpgsql stable as $$
-declare
-    as_text constant text := format('case when num_nulls(%s) = 0 then format(''%%s'', %1$s) end', value);
-    t record;
-    is_array boolean := false;
-begin
-    while type_id >= 16384 loop
-        select typtype, typbasetype, typelem, typinput = 'array_in'::regproc as has_elements into t from pg_type where oid = type_id;
-        if t.typtype = 'd' then
-            type_id := t.typbasetype;
-        elsif t.has_elements then
-            type_id := t.typelem;
-            is_array := true;
-        else
-            return as_text || case when is_array and t.typtype in ('e', 'c', 'r') then '::text[]' else '' end;
-        end if;
-    end loop;
-    return case when type_id is not null then value
-        else format('case when pg_typeof(%s)::oid < 16384 then to_json(%1$s) else to_json(%s) end', value, as_text) end;
-end $$;
-
--- What the columns that an option names are called now, in this table or partition. A column that is gone has no entry.
--- A renamed one is found by its number, except in a restored table, whose numbers may be others.
-create or replace function sendoff.present_names(chosen jsonb, options jsonb, relation oid, names text[]) returns text[]
-language plpgsql stable as $$
-declare
-    original constant oid := options ->> 'table';
-    present text[] := '{}';
-    name text;
-begin
-    for nth in 0..jsonb_array_length(chosen) - 1 loop
-        name := chosen ->> nth;
-        if array_position(names, name) is null then
-            name := (select sendoff.column_name(original, (options -> 'numbers' ->> name)::integer)
-                where original = relation or original in (select relid::oid from pg_partition_ancestors(relation)));
-        end if;
-        if name = any(names) then
-            present := present || name;
-        end if;
-    end loop;
-    return present;
-end $$;
-
--- The query that makes a sendoff.captured_row of each row, as the column `captured`. The caller adds the rows' source
--- to its end, under the name `r`, and then `rest`. Without `has_content`, each row counts as too large.
-create or replace function sendoff.captured_row_query(relation oid, options jsonb, has_content boolean, out start text, out rest text)
-language plpgsql as $$
-declare
-    c constant record := sendoff.columns_of(relation);
-    key text[];
-    chosen text[] := c.names;
-    tenant text;
-    value text;
-    number integer;
-    key_items text[] := '{}';
-    items text[] := '{}';
-    size text := '0::bigint';
-begin
-    foreach number in array coalesce((select conkey from pg_constraint where conrelid = relation and contype = 'p'), '{}') loop
-        key := key || c.names[number];
-    end loop;
-    key := coalesce(array_remove(key, null), sendoff.present_names(options -> 'key', options, relation, c.names));
-    if options -> 'columns' is not null then
-        chosen := sendoff.present_names(options -> 'columns', options, relation, c.names);
-    end if;
-    if options -> 'tenant' is not null then
-        tenant := (sendoff.present_names(options -> 'tenant', options, relation, c.names))[1];
-    end if;
-    for number in 1..coalesce(cardinality(c.names), 0) loop
-        continue when (c.names[number] = any(chosen) or c.names[number] = any(key)) is not true;
-        value := 'r.' || quote_ident(c.names[number]);
-        -- This is about the least that the value takes as JSON, and reading it unpacks nothing.
-        if c.names[number] = any(chosen) then
-            size := size || case
-                when c.types[number] = any('{text, varchar, bytea}'::regtype[]) then format(' + coalesce(octet_length(%s), 0)', value)
-                when c.types[number] = any('{int2, int4, int8, bool, uuid, date, timestamp, timestamptz, float8, numeric}'::regtype[]) then ''
-                else format(' + coalesce(pg_column_size(%s) / 8, 0)', value) end;
-        end if;
-        value := case when c.types[number] < 16384 then value else sendoff.safe_value(value, c.types[number]) end
-            || ' as ' || quote_ident(c.names[number]);
-        if c.names[number] = any(chosen) then
-            items := items || value;
-        end if;
-        if c.names[number] = any(key) then
-            key_items[array_position(key, c.names[number])] := value;
-        end if;
-    end loop;
-
-    start := format('select row(row_to_json(k.*)::text, %s, %s, case when %s then row_to_json(c.*)::text end)::sendoff.captured_row as captured from ',
-        case when cardinality(key) = 0 then 'null'
-            when cardinality(key) = 1 then format('format(''%%s'', r.%I)', key[1])
-            else format('to_json(array[%s])::text', (select string_agg(format('format(''%%s'', r.%I)', name), ', ') from unnest(key) name)) end,
-        case when tenant is null then 'null' else format('nullif(format(''%%s'', r.%I), '''')', tenant) end,
-        case when has_content then size || ' <= ' || sendoff.envelope_limit('payload_bytes') else 'false' end);
-    rest := format(' r, lateral (select %s) k, lateral (select %s) c', array_to_string(key_items, ', '), array_to_string(items, ', '));
-end $$;
-
--- A name that is too long becomes its hash, so that it still stands for the same row or tenant.
-create or replace function sendoff.fitted(name text, max_bytes integer) returns text
-language sql stable parallel safe
-return case when octet_length(name) <= max_bytes then name else left(encode(sha256(convert_to(name, 'UTF8')), 'hex'), max_bytes) end;
-
--- The messages for one change, in order. A row whose key or tenant changes is deleted and inserted, since the messages of
--- two keys have no order between them.
-create or replace function sendoff.captured_messages(
-    prefix text, operations text[], skips_unchanged boolean, old sendoff.captured_row, new sendoff.captured_row
-) returns table (topic text, payload text, ordering_key text, tenant text)
-language sql stable as $$
-    select prefix || suffix,
-        case when octet_length(key)::bigint + octet_length(before) + octet_length(after) + 22 <= sendoff.envelope_limit('payload_bytes')
-            then concat('{"key":', key, ',"old":', before, ',"new":', after, '}')
-            else concat('{"key":', case when octet_length(key) + 47 <= sendoff.envelope_limit('payload_bytes') then key else 'null' end,
-                ',"old":null,"new":null,"truncated":true}') end,
-        sendoff.fitted(case when ordering_key = '' then '""' else ordering_key end, sendoff.envelope_limit('ordering_key_bytes')),
-        sendoff.fitted(tenant, 255)
-    from (
-        select '.updated', (new).key, (new).ordering_key, (new).tenant, (old).content, (new).content
-        where 'update' = any(operations) and (old).key = (new).key and (old).tenant is not distinct from (new).tenant
-            and (skips_unchanged and (old).content = (new).content) is not true
-        union all
-        select '.deleted', (old).key, (old).ordering_key, (old).tenant, (old).content, 'null'
-        where 'delete' = any(operations) and (old).key is not null
-            and ((old).key, (old).tenant) is distinct from ((new).key, (new).tenant)
-        union all
-        select '.inserted', (new).key, (new).ordering_key, (new).tenant, 'null', (new).content
-        where 'insert' = any(operations) and (new).key is not null
-            and ((old).key, (old).tenant) is distinct from ((new).key, (new).tenant)
-    ) m (suffix, key, ordering_key, tenant, before, after)
-$$;
-
--- The trigger's argument has the capture's options. It writes to the log itself, because its messages already keep the
--- rules, and because a statement may have changed more rows than fit in an array.
-create or replace function sendoff.capture_changes() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp
--- A value's text must not depend on the application's settings.
-set timezone = 'UTC' set datestyle = 'ISO' set intervalstyle = 'iso_8601' set bytea_output = 'hex' set extra_float_digits = 1
-set jit = off set plan_cache_mode = force_generic_plan as $$
-declare
-    options constant jsonb := tg_argv[0];
-    prefix constant text := options ->> 'topic';
-    operations constant text[] := options ->> 'operations';
-    skips_unchanged constant boolean := options -> 'columns' is not null;
-    -- Up to this many rows are read into arrays, which costs less planning and no subtransaction id.
-    few constant integer := 50;
-    changed integer := 1;
-    has_content boolean;
-    query record;
-    olds sendoff.captured_row[];
-    news sendoff.captured_row[];
-begin
-    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
-    if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
-    end if;
-    if tg_op = 'TRUNCATE' then
-        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
-        return null;
-    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
-        changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
-    elsif tg_level = 'STATEMENT' then
-        changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
-    end if;
-    if changed = 0 then
-        return null;
-    elsif not sendoff.sequence_is_checked() then
-        perform sendoff.check_sequence();
-    end if;
-
-    -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.
-    foreach has_content in array '{true, false}'::boolean[] loop
-        query := sendoff.captured_row_query(tg_relid, options, has_content);
-        begin
-            if changed > few then
-                -- PostgreSQL adds a row's old and new versions to the two tables together, so their numbers pair them.
-                execute format($insert$
-                    insert into sendoff.live (position, created_at, generated_id, topic, ordering_key, payload, tenant)
-                    select pos, clock_timestamp(), sendoff.generate_id(pos), topic, ordering_key, convert_to(payload, 'UTF8'), tenant
-                    from (
-                        select sendoff.draw() as pos, m.*
-                        from (%s offset 0) change (old, new), sendoff.captured_messages($1, $2, $3, old, new) m) drawn$insert$,
-                    format(case tg_op
-                        when 'INSERT' then 'select null::sendoff.captured_row, captured from (%2$s) n'
-                        when 'DELETE' then 'select captured, null::sendoff.captured_row from (%1$s) o'
-                        else 'select o.captured, n.captured from (select *, row_number() over () as nth from (%s) o) o
-                            join (select *, row_number() over () as nth from (%s) n) n using (nth) order by nth' end,
-                        query.start || 'old_rows' || query.rest, query.start || 'new_rows' || query.rest))
-                using prefix, operations, skips_unchanged;
-            else
-                execute format('select %s, %s',
-                    case when tg_op = 'INSERT' then 'null' else concat('array(', query.start,
-                        case when tg_level = 'ROW' then '(select ($1).*)' else 'old_rows' end, query.rest, ')') end,
-                    case when tg_op = 'DELETE' then 'null' else concat('array(', query.start,
-                        case when tg_level = 'ROW' then '(select ($2).*)' else 'new_rows' end, query.rest, ')') end)
-                into olds, news using old, new;
-            end if;
-            exit;
-        exception when program_limit_exceeded or out_of_memory or data_exception or internal_error then
-            if not has_content then
-                raise;
-            end if;
-        end;
-    end loop;
-
-    if changed <= few then
-        insert into sendoff.live (position, created_at, generated_id, topic, ordering_key, payload, tenant)
-        select pos, clock_timestamp(), sendoff.generate_id(pos), topic, ordering_key, convert_to(payload, 'UTF8'), tenant
-        from (
-            select sendoff.draw() as pos, m.*
-            from (select unnest(olds), unnest(news)) change (before, after),
-                sendoff.captured_messages(prefix, operations, skips_unchanged, before, after) m) drawn;
-    end if;
-    perform sendoff.wake_sorter();
-    return null;
-end $$;
-
--- Putting capture's triggers on a table, and taking them off. These run as their caller, who must own the table.
-
-create or replace function sendoff.refuse_capture(code text, field text, problem text, remedy text) returns void
-language plpgsql as $$
-begin
-    raise using errcode = code, message = problem, column = field, hint = remedy;
-end $$;
-
--- Removes a table's capture, and says whether it had one. The messages that it has enqueued stay.
-create or replace function sendoff.uncapture(relation regclass) returns boolean
-language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare
-    own record;
-begin
-    for own in select tgname, tgparentid from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc loop
-        if own.tgparentid <> 0 then
-            perform sendoff.refuse_capture('SD087', 'relation', format('%s is captured as part of a partitioned table', relation),
-                'Name that table instead. The view sendoff.captures lists it.');
-        end if;
-        execute format('drop trigger %I on %s', own.tgname, relation);
-    end loop;
-    return found;
-end $$;
-
--- Enqueues each row as if it had just been inserted, and returns their number. Its settings are those of the trigger.
--- With row_security off, a policy is an error, so that it can neither hide rows nor run its code as the caller.
-create or replace function sendoff.send_existing(relation regclass, options jsonb) returns bigint
-language plpgsql set search_path = pg_catalog, pg_temp set row_security = off
-set timezone = 'UTC' set datestyle = 'ISO' set intervalstyle = 'iso_8601' set bytea_output = 'hex' set extra_float_digits = 1 as $$
-declare
-    query constant record := sendoff.captured_row_query(relation, options, true);
-    sent bigint;
-begin
-    execute format('
-        select count(sendoff.enqueue(topic, payload, ordering_key, tenant => tenant))
-        from (%s offset 0) existing, sendoff.captured_messages($1, ''{insert}'', false, null, captured)',
-        concat(query.start, (select 'only ' from pg_class where oid = relation and relkind = 'r'), relation, query.rest))
-    into sent using options ->> 'topic';
-    return sent;
-end $$;
-
--- Enqueues a message for each change to a table, from now on. Calling it again replaces the options. Returns the number
--- of existing rows that it sent.
-create or replace function sendoff.capture(
-    relation regclass, topic text, operations text[] default '{insert, update, delete, truncate}', columns text[] default null,
-    tenant_column text default null, send_existing boolean default false
-) returns bigint
-language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare
-    t pg_class;
-    key record;
-    numbers jsonb;
-    unknown text;
-    options jsonb;
-    is_per_row boolean;
-    operation text;
-    -- An upgrade gives every new function to the roles that may call sendoff.own_schema, so the caller must not need it.
-    home constant oid := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
-    -- Triggers fire in the order of their names, and these should come before the application's.
-    create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = home)
-        || '_%s" after %s on %s %s execute function sendoff.capture_changes(%L)';
-begin
-    select * into t from pg_class where oid = relation;
-    if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> home) is not true then
-        perform sendoff.refuse_capture('SD087', 'relation', format('%s cannot be captured', coalesce(relation::text, 'null')),
-            'Name an ordinary or partitioned table of your own, which is not temporary.');
-    end if;
-    -- No write can come between the existing rows and the triggers, and no column can change.
-    execute format('lock table %s in share row exclusive mode', relation);
-    numbers := (select jsonb_object_agg(attname, attnum) from pg_attribute
-        where attrelid = relation and attnum > 0 and not attisdropped and attgenerated <> 'v');
-    select condeferrable, array(select sendoff.column_name(relation, unnest(conkey))) as names into key
-    from pg_constraint where conrelid = relation and contype = 'p';
-    select coalesce(name, '') into unknown
-    from unnest(columns || array_remove(array[tenant_column], null)) name where numbers -> name is null;
-    operations := array(select lower(unnest(operations)));
-
-    if key.names is null then
-        perform sendoff.refuse_capture('SD086', 'relation', format('%s has no primary key, which capture needs to name and order its rows', relation),
-            format('Add one, as with: alter table %s add column id bigint generated always as identity primary key', relation));
-    elsif key.condeferrable then
-        perform sendoff.refuse_capture('SD086', 'relation', format('the primary key of %s is deferrable, so two rows can have one key', relation),
-            'Make the primary key again, without DEFERRABLE.');
-    elsif unknown is not null then
-        perform sendoff.refuse_capture('SD088', case when unknown = tenant_column then 'tenant_column' else 'columns' end,
-            format('%s has no column %s', relation, to_json(unknown)), 'Write the name as it is stored, with no quotes.');
-    elsif operations = '{}' or not operations <@ '{insert, update, delete, truncate}' then
-        perform sendoff.refuse_capture('SD088', 'operations', 'operations is empty, or has an unknown one',
-            'Choose among insert, update, delete and truncate.');
-    elsif (octet_length(topic) between 1 and sendoff.envelope_limit('topic_bytes') - length('.truncated')) is not true then
-        perform sendoff.refuse_capture('SD088', 'topic', 'topic is empty, or too long to take an ending such as .truncated',
-            'Give a short prefix, such as ''orders''.');
-    elsif send_existing and current_setting('transaction_isolation') <> 'read committed' then
-        perform sendoff.refuse_capture('SD088', 'send_existing', 'send_existing would miss rows that are newer than this transaction''s snapshot',
-            'Call it in a READ COMMITTED transaction.');
-    end if;
-    perform sendoff.uncapture(relation);
-
-    -- A statement's trigger is much quicker for many rows. But it does not fire for a write through a parent or straight
-    -- to a partition, and it fires after the table's own triggers, which may have changed the same row again.
-    is_per_row := t.relkind = 'p' or exists (select from pg_inherits where relation in (inhrelid, inhparent))
-        or exists (select from pg_trigger where tgrelid = relation and not tgisinternal and tgtype & 3 = 1);
-    options := jsonb_strip_nulls(jsonb_build_object(
-        'topic', topic, 'operations', operations::text, 'columns', columns, 'tenant', nullif(array[tenant_column], '{null}'),
-        'key', key.names, 'table', relation::oid,
-        'numbers', (select jsonb_object_agg(name, numbers -> name) from unnest(key.names || columns || tenant_column) name where name is not null)));
-    -- Every capture has the trigger for updates, since a change of key is a delete and an insert.
-    for operation in select unnest(operations) union select 'update' loop
-        execute format(create_trigger, operation, operation, relation, case
-            when operation = 'truncate' then ''
-            when is_per_row then 'for each row'
-            else concat('referencing', case when operation <> 'insert' then ' old table old_rows' end,
-                case when operation <> 'delete' then ' new table new_rows' end) end, options);
-    end loop;
-    if not is_per_row then
-        -- This never fires. PostgreSQL refuses to give a parent to a table that has such a trigger.
-        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row when (false)', options);
-    elsif t.relkind = 'p' and not has_function_privilege(t.relowner, 'sendoff.capture_changes'::regproc, 'execute') then
-        -- Whoever adds a partition creates its copy of the triggers.
-        execute format('grant execute on function sendoff.capture_changes to %s', t.relowner::regrole);
-    end if;
-    return case when send_existing then sendoff.send_existing(relation, options) else 0 end;
-end $$;
-
--- Lets a role capture the tables that it owns, and enqueue. Those who only write to a captured table need no grant.
-create or replace function sendoff.grant_capture(role name) returns void
-language plpgsql as $$
-begin
-    perform sendoff.grant_producer(role);
-    execute format('grant execute on function sendoff.capture, sendoff.uncapture, sendoff.refuse_capture, sendoff.send_existing,
-        sendoff.capture_changes, sendoff.captured_row_query, sendoff.captured_messages, sendoff.columns_of, sendoff.column_name,
-        sendoff.present_names, sendoff.safe_value, sendoff.fitted, sendoff.envelope_limit, sendoff.envelope_limits to %I', role);
-end $$;
-
--- The options name columns as they were called when sendoff.capture ran. Those that the table no longer has under that
--- name are in `changed_columns`.
-create or replace view sendoff.captures as
-select format('%I.%I', nspname, relname) as relation, options ->> 'topic' as topic, (options ->> 'operations')::text[] as operations,
-    case when options -> 'columns' is not null then array(select jsonb_array_elements_text(options -> 'columns')) end as columns,
-    options -> 'tenant' ->> 0 as tenant_column, tgtype & 1 = 1 as per_row,
-    not exists (select from pg_trigger other
-        where other.tgrelid = t.tgrelid and other.tgfoid = t.tgfoid and other.tgenabled not in ('O', 'A')) as enabled,
-    array(
-        select jsonb_array_elements_text(coalesce(options -> 'columns', '[]') || coalesce(options -> 'tenant', '[]'))
-        except select attname::text from pg_attribute where attrelid = tgrelid order by 1) as changed_columns
-from (
-    select tgrelid, tgfoid, tgtype, convert_from(rtrim(tgargs, '\x00'), 'UTF8')::jsonb as options from pg_trigger
-    where tgfoid = 'sendoff.capture_changes'::regproc and tgparentid = 0 and tgtype & 16 <> 0 offset 0) t
-join pg_class c on c.oid = tgrelid join pg_namespace n on n.oid = relnamespace;
-
 -- Planner settings. The tables that these functions read go from empty to huge between two ANALYZEs, so each read is
 -- written to follow one index, whatever the statistics say. The functions that only the sorter and the lanes call get
 -- these settings from their connections.
@@ -8169,14 +7706,14 @@ perform sendoff.copy_grants(array(
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
 
--- Whoever could both enqueue and cancel can keep schedules, and whoever could read the queues can read the new views.
-perform sendoff.copy_grants(array(
-    select unnest(proacl) from pg_proc where pronamespace = upgrade_schema and proname = 'cancel'
-    intersect
-    select unnest(proacl) from pg_proc where oid = 'sendoff.enqueue_as_owner'::regproc), 'function ' || p.oid::regprocedure)
-from pg_proc p
-where pronamespace = upgrade_schema and proname in ('put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick');
-perform sendoff.copy_grants(relacl, 'table sendoff.schedules, sendoff.captures') from pg_class where oid = 'sendoff.queues'::regclass;
+-- A reply is as private as a payload, so only those who can read the log get the new table.
+for upgrade_object in
+    select distinct case when grantee = 0 then 'public' else grantee::regrole::text end as name
+    from pg_class, aclexplode(relacl) where oid = 'sendoff.kept_replies'::regclass
+        and (grantee = 0 or not has_table_privilege(grantee, 'sendoff.log', 'select'))
+loop
+    execute format('revoke all on sendoff.kept_replies, sendoff.replies from %s', upgrade_object.name);
+end loop;
 
 -- Version 1 knew a Cloud Tasks queue by its name. This must follow origin.sql, which reads these rows' xmin.
 update sendoff.subscriptions set cancels_unsorted = true, keys_are_names = true where starts_with(name, 'projects/');

@@ -11,13 +11,14 @@ use std::{
 use sendoff_core::{
     Counts, Limiter, State, Time,
     lane::{AttemptEnd, CheckpointEvents, ClaimBudget, Dispatch, Input, Lane, Load, Request},
-    store::{Checkpoint, Fetch, Fetched, Lease},
+    store::{Checkpoint, Fetch, Fetched, Lease, Sequence, Token},
 };
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::offers::{Answer, Offers};
 use crate::{
     QueueTarget,
-    attempt::{Attempt, Receipt},
+    attempt::Attempt,
     context::{Lost, SessionContext, lock},
 };
 
@@ -33,8 +34,8 @@ pub(super) struct LaneDriver {
     pub(super) target: QueueTarget,
     /// When a runner was spawned for the lane, if none has run since.
     pub(super) runner_awaited_since: Option<Time>,
-    /// Those who are waiting for the next checkpoint to be durable.
-    receipts: Vec<Receipt>,
+    /// The lane's claims that are in the store, if it makes offers or its last owner did.
+    offers: Option<Box<Offers>>,
     context: Arc<SessionContext>,
     suspect_permit: Option<OwnedSemaphorePermit>,
     /// This lane's part of the relay's count of messages in memory.
@@ -50,6 +51,7 @@ pub(super) enum Reply {
     Committed(Counts, Option<Input>),
     Fetched(Fetch, Box<Fetched>),
     Input(Input),
+    Exchanged(Box<Answer>),
 }
 
 impl LaneDriver {
@@ -57,6 +59,7 @@ impl LaneDriver {
         lane: Lane,
         counts: Counts,
         target: QueueTarget,
+        offers: Option<Box<Offers>>,
         context: Arc<SessionContext>,
     ) -> Self {
         context.with_bytes(|budget| budget.settle(lane.config().lease.lane, 0, 0));
@@ -64,7 +67,7 @@ impl LaneDriver {
             lane,
             target,
             runner_awaited_since: None,
-            receipts: Vec::new(),
+            offers,
             context,
             suspect_permit: None,
             messages: 0,
@@ -80,9 +83,47 @@ impl LaneDriver {
         self.lane.handle_clock_step(step, now);
     }
 
-    pub(super) fn confirm_when_durable(&mut self, receipt: Receipt) {
-        self.receipts.push(receipt);
-        self.lane.flush();
+    pub(super) fn stop(&mut self, now: Time) {
+        self.lane.stop(now);
+        self.offers.iter_mut().for_each(|offers| offers.stop());
+    }
+
+    pub(super) fn is_idle(&self, now: Time) -> bool {
+        let offers = self.offers.as_deref();
+        offers.is_none_or(Offers::is_idle)
+            && self.lane.is_idle(offers.map_or(0, Offers::in_flight), now)
+    }
+
+    pub(super) fn expect_exchange(&mut self) {
+        self.offers.iter_mut().for_each(|offers| offers.expect());
+    }
+
+    /// When the lane next calls [`poll_exchange`](Self::poll_exchange), if nothing happens before then.
+    pub(super) fn next_exchange(&self, now: Time) -> Option<Time> {
+        self.offers.as_ref()?.next_call(&self.lane, self.context.store.misses_signals(), now)
+    }
+
+    pub(super) fn poll_exchange(
+        &mut self,
+        now: Time,
+    ) -> Option<impl Future<Output = Result<Reply, Lost>> + use<>> {
+        self.next_exchange(now).filter(|&at| at <= now)?;
+        let call = self.offers.as_mut()?.call(&self.lane, self.context.clone(), now);
+        Some(async move { Ok(Reply::Exchanged(call.await?.into())) })
+    }
+
+    /// A request that carried a claim has ended. That settles the claim, unless the receiver has kept it.
+    pub(super) fn answer_claim(&mut self, claim: Token, end: AttemptEnd) {
+        let async_on = self.target.endpoint().map_or(&[][..], |it| it.destination.async_on());
+        let is_kept = |status| async_on.contains(&status);
+        if !matches!(&end, AttemptEnd::Sent(_, reply) if reply.status().is_some_and(is_kept)) {
+            self.offers.iter_mut().for_each(|offers| offers.settle(claim, end.clone()));
+        }
+    }
+
+    /// How many messages its target would take now, if no limit applied.
+    fn wanted(&self) -> usize {
+        self.offers.as_ref().map_or(usize::MAX, |offers| offers.wanted())
     }
 
     /// Whether the lane's handlers cannot run just now. A shared limit then keeps nothing for it.
@@ -91,11 +132,11 @@ impl LaneDriver {
     }
 
     pub(super) fn wants_slot(&self, now: Time) -> bool {
-        self.lane.wants_slot(now) && self.target.wanted() > 0 && !self.is_blocked(now)
+        self.lane.wants_slot(now) && self.wanted() > 0 && !self.is_blocked(now)
     }
 
-    /// Adds attempts for up to `allowed` messages, and returns for how many. `index` is the lane's
-    /// place in its group.
+    /// Starts up to `allowed` messages, and returns how many. They get attempts, or go in the next
+    /// offer. `index` is the lane's place in its group.
     pub(super) fn start(
         &mut self,
         index: usize,
@@ -103,15 +144,19 @@ impl LaneDriver {
         now: Time,
         attempts: &mut Vec<Attempt>,
     ) -> usize {
-        let mut start = |most: usize| self.lane.poll_start(allowed.min(most), now);
-        if let QueueTarget::Source(source) = &self.target {
-            attempts.extend(source.offer(index, &self.context, now, start).unwrap_or_default());
-        } else if let Some(dispatch) =
-            self.target.endpoint().and_then(|it| start(it.destination.max_batch()))
-        {
-            attempts.extend(self.attempt(index, dispatch, now));
+        let offers = self.offers.as_deref_mut().filter(|it| it.makes_offers());
+        let most = match &offers {
+            Some(offers) => offers.room(),
+            None => self.target.endpoint().map_or(0, |it| it.destination.max_batch()),
+        };
+        match (self.lane.poll_start(allowed.min(most), now), offers) {
+            (None, _) => 0,
+            (Some(Dispatch::Send(batch)), Some(offers)) => offers.add(&self.lane, batch, now),
+            (Some(dispatch), _) => {
+                attempts.extend(self.attempt(index, dispatch, now));
+                attempts.iter().map(Attempt::len).sum()
+            }
         }
-        attempts.iter().map(Attempt::len).sum()
     }
 
     pub(super) fn attempt(&self, index: usize, dispatch: Dispatch, now: Time) -> Option<Attempt> {
@@ -120,7 +165,7 @@ impl LaneDriver {
             (&self.target, &dispatch)
             && executor.is_running(delivery)
         {
-            let unanswered = std::future::ready((AttemptEnd::Reconciled(None), None));
+            let unanswered = std::future::ready(AttemptEnd::Reconciled(None));
             return Some(Attempt::external(index, delivery.sequence, now, unanswered));
         }
         let timeout = self.lane.config().policy.timeout;
@@ -137,8 +182,7 @@ impl LaneDriver {
         if self.suspect_permit.is_none() && self.lane.usage().suspect_waits {
             self.suspect_permit = self.context.suspect_permit.clone().try_acquire_owned().ok();
         }
-        let claims =
-            claims.min(self.target.wanted().saturating_sub(self.lane.usage().claimed_heads));
+        let claims = claims.min(self.wanted().saturating_sub(self.lane.usage().claimed_heads));
         let (id, usage) = (self.lane.config().lease.lane, self.lane.usage());
         let bytes = self.context.with_bytes(|budget| {
             budget.settle(id, usage.claimed_bytes, usage.wanted_bytes);
@@ -146,6 +190,7 @@ impl LaneDriver {
         });
         let budget = ClaimBudget {
             claims,
+            heads_only: self.offers.as_ref().is_some_and(|it| it.makes_offers()),
             bytes,
             slots: shared_limit.map_or(usize::MAX, Limiter::concurrency),
             suspect: self.suspect_permit.is_some(),
@@ -159,12 +204,14 @@ impl LaneDriver {
         let usage = self.lane.usage();
         self.context.with_bytes(|it| it.settle(id, usage.claimed_bytes, usage.wanted_bytes));
 
-        let request = request?;
-        let (change, events, receipts, load) = match &request {
+        let mut request = request?;
+        if let (Request::Commit(checkpoint), Some(offers)) = (&mut request, &mut self.offers) {
+            checkpoint.changes.closed = offers.take_closed();
+        }
+        let (change, events, load) = match &request {
             Request::Commit(checkpoint) => (
                 self.report(checkpoint, now),
                 self.lane.journal().take_events(),
-                std::mem::take(&mut self.receipts),
                 self.lane.take_small_load(),
             ),
             _ => Default::default(),
@@ -180,7 +227,6 @@ impl LaneDriver {
                     }
                     let positions = load.as_ref().map(|load| load.positions.clone());
                     let loaded = context.committer.commit(checkpoint, events, positions).await?;
-                    receipts.into_iter().for_each(|receipt| _ = receipt.send(()));
                     Reply::Committed(
                         change,
                         match (load, loaded) {
@@ -200,7 +246,14 @@ impl LaneDriver {
         })
     }
 
-    pub(super) fn handle(&mut self, reply: Reply, now: Time) {
+    /// Takes in a reply, and adds any attempts that were waiting for it. Returns the attempts that it ends.
+    pub(super) fn handle(
+        &mut self,
+        index: usize,
+        reply: Reply,
+        now: Time,
+        attempts: &mut impl Extend<Attempt>,
+    ) -> Vec<(Sequence, AttemptEnd)> {
         self.share_memory();
         match reply {
             Reply::Committed(change, loaded) => {
@@ -212,7 +265,18 @@ impl LaneDriver {
             }
             Reply::Fetched(fetch, fetched) => self.lane.handle_fetched(&fetch, *fetched, now),
             Reply::Input(input) => self.lane.handle(input, now),
+            Reply::Exchanged(answer) => {
+                let offers = self.offers.as_mut().expect("it made the call");
+                let (ended, to_send) = offers.handle(*answer, now);
+                let send = |delivery| self.attempt(index, Dispatch::Send(vec![delivery]), now);
+                attempts.extend(to_send.into_iter().filter_map(send));
+                if !ended.is_empty() {
+                    self.lane.flush();
+                }
+                return ended;
+            }
         }
+        Vec::new()
     }
 
     /// Adds a checkpoint to the metrics, logs any trouble in it, and returns how it changes the counts.

@@ -5,6 +5,15 @@ language sql stable as $$
     select * from sendoff.checkpoints where lane = of_lane order by number desc limit 1
 $$;
 
+-- A claim must be durable before its messages start, and a worker's outcome before it is answered.
+create or replace function sendoff.commit_durably() returns void
+language plpgsql as $$
+begin
+    if current_setting('synchronous_commit') = 'off' then
+        perform set_config('synchronous_commit', 'on', true);
+    end if;
+end $$;
+
 -- Enqueues the next steps: copies of messages under a delivered_topic or dead_letter_topic, each naming its cause.
 create or replace function sendoff.follow_up(queue_id integer, follow_ups json) returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -17,24 +26,32 @@ begin
     perform sendoff.check_sequence();
     with wanted as (
         select *, sendoff.draw() as pos
-        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)),
+        from json_to_recordset(follow_ups) f (
+            position bigint, topic text, outcome text, doubt boolean, carries text, body text, content_type text, truncated boolean)),
     first_time as (
         insert into sendoff.followed (position, queue, delivered, effect)
         select position, queue_id, outcome = 'delivered', pos from wanted on conflict do nothing returning effect),
     written as (
         insert into sendoff.log (
             position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
-        select pos, clock_timestamp(), cause.payload_version, sendoff.generate_id(pos), next.topic, cause.ordering_key,
-            cause.content_type, coalesce(cause.metadata, '{}') || jsonb_build_object(
+        select pos, clock_timestamp(), case when next.carries is distinct from 'reply' then cause.payload_version end,
+            sendoff.generate_id(pos), next.topic, cause.ordering_key, coalesce((made).content_type, cause.content_type),
+            coalesce(cause.metadata, '{}') - 'cause-reply' || jsonb_strip_nulls(jsonb_build_object(
                 'cause-id', coalesce(cause.given_id, cause.generated_id::text), 'cause-topic', cause.topic,
-                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
-            cause.payload, cause.tenant
+                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text,
+                'cause-reply', (made).lacks)),
+            coalesce((made).payload, cause.payload), cause.tenant
         from (select * from wanted where (pos in (select effect from first_time)) is true) next,
         lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
                 and sendoff.slot(position) = any(slots) and payload is not null
-            offset 0) cause
+            offset 0) cause,
+        lateral (
+            select case when next.carries is not null then sendoff.follow_up_content(
+                next.carries, cause.payload, cause.content_type, decode(next.body, 'base64'), next.content_type, next.truncated)
+            end as made
+            offset 0) content
         returning position)
     select array_agg(pos), array_agg(position) into positions, sources
     from wanted where (pos in (select position from written)) is true;
@@ -87,7 +104,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint);
+        unhandled_topics json, flows json, command bigint, changed bigint, replies json, closed json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -146,11 +163,17 @@ begin
             sequence bigint[], ended_at bigint[], duration bigint[], number integer[], outcome text[], reason text[],
             status smallint[]);
     end if;
+    if parts.replies is not null then
+        perform sendoff.record_replies(lane_id, queue_id, parts.replies);
+    end if;
     if erased is not null then
         perform sendoff.erase_again(lane_id, queue_id, erased);
     end if;
     if parts.follow_ups is not null then
         perform sendoff.follow_up(queue_id, parts.follow_ups);
+    end if;
+    if parts.closed is not null then
+        perform sendoff.close_claims(parts.closed);
     end if;
     if parts.command is not null then
         perform sendoff.finish_command(lane_id, parts.command, parts.changed);
@@ -169,10 +192,7 @@ declare
     nth integer := 0;
     refused integer[] := '{}';
 begin
-    -- A claim must be durable before its messages start.
-    if current_setting('synchronous_commit') = 'off' then
-        perform set_config('synchronous_commit', 'on', true);
-    end if;
+    perform sendoff.commit_durably();
     -- This lock keeps out sendoff.erase. It comes before any other lock, since an erase might be waiting for that.
     if array_remove(changes, null) <> '{}' then
         lock table sendoff.erasures in row share mode;

@@ -60,7 +60,13 @@ impl RelayBuilder {
 
     /// Adds a queue whose messages go to whoever claims them from `source`.
     pub fn pull(mut self, queue: impl Into<QueueBuilder>, source: &Source) -> Self {
-        self.targets.push((queue.into(), QueueTarget::Source(source.clone())));
+        self.targets.push((queue.into(), QueueTarget::Workers(Some(source.clone()))));
+        self
+    }
+
+    /// Adds a queue whose messages go to the workers that claim them through the API.
+    pub fn pull_by_workers(mut self, queue: impl Into<QueueBuilder>) -> Self {
+        self.targets.push((queue.into(), QueueTarget::Workers(None)));
         self
     }
 
@@ -171,7 +177,9 @@ impl RelayBuilder {
             if let QueueTarget::Endpoint(endpoint) = target {
                 target = QueueTarget::Endpoint(traced(endpoint, tracer.clone()));
             }
-            queues.push((queue.or_topics_of(target.coverage()).build()?, target));
+            let mut queue = queue.or_topics_of(target.coverage()).build()?;
+            queue.policy.pull = matches!(target, QueueTarget::Workers(_));
+            queues.push((queue, target));
         }
         for (queue, handlers) in handlers {
             let queue = queue.or_topics_of(handlers.coverage()).build()?;

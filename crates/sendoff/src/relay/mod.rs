@@ -28,7 +28,7 @@ use std::{
 
 use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention, Schedule};
 use sendoff_postgres::{Database, Declaration, Error, Pruned, Pruner, operations::Status};
-use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget};
+use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget, pull::Workers};
 use tokio::{
     runtime::Handle,
     sync::{OnceCell, oneshot, watch},
@@ -66,6 +66,7 @@ struct Inner {
     health: Mutex<Health>,
     /// The totals of all runs.
     meter: Meter,
+    workers: Workers,
 }
 
 /// All that a builder gave. A reload replaces the whole of it.
@@ -156,6 +157,12 @@ impl Relay {
     /// Its database.
     pub fn database(&self) -> &Database {
         &self.0.database
+    }
+
+    /// What answers the calls of workers, while it runs.
+    #[doc(hidden)]
+    pub fn workers(&self) -> &Workers {
+        &self.0.workers
     }
 
     /// An operator on its database, with its observer.

@@ -38,9 +38,9 @@ impl Relay {
         let (reloads, database) = (Reloads::default(), configuration.settings.database.clone());
         configuration.settings.database = database.registered_as(&reloads.registration);
         configuration.register(&reloads.registration);
-        let (configuration, (health, meter)) =
+        let (configuration, (health, meter, workers)) =
             (watch::Sender::new(configuration.into()), Default::default());
-        Self(Arc::new(Inner { database, configuration, reloads, health, meter }))
+        Self(Arc::new(Inner { database, configuration, reloads, health, meter, workers }))
     }
 
     /// Gives the relay the queues, destinations and settings of `next`, as if it had been restarted
@@ -126,7 +126,7 @@ impl Relay {
         };
         let mut changes = self.0.configuration.subscribe();
         let mut configuration = changes.borrow_and_update().clone();
-        let engine = engine_of(&configuration);
+        let engine = engine_of(&configuration).workers(self.0.workers.clone());
         let reloader = engine.reloader();
         let follow = async move {
             loop {

@@ -10,7 +10,6 @@ pub(super) mod window;
 use std::time::Duration;
 
 use flow_table::FlowId;
-use jiff::Timestamp;
 use ledger::Ledger;
 use window::{Head, Item, Window};
 
@@ -53,22 +52,17 @@ impl Backlog {
 
     /// Starts an attempt for a loaded head.
     pub(super) fn start(&mut self, sequence: Sequence, now: Time) -> Delivery {
-        let (past, mut envelope) = self.window.start(sequence, now);
-        envelope.attempts = past.attempts;
-        if let Some(began) = past.first_attempt.filter(|_| past.replayed) {
-            let began = Timestamp::from_microsecond(began.0).unwrap_or(Timestamp::MAX);
-            envelope.metadata.insert(Delivery::REPLAYED_AT.into(), format!("{began:.6}"));
-        }
+        let (past, envelope) = self.window.start(sequence, now);
         self.journal.started(sequence, &envelope);
-        Delivery {
+        let LaneConfig { queue, policy, .. } = &self.config;
+        Delivery::after(
+            past,
             envelope,
-            queue: self.config.queue.clone(),
+            queue.clone(),
             sequence,
-            hold: self.config.holds(),
-            in_doubt: past.in_doubt,
-            timeout: self.config.policy.timeout,
-            traceparent: None,
-        }
+            self.config.holds(),
+            policy.timeout,
+        )
     }
 
     /// Gives up the `chosen` flows' claims that have not started. Returns the heads among them, in order.
@@ -83,7 +77,7 @@ impl Backlog {
     /// behind it.
     pub(super) fn apply(&mut self, mut message: TrackedMessage, to: Transition, now: Time) {
         self.journal.moved(&message, &to);
-        let Transition { state, due, reason, unhandled, took, .. } = to;
+        let Transition { state, due, reason, unhandled, took, reply, .. } = to;
         let (sequence, key) = (message.entry.sequence, message.entry.key);
         let blocks = state == State::Dead && self.config.policy.on_dead == OnDead::Block;
         let holds_key =
@@ -106,8 +100,14 @@ impl Backlog {
             _ => None,
         };
         let (position, in_doubt) = (message.entry.position, message.past.in_doubt);
-        let follow_up = topic.map(|topic| FollowUp { position, topic, outcome: state, in_doubt });
-        self.ledger.changes.follow_ups.extend(follow_up);
+        if let Some(topic) = topic {
+            let mut follow_up = FollowUp::new(position, topic, state, in_doubt);
+            let payload = self.config.policy.delivered_payload;
+            if state == State::Delivered && !payload.is_original() {
+                (follow_up.payload, follow_up.reply) = (payload, reply);
+            }
+            self.ledger.changes.follow_ups.push(follow_up);
+        }
 
         (message.entry.due, message.past.unhandled) = (due, unhandled.is_some());
         match state {

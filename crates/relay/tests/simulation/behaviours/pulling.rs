@@ -1,11 +1,14 @@
-//! A caller's own loop.
+//! Workers that pull, and a caller's own loop.
 
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use sendoff_core::{Limit, OnUnknown, Policy, Retry, State};
-use sendoff_relay::pull::{Claim, Refused, Source, Token};
-use tokio::time::{Instant, sleep};
+use sendoff_core::{Limit, OnUnknown, Outcome, Policy, Retry, State};
+use sendoff_relay::{
+    QueueTarget,
+    pull::{Claim, Refused, Source, Token, Workers},
+};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{attempts, n, secs, simulate, world};
 use crate::{
@@ -18,6 +21,15 @@ fn pulling(world: &Arc<World>) -> (Source, Process) {
     let source = Source::new();
     let relay = world.spawn(&["q"], |relay, stop| relay.pull("q", &source).run(stop.map(drop)));
     (source, relay)
+}
+
+/// A relay that answers workers, as the API does.
+fn serving(world: &Arc<World>) -> (Workers, Process) {
+    let workers = Workers::default();
+    let relay = world.spawn(&[""; 0], |relay, stop| {
+        relay.workers(workers.clone()).queue("q", QueueTarget::Workers(None)).run(stop.map(drop))
+    });
+    (workers, relay)
 }
 
 fn start(policy: Policy) -> (Arc<World>, Source, Process) {
@@ -42,7 +54,7 @@ async fn assert_refused(source: &Source, token: Token) {
 }
 
 #[test]
-fn each_outcome_is_durable_when_it_returns_and_a_token_is_good_once() {
+fn each_outcome_is_recorded_promptly_and_a_token_is_good_once() {
     simulate(|| async {
         let retry = Retry { max_snoozes: 0, ..attempts(5) };
         let (world, source, _relay) = start(policy! { retry });
@@ -53,18 +65,23 @@ fn each_outcome_is_durable_when_it_returns_and_a_token_is_good_once() {
         assert_eq!(claims.len(), 1, "one message of a key at a time");
         assert_refused(&source, Token(claims[0].token.0 ^ 1)).await;
         source.release(claims[0].token).await.unwrap();
+        sleep(ms(10)).await;
         assert_eq!((status(0).state, status(0).past), (State::Pending, Default::default()));
         assert_refused(&source, claims[0].token).await;
 
         source.retry(one(&source).await.token, "busy").await.unwrap();
+        sleep(ms(10)).await;
         assert_eq!((status(0).state, status(0).past.attempts), (State::Retrying, 1));
-        assert!(source.claim(1, ms(900)).await.is_empty(), "the backoff holds the key");
+        assert!(source.claim(1, ms(700)).await.is_empty(), "the backoff holds the key");
         let (claim, began) = (one(&source).await, Instant::now());
         source.deliver(claim.token).await.unwrap();
-        assert!(status(0).state == State::Delivered && began.elapsed() < ms(10));
+        assert!(began.elapsed() < ms(10));
+        sleep(ms(10)).await;
+        assert_eq!(status(0).state, State::Delivered);
         assert_refused(&source, claim.token).await;
 
         source.dead_letter(one(&source).await.token, "bad").await.unwrap();
+        sleep(ms(10)).await;
         assert_eq!((status(1).state, status(1).reason), (State::Dead, Some("bad".into())));
         assert!(source.claim(1, secs(5)).await.is_empty());
     });
@@ -93,21 +110,124 @@ fn a_claim_expires_unless_it_is_extended() {
 }
 
 #[test]
-fn a_claim_ends_with_its_relays_lease() {
+fn a_claim_outlasts_its_relay_and_keeps_its_key_and_its_slot() {
     simulate(|| async {
-        let (world, source, relay) = start(Policy::default());
-        world.fill("q", None, "", 2);
-        let claims = source.claim(2, secs(1)).await;
+        let policy = policy! { concurrency: n(2), on_unknown: OnUnknown::Hold };
+        let (world, source, relay) = start(policy);
+        let ids =
+            [Some("k"), None, Some("k"), None].map(|key| world.fill("q", key, "", 1).remove(0));
+        let claims = source.claim(10, secs(1)).await;
+        relay.link.kill();
         let (other, _successor) = pulling(&world);
-        relay.link.cut(secs(10));
-        let taken_over = async {
-            let again = other.claim(2, secs(9)).await;
-            assert_eq!(again.len(), 2);
-            assert_refused(&source, claims[1].token).await;
-            assert_refused(&other, claims[1].token).await;
+        assert!(other.claim(10, secs(20)).await.is_empty(), "both slots are taken");
+
+        other.deliver(claims[1].token).await.unwrap();
+        let next = other.claim(10, secs(1)).await;
+        assert_eq!(Vec::from_iter(next.iter().map(|it| &it.delivery.envelope.id)), [&ids[3]]);
+        other.deliver(claims[0].token).await.unwrap();
+        assert_eq!(one(&other).await.delivery.envelope.id, ids[2]);
+        assert_eq!(world.count("q", State::Unknown), 0);
+    });
+}
+
+#[test]
+fn a_long_job_runs_once_through_three_deploys() {
+    simulate(|| async {
+        let world = world(policy! { pull: true }, |_, _| Reply::delivered(1));
+        world.fill("q", None, "", 1);
+        let (mut workers, mut relay) = serving(&world);
+        let token = workers.claim("q", 1).await[0].claim.unwrap();
+        for beat in 1..=60 {
+            sleep(secs(10)).await;
+            assert_eq!(workers.extend(None, &[token], None).await, Ok(vec![token]));
+            if beat % 18 == 0 {
+                let (next, began) = (serving(&world), Instant::now());
+                relay.stop().await;
+                assert!(began.elapsed() < secs(1), "a relay does not wait for a worker's job");
+                (workers, relay) = next;
+                assert!(timeout(secs(5), workers.claim("q", 1)).await.is_err());
+            }
+        }
+        workers.settle(None, &[(token, Outcome::Delivered.into())]).await.unwrap();
+        world.reach("q", State::Delivered, 1, secs(1)).await;
+    });
+}
+
+#[test]
+fn a_worker_that_could_reach_no_relay_or_store_keeps_its_claims() {
+    simulate(|| async {
+        let world = world(policy! { pull: true }, |_, _| Reply::delivered(1));
+        world.fill("q", None, "", 1);
+        let (workers, relay) = serving(&world);
+        let token = workers.claim("q", 1).await[0].claim.unwrap();
+        relay.stop().await;
+        sleep(secs(300)).await;
+        let (workers, relay) = serving(&world);
+        sleep(secs(20)).await;
+        assert_eq!(workers.extend(None, &[token], Some(secs(11))).await, Ok(vec![token]));
+
+        // This is too short for the relay to lose its lease.
+        sleep(secs(10)).await;
+        relay.link.cut(ms(1500));
+        sleep(secs(20)).await;
+        assert_eq!(workers.extend(None, &[token], None).await, Ok(vec![token]));
+        world.reach("q", State::Retrying, 1, secs(31)).await;
+    });
+}
+
+#[test]
+fn a_dead_workers_claims_do_not_slow_the_others() {
+    simulate(|| async {
+        let (world, source, _relay) = start(policy! { timeout: secs(2), concurrency: n(1000) });
+        world.fill("q", None, "", 50);
+        assert_eq!(source.claim(50, secs(1)).await.len(), 50);
+        sleep(secs(5)).await;
+        assert_eq!(source.claim(50, secs(1)).await.len(), 50);
+    });
+}
+
+#[test]
+fn waiting_workers_cause_no_more_calls_than_one() {
+    simulate(|| async {
+        let world = world(policy! { pull: true }, |_, _| Reply::delivered(1));
+        let (workers, _relay) = serving(&world);
+        let calls_with = async |more| {
+            for _ in 0..more {
+                let workers = workers.clone();
+                tokio::spawn(async move {
+                    loop {
+                        _ = timeout(ms(fastrand::u64(15_000..20_000)), workers.claim("q", 10))
+                            .await;
+                        sleep(ms(1)).await;
+                    }
+                });
+            }
+            sleep(secs(30)).await;
+            let before = world.truth().store_calls;
+            sleep(secs(100)).await;
+            world.truth().store_calls - before
         };
-        let (recorded, ()) = tokio::join!(source.deliver(claims[0].token), taken_over);
-        assert_eq!((recorded, world.count("q", State::Delivered)), (Err(Refused::LaneLost), 0));
+        let (none, thousand) = (calls_with(0).await, calls_with(1000).await);
+        assert!(thousand <= none + 25, "{thousand} against {none}");
+    });
+}
+
+#[test]
+fn lanes_on_other_relays_get_their_turns_and_start_only_what_is_taken() {
+    simulate(|| async {
+        let world = world(policy! { lanes: n(4) }, |_, _| Reply::delivered(1));
+        let ((source, _first), _second) = (pulling(&world), pulling(&world));
+        sleep(secs(10)).await;
+        world.fill("q", None, "", 400);
+        sleep(secs(1)).await;
+        let mut by_lane = [0; 4];
+        for _ in 0..100 {
+            let claim = one(&source).await;
+            by_lane[claim.delivery.envelope.id.parse::<usize>().unwrap() % 4] += 1;
+            source.deliver(claim.token).await.unwrap();
+        }
+        assert!(by_lane.iter().all(|&count| count >= 20), "{by_lane:?}");
+        assert_eq!(world.truth().parked_writes, 0);
     });
 }
 
