@@ -109,6 +109,14 @@ groups:
           summary: No queue takes some messages
           description: "`sendoff messages list --state unrouted` has their topics."
 
+      - alert: SendoffReloadFailed
+        expr: sendoff_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not reload its file"
+          description: It runs as before, and may not start again with this file. `sendoff status` says why.
+
       - alert: SendoffSchedulesStuck
         expr: max by (job) (sendoff_schedules_failing) > 0 or max by (job) (sendoff_schedule_lag_seconds) > 300
         for: 5m

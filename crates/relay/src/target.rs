@@ -30,6 +30,24 @@ impl QueueTarget {
         if let Self::Endpoint(it) | Self::Handlers(it, _) = self { Some(it) } else { None }
     }
 
+    /// Whether a running lane can go over to `next`. It cannot change which topics it takes, how
+    /// its outcomes arrive, or on which threads its handlers run.
+    pub(crate) fn can_become(&self, next: &Self) -> bool {
+        let inline = |target: &Self| match target {
+            Self::Handlers(_, executor) => Some(executor.is_inline()),
+            _ => None,
+        };
+        let offers =
+            |it: &Self| (it.makes_offers(), it.endpoint().is_some(), it.source().is_some());
+        inline(self) == inline(next)
+            && offers(self) == offers(next)
+            && self.coverage() == next.coverage()
+    }
+
+    pub(crate) fn reconciles(&self) -> bool {
+        self.endpoint().is_some_and(|endpoint| endpoint.reconciler.is_some())
+    }
+
     pub(crate) fn source(&self) -> Option<&Source> {
         if let Self::Workers(source) = self { source.as_ref() } else { None }
     }

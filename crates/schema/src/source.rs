@@ -24,7 +24,7 @@ const FUNCTIONS: &str = files!("functions":
     "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "cron" "ticks" "schedules" "captured_rows" "capture" "testing" "planning"
+    "cron" "ticks" "schedules" "captured_rows" "capture" "tail" "testing" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

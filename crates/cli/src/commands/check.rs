@@ -51,7 +51,7 @@ impl Check {
 
     async fn check_database(&self, globals: &Globals, config: &Result<Config>) -> Vec<Finding> {
         if let Ok(Ok((relay, _))) = config.as_ref().map(|config| globals.relay(config)) {
-            return relay.readiness(self.deadline).await.checks;
+            return relay.findings_for_operators(relay.database(), self.deadline).await;
         }
         match (globals.target(), globals.schema()) {
             (Ok(target), Ok(schema)) => {

@@ -20,12 +20,14 @@ mod limits;
 mod order;
 mod refunds;
 mod requests;
+mod reloading;
 mod routing;
 mod schedules;
 mod secrets;
 mod stdout;
 #[path = "../support/mod.rs"]
 mod support;
+mod tailing;
 mod tenant_limits;
 mod tokens;
 mod unknown;

@@ -9,6 +9,7 @@ use sendoff_relay::Endpoint;
 use super::{
     Result,
     broker::BrokerConfig,
+    digest::Written,
     document::{Node, Table},
     http::HttpConfig,
 };
@@ -53,6 +54,11 @@ impl DestinationConfig {
                 first.key()
             ))),
         }
+    }
+
+    /// What the queue's destination table says. There must be one.
+    pub(super) fn written(table: &Table) -> Written {
+        Self::KEYS.iter().find_map(|key| table.get(key)).map(Written::new).unwrap_or_default()
     }
 
     /// The queue's concurrency, unless it sets one.

@@ -6,6 +6,7 @@ mod broker;
 mod bucket;
 mod client;
 mod destination;
+mod digest;
 mod document;
 mod error;
 #[cfg(feature = "google")]
@@ -20,7 +21,12 @@ mod tasks;
 mod tls;
 mod tokens;
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use sendoff_core::{Archive, InvalidQueue, Limit, Queue, Retention, Schedule, Subject, validate};
 use sendoff_destinations::{broker::Brokers, http::Trust, oidc::Issuer};
@@ -75,6 +81,7 @@ pub struct Config {
     archive: Option<ArchiveConfig>,
     issuer: Option<Arc<IssuerConfig>>,
     tokens: Vec<TokenConfig>,
+    secret_files: Vec<PathBuf>,
 }
 
 /// One `[queues.NAME]` table.
@@ -83,6 +90,7 @@ pub struct QueueConfig {
     /// Its topics and policy.
     pub queue: Queue,
     destination: DestinationConfig,
+    written: digest::Written,
 }
 
 impl QueueConfig {
@@ -146,6 +154,10 @@ impl Config {
             archive,
             issuer,
             tokens: root.read_each("tokens", TokenConfig::read)?,
+            secret_files: document::entries(&file, &document)
+                .into_iter()
+                .flat_map(digest::secret_files)
+                .collect(),
         };
         let valid = validate(&config.declarations(), &config.limits);
         valid.map(|()| config).map_err(|invalid| locate(&root, &invalid))
@@ -160,7 +172,7 @@ impl Config {
     /// It uses no network.
     pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let (mut trust, mut brokers) = (Trust::default(), Brokers::default());
-        let endpoint = |QueueConfig { queue, destination }: &QueueConfig| {
+        let endpoint = |QueueConfig { queue, destination, .. }: &QueueConfig| {
             let endpoint = destination.connect(&mut trust, &mut brokers).transpose()?;
             Some(endpoint.map(|endpoint| (queue.name.clone(), endpoint)))
         };
@@ -186,6 +198,7 @@ impl Config {
     /// The file's relay, to which more can be added. It reads the secrets, and uses no network.
     pub fn relay(&self, database: &Database) -> Result<RelayBuilder> {
         let relay = Relay::builder(database).lease(self.lease).shutdown_grace(self.shutdown_grace);
+        let relay = relay.digests(self.destination_digests());
         let relay = self.limits.iter().cloned().fold(relay, RelayBuilder::limit);
         let relay = self.schedules.iter().cloned().fold(relay, RelayBuilder::schedule);
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);

@@ -69,7 +69,7 @@ pub(super) fn read(node: Node, limits: &[Limit]) -> Result<QueueConfig> {
         queue.policy.concurrency = destination.concurrency(&queue.policy);
     }
     queue.policy.pull = matches!(destination, DestinationConfig::Pull);
-    Ok(QueueConfig { queue, destination })
+    Ok(QueueConfig { queue, destination, written: DestinationConfig::written(&table) })
 }
 
 pub(super) fn read_limit(node: Node) -> Result<Limit> {
