@@ -5,7 +5,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use crate::{Envelope, Policy};
+use crate::{Envelope, Policy, store::Flow};
 
 /// Where a queue's messages go.
 ///
@@ -104,6 +104,9 @@ pub struct Delivery {
     pub timeout: Duration,
     /// The W3C `traceparent` of this attempt's span, if the relay records one.
     pub traceparent: Option<String>,
+    /// In a webhooks queue, the endpoint that it is for.
+    #[doc(hidden)]
+    pub endpoint: Option<Flow>,
 }
 
 impl Delivery {
@@ -113,7 +116,7 @@ impl Delivery {
     /// An attempt with sequence 1 in a queue with the default policy, for a destination's tests.
     pub fn new(queue: &str, envelope: Envelope) -> Self {
         let (queue, timeout, traceparent) = (queue.into(), Policy::default().timeout, None);
-        Self { envelope, queue, sequence: 1, hold: false, in_doubt: false, timeout, traceparent }
+        Self { envelope, queue, sequence: 1, hold: false, in_doubt: false, timeout, traceparent, endpoint: None }
     }
 
     /// The attempt's number for the receiver. It is 1 only if nothing was sent before, even in an

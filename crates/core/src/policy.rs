@@ -72,6 +72,9 @@ pub struct Policy {
     pub dead_letter_topic: Option<String>,
     /// The topic under which a delivered message is enqueued again.
     pub delivered_topic: Option<String>,
+    /// A message goes to each endpoint of its tenant, and `tenants` has each endpoint's limits.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub webhooks: bool,
 }
 
 impl Default for Policy {
@@ -91,6 +94,22 @@ impl Default for Policy {
             retry: Retry::default(),
             dead_letter_topic: None,
             delivered_topic: None,
+            webhooks: false,
+        }
+    }
+}
+
+impl Policy {
+    /// The defaults of a webhooks queue. Some endpoints are always hanging, so it has many slots.
+    pub fn for_webhooks() -> Self {
+        Self {
+            webhooks: true,
+            concurrency: const { NonZeroU32::new(4096).unwrap() },
+            tenants: TenantLimits { concurrency: NonZeroU32::new(16), ..TenantLimits::default() },
+            timeout: Duration::from_secs(15),
+            on_dead: OnDead::Continue,
+            retry: Retry { min_backoff: Duration::from_secs(5), ..Retry::default() },
+            ..Self::default()
         }
     }
 }

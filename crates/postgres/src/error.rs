@@ -193,6 +193,9 @@ pub enum Error {
         "the queue no longer takes topic {0:?}, so copies would not reach it: leave out --as-new"
     )]
     TopicDropped(String),
+    /// Copies under new ids would go to every endpoint of their tenants.
+    #[error("a webhooks queue would send each copy to all the endpoints of its tenant: replay under the same ids")]
+    CopiesFanOut,
     /// A batch could not be enqueued.
     #[error(transparent)]
     Enqueue(#[from] sendoff_client::EnqueueError),

@@ -1,7 +1,7 @@
 //! Sorts if this relay holds that role, or else follows the relay that does. Either way, it tells
 //! this relay's lanes of their new batches.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use sendoff_core::{
     Time,
@@ -105,16 +105,18 @@ impl Sorting {
             if let Some((wanted, limit)) = sorter.backfill() {
                 let read = || context.store.backfill(&wanted, limit);
                 let page = self.context.retry("read earlier messages", read).await?;
-                let scanned = self.scan(&page.scan()).await?;
+                let mut scanned = self.scan(&page.scan()).await?;
+                self.read_endpoints(&mut sorter, &mut scanned).await?;
                 self.commit(sorter.handle_backfill(wanted, &page, &scanned)).await?;
             }
             let (scan, woken) = (sorter.scan(), self.is_woken());
-            let (began, scanned) = (Instant::now(), self.scan(&scan).await?);
+            let (began, mut scanned) = (Instant::now(), self.scan(&scan).await?);
             if scanned.routing > sorter.routing() {
                 let read = || context.store.added_routes(sorter.routing());
                 let added = self.context.retry("read new queues", read).await?;
                 sorter.add_routes(added.ok_or(Lost)?);
             }
+            self.read_endpoints(&mut sorter, &mut scanned).await?;
             match sorter.handle_scan(&scan, &scanned) {
                 Sorted::Stale => return Err(Lost),
                 Sorted::Again => {}
@@ -140,6 +142,17 @@ impl Sorting {
 
     async fn scan(&self, scan: &Scan) -> Result<Scanned, Lost> {
         self.context.retry("read the log", || self.context.store.scan(scan)).await
+    }
+
+    async fn read_endpoints(&self, sorter: &mut Sorter, scanned: &mut Scanned) -> Result<(), Lost> {
+        let mut endpoints = BTreeMap::new();
+        for (queue, tenants) in sorter.wanted_endpoints(scanned) {
+            let read = || self.context.store.endpoints(&queue, &tenants);
+            let found = self.context.retry("read endpoints", read).await?;
+            endpoints.insert(queue, found);
+        }
+        scanned.endpoints = endpoints;
+        Ok(())
     }
 
     async fn commit(&mut self, round: Round) -> Result<(), Lost> {

@@ -12,17 +12,17 @@ macro_rules! files {
 /// The tables as they are now, with the types and functions that their stored data depends on.
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "commands" "amending" "leases" "jobs"
-    "retention" "samples" "inbox" "erase"
+    "retention" "samples" "inbox" "erase" "webhooks"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
 const FUNCTIONS: &str = files!("functions":
-    "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "queues" "rounds"
+    "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "fan_out" "queues" "rounds"
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
     "amending" "leases" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "planning"
+    "endpoints" "endpoint_deliveries" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

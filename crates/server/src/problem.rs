@@ -156,6 +156,7 @@ impl From<Error> for Problem {
                     "the queue no longer takes topic {topic:?}, so copies would not reach it: replay under the same ids"
                 ),
             ),
+            Error::CopiesFanOut => conflict("action", &error),
             Error::Timeout(_) => Self::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("{error}; a change may still have been made"),

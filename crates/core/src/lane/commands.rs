@@ -121,7 +121,7 @@ pub(super) fn apply(
             message.past.forced = true;
             Transition::until(waiting, now)
         }
-        Action::Replay => {
+        Action::Replay | Action::Recover => {
             let in_doubt = message.past.in_doubt;
             message.past =
                 AttemptState { in_doubt, forced: true, replayed: true, ..Default::default() };

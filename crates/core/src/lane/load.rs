@@ -1,6 +1,6 @@
 //! Reads claimed messages from the log, and holds back those that should no longer be sent.
 
-use std::{cmp::Reverse, time::Duration};
+use std::{cmp::Reverse, iter::repeat_n, time::Duration};
 
 use super::{
     backlog::{Backlog, window::Stage},
@@ -21,9 +21,9 @@ const SMALL: (usize, u64) = (8, 64 << 10);
 /// A read of messages from the log.
 #[derive(Debug)]
 pub struct Load {
-    /// In order.
+    /// In order, and each once, although a webhooks queue can have many entries for one.
     pub positions: Vec<Position>,
-    sequences: Vec<Sequence>,
+    entries: Vec<(Position, Sequence)>,
     /// The checkpoint that claimed them. With none, they are read only for their topics.
     checkpoint: Option<i64>,
 }
@@ -37,14 +37,15 @@ enum Withheld {
 impl Load {
     pub(super) fn of(mut list: Vec<(Position, Sequence)>, checkpoint: Option<i64>) -> Option<Self> {
         list.sort_unstable();
-        let (positions, sequences): (Vec<_>, _) = list.into_iter().unzip();
-        (!positions.is_empty()).then_some(Self { positions, sequences, checkpoint })
+        let mut positions = Vec::from_iter(list.iter().map(|&(position, _)| position));
+        positions.dedup();
+        (!positions.is_empty()).then_some(Self { positions, entries: list, checkpoint })
     }
 
     pub(super) fn is_small(&self, backlog: &Backlog) -> bool {
-        let items = self.sequences.iter().filter_map(|&sequence| backlog.window.get(sequence));
+        let items = self.entries.iter().filter_map(|&(_, sequence)| backlog.window.get(sequence));
         let sizes = items.map(|item| u64::from(item.message.entry.size));
-        self.sequences.len() <= SMALL.0 && sizes.sum::<u64>() <= SMALL.1
+        self.entries.len() <= SMALL.0 && sizes.sum::<u64>() <= SMALL.1
     }
 
     pub(super) fn finish(
@@ -56,7 +57,9 @@ impl Load {
         now: Time,
     ) {
         let mut withheld = Vec::new();
-        for (sequence, loaded) in self.sequences.into_iter().zip(messages) {
+        let each = self.entries.chunk_by(|a, b| a.0 == b.0).zip(messages);
+        let each = each.flat_map(|(same, loaded)| same.iter().zip(repeat_n(loaded, same.len())));
+        for (&(_, sequence), loaded) in each {
             let Some(item) = backlog.window.get(sequence) else { continue };
             let (message, past) = (&item.message, item.message.past);
             match (self.checkpoint, &item.stage) {

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod catch_up;
+mod fan_out;
 mod gaps;
 mod router;
 
@@ -88,6 +89,12 @@ impl Sorter {
     /// The next read of the log.
     pub fn scan(&self) -> Scan {
         Scan { route_amendments: Some(self.lease), ..self.gaps.scan(self.bounds, self.limit) }
+    }
+
+    /// The webhooks queues that take some of a scan's messages, each with the tenants of those. Their
+    /// endpoints must be read after the scan, so that none is missed that is older than a message.
+    pub fn wanted_endpoints<'a>(&mut self, scanned: &'a Scanned) -> Vec<(String, Vec<&'a str>)> {
+        self.router.wanted_endpoints(scanned)
     }
 
     /// Takes in the answer to [`scan`](Self::scan).
@@ -182,7 +189,10 @@ impl Sorter {
         let scanned = routed.scanned;
         // Counting from the clock keeps sequences rising after a restore from backup.
         let first = self.next_sequence.max(scanned.now.0);
-        self.next_sequence = first + scanned.messages.len() as i64;
+        let batches = routed.batches(&self.router.routes, first, want);
+        // A webhooks queue can have more entries than there are messages.
+        let ends = batches.iter().filter_map(|batch| Some(batch.entries.last()?.sequence + 1));
+        self.next_sequence = ends.fold(first + scanned.messages.len() as i64, Sequence::max);
         let previous = self.revision;
         self.revision = previous.next(&mut self.random);
 
@@ -201,7 +211,7 @@ impl Sorter {
             sorted: 0,
             closed,
             open: whole.then(|| self.gaps.open().clone()),
-            batches: routed.batches(&self.router.routes, first, want),
+            batches,
             unrouted: Vec::new(),
             deferred: Vec::new(),
             backfill: None,

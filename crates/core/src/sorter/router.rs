@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use super::fan_out::{self, FanOut};
 use crate::{
     Ordering,
-    store::{Batch, Entry, Key, LaneId, Position, Route, Scanned, ScannedMessage, Sequence},
+    store::{Batch, Entry, Flow, Key, LaneId, Position, Route, Scanned, ScannedMessage, Sequence},
 };
 
 /// The cache is emptied at this size, so that topics with ids in them cannot fill the memory.
@@ -18,6 +19,8 @@ pub(super) struct Router {
     exact: FxHashMap<String, Vec<usize>>,
     patterns: Vec<(String, usize)>,
     cache: FxHashMap<String, Vec<usize>>,
+    /// The indexes of the webhooks queues' routes.
+    webhooks: Vec<usize>,
 }
 
 impl Router {
@@ -30,6 +33,7 @@ impl Router {
                 self.exact.entry(topic.clone()).or_default().push(index);
             }
         }
+        self.webhooks.extend(route.webhooks.then_some(index));
         self.routes.push(route);
         self.cache.clear();
     }
@@ -52,12 +56,23 @@ impl Router {
         matches
     }
 
+    pub(super) fn wanted_endpoints<'a>(&mut self, scanned: &'a Scanned) -> Vec<(String, Vec<&'a str>)> {
+        if self.webhooks.is_empty() {
+            return Vec::new();
+        }
+        let matches = Vec::from_iter(scanned.topics.iter().map(|topic| self.matches(topic)));
+        let wanted = self.webhooks.iter().map(|&index| {
+            let takes = |topic: usize| matches[topic].binary_search(&index).is_ok();
+            (self.routes[index].queue.clone(), fan_out::tenants(scanned, takes))
+        });
+        wanted.filter(|(_, tenants)| !tenants.is_empty()).collect()
+    }
+
     /// Looks up each of a scan's topics.
     pub(super) fn route<'a>(&mut self, scanned: &'a Scanned) -> Routed<'a> {
-        Routed {
-            scanned,
-            matches: scanned.topics.iter().map(|topic| self.matches(topic)).collect(),
-        }
+        let matches = scanned.topics.iter().map(|topic| self.matches(topic)).collect();
+        let fan_out = |&index: &usize| (index, FanOut::new(scanned, &self.routes[index].queue));
+        Routed { scanned, matches, fan_outs: self.webhooks.iter().map(fan_out).collect() }
     }
 }
 
@@ -65,18 +80,24 @@ impl Router {
 pub(super) struct Routed<'a> {
     pub(super) scanned: &'a Scanned,
     matches: Vec<Vec<usize>>,
+    /// By the index of a webhooks queue's route.
+    fan_outs: BTreeMap<usize, FanOut>,
 }
 
 impl Routed<'_> {
+    /// The flow of each entry that a route has for the `nth` message, if it takes its topic.
+    fn flows(&self, route: usize, nth: usize) -> &[Flow] {
+        let own = || std::slice::from_ref(&self.scanned.messages[nth].flow);
+        self.fan_outs.get(&route).map_or_else(own, |fan_out| fan_out.flows(nth))
+    }
+
     /// How many of the messages can be routed in at most so many entries.
     pub(super) fn fitting(&self, mut entries: usize) -> usize {
-        let fits = |message: &&ScannedMessage| {
-            entries
-                .checked_sub(self.matches[message.topic].len())
-                .map(|left| entries = left)
-                .is_some()
+        let fits = |&(nth, message): &(usize, &ScannedMessage)| {
+            let each = self.matches[message.topic].iter().map(|&it| self.flows(it, nth).len());
+            entries.checked_sub(each.sum()).map(|left| entries = left).is_some()
         };
-        self.scanned.messages.iter().take_while(fits).count()
+        self.scanned.messages.iter().enumerate().take_while(fits).count()
     }
 
     /// Packs the messages into a batch for each lane, leaving out those that a route does not
@@ -89,7 +110,8 @@ impl Routed<'_> {
     ) -> Vec<Batch> {
         let topics: Vec<_> = self.scanned.topics.iter().map(|topic| Key::of(topic)).collect();
         let mut shares = BTreeMap::<(usize, LaneId), Vec<Entry>>::new();
-        for message @ &ScannedMessage { position, flow, size, due, .. } in &self.scanned.messages {
+        for (nth, message) in self.scanned.messages.iter().enumerate() {
+ let &ScannedMessage { position, size, due, .. } = message;
             let (matches, topic) = (&self.matches[message.topic], topics[message.topic]);
             for &index in matches.iter().filter(|&&index| want(&routes[index], message)) {
                 let route = &routes[index];
@@ -98,9 +120,11 @@ impl Routed<'_> {
                     Ordering::Topic => Some(topic),
                     Ordering::None => None,
                 };
-                let key = key.map(|key| flow.scope(key));
+                for &flow in self.flows(index, nth) {
+let key = key.map(|key| flow.scope(key));
                 let entry = Entry { sequence: 0, position, flow, key, size, due };
                 shares.entry((index, entry.lane_among(&route.lanes))).or_default().push(entry);
+}
             }
         }
 
@@ -120,7 +144,7 @@ impl Routed<'_> {
 
     /// The messages that no route takes, by topic.
     pub(super) fn unrouted(&self) -> Vec<(String, Vec<Position>)> {
-        let Self { scanned, matches } = self;
+        let Self { scanned, matches, .. } = self;
         let mut lists: Vec<_> = matches.iter().map(|all| all.is_empty().then(Vec::new)).collect();
         for message in &scanned.messages {
             if let Some(list) = &mut lists[message.topic] {

@@ -5,7 +5,8 @@ use std::{num::NonZeroI64, ops::Range};
 use super::{Key, Sequence};
 use crate::{TenantSettings, Time};
 
-/// The unit of fairness, limits and outages in a queue: the hash of a tenant.
+/// The unit of fairness, limits and outages in a queue: the hash of a tenant or, in a webhooks
+/// queue, the number of an endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Flow(pub i64);
 

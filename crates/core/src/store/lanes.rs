@@ -26,7 +26,7 @@ pub struct Entry {
     pub sequence: Sequence,
     /// Its place in the log.
     pub position: Position,
-    /// Its tenant.
+    /// Its tenant or, in a webhooks queue, its endpoint.
     pub flow: Flow,
     /// What it is ordered by, [scoped](Flow::scope) to its tenant.
     pub key: Option<Key>,
@@ -372,6 +372,8 @@ pub struct Command {
 pub enum Action {
     /// Sends a dead or delivered message again, with its attempts reset.
     Replay,
+    /// Likewise sends again a message that an endpoint has missed, which is dead or discarded.
+    Recover,
     /// Drops a message that has not been delivered.
     Discard,
     /// Withdraws a waiting or dead message.
@@ -391,6 +393,7 @@ impl Action {
     pub fn applies_to(self, state: State) -> bool {
         match self {
             Self::Replay => matches!(state, State::Dead | State::Delivered),
+            Self::Recover => matches!(state, State::Dead | State::Discarded),
             Self::Discard => state.is_waiting() || matches!(state, State::Dead | State::Unknown),
             // It may have died of the attempt that was in flight when it was cancelled.
             Self::Cancel => state.is_waiting() || state == State::Dead,

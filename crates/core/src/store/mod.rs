@@ -115,6 +115,11 @@ pub trait Store: Send + Sync + 'static {
     }
     /// Reads committed messages from the log in one snapshot, lowest position first.
     async fn scan(&self, scan: &Scan) -> Result<Scanned>;
+    /// Reads the endpoints that these tenants have in a webhooks queue. By default there are none.
+    async fn endpoints(&self, _queue: &str, _tenants: &[&str]) -> Result<Vec<EndpointRoute>> {
+        Ok(Vec::new())
+    }
+
     /// Finds the wanted messages, a whole round at a time, until it has at least `limit`.
     async fn backfill(&self, wanted: &Backfill, limit: usize) -> Result<BackfillPage>;
     /// Writes a round, and returns the [`offset`](Batch::offset) of each of its batches.

@@ -49,6 +49,20 @@ pub struct Route {
     pub lanes: Vec<LaneId>,
     /// Set while it is still being given its history, and so no live messages.
     pub catch_up: Option<CatchUp>,
+    /// A message goes to each [endpoint](EndpointRoute) of its tenant that takes it.
+    #[serde(default)]
+    pub webhooks: bool,
+}
+
+/// An endpoint of a webhooks queue, as much as routing needs.
+#[derive(Clone, Debug)]
+pub struct EndpointRoute {
+    /// Whose it is.
+    pub tenant: String,
+    /// The flow of its entries.
+    pub flow: Flow,
+    /// Its topic patterns.
+    pub topics: Vec<String>,
 }
 
 /// How far a queue is through the rounds that were sorted without it.
@@ -95,6 +109,11 @@ pub struct Scanned {
     pub messages: Vec<ScannedMessage>,
     /// The topics that `messages` refer to.
     pub topics: Vec<String>,
+    /// The tenants of the messages that have one, in order and joined by NULs. Only a store that has
+    /// [endpoints](super::Store::endpoints) need give them.
+    pub tenants: String,
+    /// By queue, the endpoints of those tenants. The relay reads them after the scan.
+    pub endpoints: BTreeMap<String, Vec<EndpointRoute>>,
     /// The routing version, in the same snapshot.
     pub routing: i64,
     /// The database's clock.

@@ -35,6 +35,9 @@ pub struct DeliveryState {
     /// It changes with the state, and with each attempt. A change that gives it applies only to the
     /// message as it is now.
     pub version: String,
+    /// In a webhooks queue, the endpoint that this is for. A message has a state for each.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
 }
 
 /// A line of a [`Page`].
@@ -167,6 +170,8 @@ pub enum Routing {
     Dropped,
     /// Every queue that took it has been deleted.
     QueueDeleted,
+    /// A webhooks queue took it, and no endpoint of its tenant takes its topic.
+    NoEndpoint,
     /// At least one has it.
     Routed,
 }

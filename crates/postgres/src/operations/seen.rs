@@ -71,14 +71,17 @@ impl Database {
         let Some(queue) = self.id_if_named(queue).await? else {
             return if seen.versions.is_empty() { Ok(Vec::new()) } else { Err(Error::QueueNeeded) };
         };
-        let outdated = |Located { id, state, version, .. }| {
-            let is_outdated = match seen.versions.get(&id) {
-                Some(seen) => !verb.allows(seen, &version?),
-                None => verb.action() == Action::Replay && state == Some(State::Delivered),
+        let outdated = |Located { id, state, version, .. }: &Located| {
+            let is_outdated = match seen.versions.get(id) {
+                Some(seen) => !verb.allows(seen, version.as_ref()?),
+                None => verb.action() == Action::Replay && *state == Some(State::Delivered),
             };
-            is_outdated.then_some((id, state?))
+            is_outdated.then_some((id.clone(), (*state)?))
         };
-        Ok(self.locate(Some(queue), ids).await?.into_iter().filter_map(outdated).collect())
+        let located = self.locate(Some(queue), ids, verb).await?;
+        // The version that was seen can be that of any of the message's endpoints.
+        let all_outdated = |same: &[Located]| same.iter().map(outdated).collect::<Option<Vec<_>>>()?.pop();
+        Ok(located.chunk_by(|a, b| a.id == b.id).filter_map(all_outdated).collect())
     }
 
     /// Describes a selection, and remembers which messages a filter took.

@@ -1,6 +1,6 @@
 //! Choosing the messages that an operation is about, before any of them is changed.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::{BTreeMap, BTreeSet}, ops::Range};
 
 use sendoff_core::{State, store::Action, topic_matches};
 use serde_json::{Value, json};
@@ -147,10 +147,13 @@ impl Database {
         Ok(selection)
     }
 
+    /// A webhooks queue has a message once for each endpoint. Of those entries, this gives the ones
+    /// that `verb` suits best, so that a replay leaves the delivered ones alone if any is dead.
     pub(super) async fn locate(
         &self,
         queue: Option<i32>,
         ids: &[String],
+        verb: Verb,
     ) -> Result<Vec<Located>, Error> {
         let mut located = Vec::new();
         for page in ids.chunks(PAGE) {
@@ -168,6 +171,15 @@ impl Database {
                 located.push(Located { id, position, pruned, sequence, state, version });
             }
         }
+        let suits = |it: &Located| {
+            it.state.filter(|state| verb.states().contains(state)).map(|it| it != State::Delivered)
+        };
+        let mut best = BTreeMap::new();
+        for it in &located {
+            let so_far = best.entry(it.position).or_default();
+            *so_far = suits(it).max(*so_far);
+        }
+        located.retain(|it| suits(it) == best[&it.position]);
         Ok(located)
     }
 
@@ -177,7 +189,7 @@ impl Database {
         verb: Verb,
         ids: &[String],
     ) -> Result<(Vec<i64>, Vec<i64>), Error> {
-        let mut found = self.locate(queue, ids).await?;
+        let mut found = self.locate(queue, ids, verb).await?;
         for Located { id, pruned, state, .. } in &found {
             if *pruned && verb.action() == Action::Replay {
                 return Err(Error::Pruned(id.clone()));
@@ -186,7 +198,7 @@ impl Database {
             }
         }
         found.sort_unstable_by_key(|it| (it.sequence, it.position));
-        found.dedup_by_key(|it| it.position);
+        found.dedup_by_key(|it| (it.sequence, it.position));
         if let (Verb::Run, Some(queue)) = (verb, queue) {
             self.check_can_run(queue, &found).await?;
         }
@@ -318,6 +330,9 @@ impl Database {
         all: bool,
     ) -> Result<BTreeSet<String>, Error> {
         let (queues, mut reached) = (self.configured().await?.queues, BTreeSet::new());
+        if queues.get(queue).is_some_and(|it| it.policy.webhooks) {
+            return Err(Error::CopiesFanOut);
+        }
         for page in positions.chunks(PAGE) {
             let sql = include_str!("../../sql/operations/topics_at.sql");
             for row in self.pool.query(sql, params![page => INT8_ARRAY]).await? {

@@ -133,6 +133,7 @@ pub(super) async fn fetch(pool: &Pool, lane: LaneId, fetch: &Fetch) -> Result<Fe
 async fn command(pool: &Pool, lane: LaneId, row: &Row) -> Result<Command> {
     let action = match row.get("verb") {
         "replay" => Action::Replay,
+        "recover" => Action::Recover,
         "discard" => Action::Discard,
         "cancel" => Action::Cancel,
         "erase" => Action::Erase,

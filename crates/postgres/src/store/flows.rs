@@ -82,7 +82,8 @@ pub(super) async fn tenants(pool: &Pool, lane: LaneId, since: i64) -> Result<Ten
 }
 
 fn tenant(row: &Row) -> Option<(Flow, TenantSettings)> {
-    let flow = Flow::of(row.get::<_, Option<&str>>("tenant")?);
+    let tenant = row.get::<_, Option<&str>>("tenant")?;
+    let flow = row.get::<_, Option<_>>("flow").map_or_else(|| Flow::of(tenant), Flow);
     let count = |column| NonZeroU32::new(row.get::<_, Option<i32>>(column)?.cast_unsigned());
     let mut settings = TenantSettings::default();
     settings.limits.rate = row.get("rate");

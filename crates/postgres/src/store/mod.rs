@@ -199,6 +199,10 @@ impl Store for PostgresStore {
         rounds::scan(&self.writes, scan).await
     }
 
+    async fn endpoints(&self, queue: &str, tenants: &[&str]) -> Result<Vec<EndpointRoute>> {
+        rounds::endpoints(&self.writes, queue, tenants).await
+    }
+
     async fn backfill(&self, wanted: &Backfill, limit: usize) -> Result<BackfillPage> {
         rounds::backfill(&self.writes, wanted, limit).await
     }

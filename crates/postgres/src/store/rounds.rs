@@ -66,10 +66,12 @@ pub(super) async fn scan(pool: &Pool, scan: &Scan) -> Result<Scanned> {
 
 /// Reads the messages that `sendoff.scan` returns as a list for each field.
 fn unpack_messages(row: &Row, scanned: &mut Scanned) {
-    let texts = |column| {
+    let joined = |column| {
         let joined = row.get::<_, Option<&[u8]>>(column).unwrap_or_default();
-        str::from_utf8(joined).expect("the connection is UTF-8").split('\0')
+        str::from_utf8(joined).expect("the connection is UTF-8")
     };
+    let texts = |column| joined(column).split('\0');
+    scanned.tenants = joined("tenants").into();
     let sizes = list::<i32>(row, "sizes");
     scanned.messages.reserve(sizes.len());
     let messages = zip(positions(row, sizes.len()), sizes);
@@ -93,6 +95,13 @@ fn unpack_messages(row: &Row, scanned: &mut Scanned) {
             created: created.next().map(|created| created.0).unwrap_or_default(),
         });
     }
+}
+
+pub(super) async fn endpoints(pool: &Pool, queue: &str, tenants: &[&str]) -> Result<Vec<EndpointRoute>> {
+    let sql = "select * from sendoff.endpoint_routes($1, $2)";
+    let found = rows(pool, sql, params![queue => TEXT, tenants => TEXT_ARRAY]).await?;
+    let route = |row: &Row| EndpointRoute { tenant: row.get(0), flow: Flow(row.get(1)), topics: row.get(2) };
+    Ok(found.iter().map(route).collect())
 }
 
 pub(super) async fn backfill(pool: &Pool, wanted: &Backfill, limit: usize) -> Result<BackfillPage> {

@@ -186,7 +186,7 @@ impl Database {
             });
         }
         let (drawn, snapshot) = (log.drawn, Snapshot { xmax, running });
-        Scanned { drawn, snapshot, xid, messages: scanned, topics, routing: self.routing, now }
+        Scanned { drawn, snapshot, xid, messages: scanned, topics, routing: self.routing, now, ..Scanned::default() }
     }
 
     /// Turns the amendments of sorted messages into commands.

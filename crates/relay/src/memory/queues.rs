@@ -44,7 +44,7 @@ impl StoredQueue {
     pub(super) fn route(&self, name: &str) -> Route {
         let Generation { lanes, ordering } = self.generations[self.generations.len() - 1].clone();
         let (topics, catch_up) = (self.topics.clone(), self.catch_up.clone());
-        Route { queue: name.into(), topics, private_topics: None, ordering, lanes, catch_up }
+        Route { queue: name.into(), topics, private_topics: None, ordering, lanes, catch_up, webhooks: false }
     }
 
     /// The lane that is responsible for a message, and the message's entry.

@@ -86,6 +86,8 @@ begin
     queue_id := (select queue from sendoff.lanes where id = of_lane);
     if waiting.verb in ('replay', 'discard') or waiting.verb like 'resolve%' then
         waiting.sequences := sendoff.unchanged_since_selected(waiting.action, queue_id, waiting.sequences, waiting.verb = 'discard');
+    elsif waiting.verb = 'recover' then
+        waiting.sequences := sendoff.missed(queue_id, waiting.sequences);
     elsif waiting.verb = 'erase' then
         waiting.sequences := array(
             select wanted from unnest(waiting.sequences) wanted

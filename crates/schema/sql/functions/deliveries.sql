@@ -1,11 +1,11 @@
 -- Finding one message in the queues.
 
--- The entry of the message at this position, in each batch that has it.
+-- The entries of the message at this position: one for each queue that has it, or each endpoint of a webhooks queue.
 create or replace function sendoff.locate(place bigint) returns table (queue integer, lane integer, sequence bigint, key bigint)
 language sql stable as $$
     select b.queue, b.lane, coalesce(b.sequences[nth], b.first_sequence + nth - 1), nullif(b.keys[nth], 0)
-    from sendoff.batches b, array_position(b.positions, place) nth
-    where b.span @> place and nth is not null
+    from sendoff.batches b, unnest(array_positions(b.positions, place)) nth
+    where b.span @> place
     offset 0
 $$;
 
@@ -21,7 +21,7 @@ language sql stable as $$
             when exists (select from sendoff.find_in_chunks(s.lane, e.key, e.sequence)) then 'blocked'
             when exists (
                 select from (
-                    select coalesce(flows[array_position(positions, place)], 0) as flow from sendoff.batches
+                    select coalesce(flows[coalesce(array_position(sequences, e.sequence), e.sequence - first_sequence + 1)], 0) as flow from sendoff.batches
                     where lane = e.lane and last_sequence >= e.sequence order by last_sequence limit 1) b,
                 sendoff.find_in_chunks(s.lane, sendoff.spill_key(b.flow), e.sequence)) then 'pending'
             else 'delivered'

@@ -165,7 +165,8 @@ begin
 
     return query
     select b.first_sequence, b.given - (b.last_sequence - b.first_sequence + 1), lower(b.span),
-        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 then b.positions end,
+        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 or sendoff.is_endpoint(b.flows[1])
+            then b.positions end,
         b.sizes, b.keys, b.dues, b.flows,
         array(select sequence from sendoff.parked p
             where p.queue = b.queue and p.sequence between greatest(b.first_sequence, from_sequence) and b.last_sequence),

@@ -23,21 +23,25 @@ begin
 end $$;
 
 -- The tenants' settings that have changed since a version, or all of them if that cannot be told. There is always a
--- row for the version, in which the tenant may be null.
+-- row for the version, in which the tenant may be null. In a webhooks queue each row is an endpoint's, and has its flow.
 create or replace function sendoff.fetch_tenants(of_lane integer, since bigint)
 returns table (
     version bigint, complete boolean, tenant text, rate float8, burst integer, concurrency integer, weight integer,
-    paused boolean)
+    paused boolean, flow bigint)
 language plpgsql stable as $$
 declare
     queue_id constant integer := (select queue from sendoff.lanes where id = of_lane);
 begin
     return query
-    select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused
+    select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused, t.flow
     from (
-        select tenants_version, since not between tenants_deleted_in and tenants_version as complete
+        select tenants_version, since not between tenants_deleted_in and tenants_version as complete,
+            policy @> '{"webhooks": true}' as webhooks
         from sendoff.subscriptions where id = queue_id) q
     left join lateral (
-        select * from sendoff.tenant_settings t
-        where queue = queue_id and t.version > case when q.complete then -1 else since end offset 0) t on true;
+        select null::bigint as flow, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused from sendoff.tenant_settings t
+        where not webhooks and queue = queue_id and t.version > case when q.complete then -1 else since end
+        union all
+        select * from sendoff.endpoint_limits(queue_id, case when q.complete then -1 else since end) where webhooks
+        offset 0) t on true;
 end $$;

@@ -106,7 +106,9 @@ begin
         ('sendoff.parked'::regclass, 'queue', gone.queue), ('sendoff.outcomes', 'queue', gone.queue),
         ('sendoff.samples', 'queue', gone.queue), ('sendoff.lane_totals', 'lane', gone.id),
         ('sendoff.flow_states', 'lane', gone.id), ('sendoff.packed_through', 'lane', gone.id),
-        ('sendoff.tenant_settings', 'queue', gone.queue),
+        ('sendoff.tenant_settings', 'queue', gone.queue), ('sendoff.portal_links', 'queue', gone.queue),
+        ('sendoff.webhook_endpoints', 'queue', gone.queue), ('sendoff.endpoint_entries', 'queue', gone.queue),
+        ('sendoff.webhook_usage', 'queue', gone.queue),
         ('sendoff.chunks', 'lane', gone.id), ('sendoff.checkpoints', 'lane', gone.id)) parts (relation, field, value)
     loop
         execute format('delete from %s where ctid = any(array(select ctid from %1$s where %I = $1 limit $2))',

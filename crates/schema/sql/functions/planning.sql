@@ -21,6 +21,9 @@ begin
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',
+            'scope_endpoints', 'endpoint_keys', 'endpoints_to_rekey', 'rekey_endpoints', 'create_endpoint', 'update_endpoint',
+            'delete_endpoint', 'report_endpoints', 'list_endpoint_deliveries', 'scope_delivery', 'recover_endpoint',
+            'retry_delivery', 'create_portal_link', 'revoke_portal_links',
             'pack_page')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off

@@ -55,6 +55,7 @@ begin
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
         delete from sendoff.outcomes
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
+        perform sendoff.trim_endpoint_entries(one.queue, one.lane, one.gone);
         perform sendoff.trim_batch(one.lane, one.batch, one.gone);
     end loop;
     delete from sendoff.deleted_batches b

@@ -101,6 +101,11 @@ begin
         name text, topics text[], policy jsonb, since bigint, cancels_unsorted boolean, keys_are_names boolean)
     loop
         select * into old from sendoff.subscriptions where name = new.name;
+        -- The one kind's entries are tenants' and the other's are endpoints', so neither could deliver the other's.
+        if (old.policy @> '{"webhooks": true}') <> (new.policy @> '{"webhooks": true}') then
+            raise using errcode = 'SD096', message = format('queue "%s" cannot change to or from a webhooks queue', new.name),
+                hint = 'Give the topics to a queue with another name, or delete this one first.';
+        end if;
         perform sendoff.check_ordering(new.name, new.policy ->> 'ordering');
         perform sendoff.check_tenant_lanes(new.name, (new.policy ->> 'lanes')::integer);
         resized := (old.policy -> 'lanes', old.policy -> 'ordering')

@@ -20,6 +20,7 @@ begin
     routes := coalesce((
         select json_agg(json_build_object(
             'queue', q.name, 'topics', q.topics, 'ordering', q.policy -> 'ordering', 'catch_up', q.catch_up,
+            'webhooks', q.policy @> '{"webhooks": true}',
             'private_topics', sendoff.private_topics(), 'lanes', array(
                 select id from sendoff.lanes
                 where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)
@@ -190,6 +191,10 @@ begin
                 (select flows[:])[start : stop] as flows
             from unnest(lanes, firsts, starts, stops) m (lane, first, start, stop)
             offset 0) b;
+
+        if flows is not null then
+            perform sendoff.index_endpoint_entries(lanes, firsts, starts, stops, flows);
+        end if;
 
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches (topic, round, count, positions, whole_topic, span)

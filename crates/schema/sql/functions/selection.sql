@@ -179,7 +179,10 @@ begin
             where queue = queue_id and sequence = d.sequence order by ended_at desc limit 1), 1) end),
         'due_at', case when d.state in ('pending', 'scheduled', 'retrying', 'blocked') then d.due end,
         'last_error', d.reason, 'version', sendoff.message_version(queue_id, d.sequence, d.position, d.state),
-        'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end);
+        'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end)
+        || case when sendoff.is_webhooks_queue(queue_id) then jsonb_build_object('endpoint', (
+            select id from sendoff.webhook_endpoints
+            where flow = (select flow from sendoff.batch_entries(queue_id, array[d.sequence])))) else '{}' end;
 end $$;
 
 -- What a listing shows of a message itself, or null. It names the slot's table, since a plan on the whole
@@ -265,7 +268,7 @@ declare
             select to_jsonb(a) from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
-                order by ended_at) a)) order by given.queue)
+                order by ended_at) a)) order by given.queue, given.sequence)
         from sendoff.deliveries_of(pos) given, sendoff.deliveries_in_queue(given.queue, array[given.sequence]) d);
 begin
     return (
@@ -282,6 +285,10 @@ begin
                 when sendoff.was_in_deleted_queue(pos) then 'queue_deleted'
                 when cancelled or payload is null and not pruned then 'dropped'
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
+                when exists (
+                    select from sendoff.subscriptions q
+                    where policy @> '{"webhooks": true}' and sendoff.takes_topic(q.topics, sendoff.wildcards(q.topics), m.topic))
+                    then 'no_endpoint'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
             'payload', case when with_content then translate(encode(payload, 'base64'), e'\n', '') end,

@@ -63,7 +63,9 @@ declare
 begin
     return query
     with busy as materialized (
-        select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*
+        select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*,
+            -- Some customer's endpoint is always failing, and that is no fault of the queue.
+            q.policy @> '{"webhooks": true}' as webhooks
         from sendoff.subscriptions q join sendoff.queues settings using (name), lateral (
             select sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) as unfinished,
                 sum(counts[2]) as in_flight, sum(counts[5]) as blocked, sum(counts[8])::bigint as delivered
@@ -79,10 +81,10 @@ begin
         select 'retrying', failing_since from (
             select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since from sendoff.parked
             where state = 'retrying' and queue = q.id order by sequence limit 1) first
-        where failing_since < long_ago
+        where failing_since < long_ago and not q.webhooks
         union all
         select 'blocked', since from sendoff.first_blocked(q.id) first, sendoff.available_since(first.pos) since
-        where q.blocked > 0 and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
+        where q.blocked > 0 and not q.webhooks and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
         union all
         -- An attempt may take its whole timeout, and then reaches a sample within two ticks.
         select 'no_progress', since from sendoff.waiting_without_progress(q.id, q.delivered,

@@ -167,6 +167,7 @@ begin
         raise undefined_object using message = 'a queue was deleted while this transaction was changing its tenants';
     end if;
     update sendoff.tenant_settings set version = q.tenants_version where queue = q.id and version = 0;
+    update sendoff.webhook_endpoints set version = q.tenants_version where queue = q.id and version = 0;
     perform sendoff.check_tenant_lanes(q.name, (q.policy ->> 'lanes')::integer);
     delete from sendoff.tenant_changes where (transaction_id, queue, deletes) = (new.transaction_id, new.queue, new.deletes);
     return null;

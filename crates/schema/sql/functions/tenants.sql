@@ -92,15 +92,21 @@ begin
     named as (
         select (m).* from (
             select sendoff.tenants_at(sendoff.slot(pos), array_agg(pos)) as m from backlogs group by sendoff.slot(pos) offset 0) slots),
+    -- In a webhooks queue a tenant has a flow for each endpoint.
     busy as (
-        select b.*, m.tenant collate "C" as tenant, m.created_at, f.state, f.quiet_until
+        select m.tenant collate "C" as tenant, min(flow) as flow, sum(pending)::bigint as pending,
+            sum(in_flight)::bigint as in_flight, sum(scheduled)::bigint as scheduled, sum(retrying)::bigint as retrying,
+            sum(blocked)::bigint as blocked, sum(unknown)::bigint as unknown, sum(dead)::bigint as dead, min(overdue) as overdue,
+            min(m.created_at) filter (where pending > 0) as created_at, max(f.quiet_until) as quiet_until,
+            (sendoff.tenant_states())[min(array_position(sendoff.tenant_states(), f.state))] as state
         from backlogs b left join named m using (pos)
-        left join (select * from sendoff.slowed_flows where queue = queue_id) f using (flow))
+        left join (select * from sendoff.slowed_flows where queue = queue_id) f using (flow)
+        group by 1)
     select tenant collate "default",
         case when s.paused then 'paused' when b.flow is null then 'idle' else coalesce(b.state, 'active') end,
         coalesce(pending, 0), coalesce(in_flight, 0), coalesce(scheduled, 0), coalesce(retrying, 0), coalesce(blocked, 0),
         coalesce(unknown, 0), coalesce(dead, 0),
-        least(case when pending > 0 then created_at end, sendoff.moment(overdue)), sendoff.moment(quiet_until),
+        least(created_at, sendoff.moment(overdue)), sendoff.moment(quiet_until),
         s.paused is true, s.rate, s.burst, s.concurrency, s.weight
     from busy b full join (select * from sendoff.tenant_settings where queue = queue_id) s using (tenant);
 end $$;

@@ -19,7 +19,7 @@ create table sendoff.actions (
 create table sendoff.commands (
     id bigint generated always as identity,
     lane integer not null,
-    -- replay, discard, cancel, erase, run, reschedule, or resolve_ and delivered, retry or dead
+    -- replay, recover, discard, cancel, erase, run, reschedule, or resolve_ and delivered, retry or dead
     verb text not null,
     sequences bigint[] not null, -- in order
     dues bigint[],

@@ -53,6 +53,7 @@ impl Backlog {
 
     /// Starts an attempt for a loaded head.
     pub(super) fn start(&mut self, sequence: Sequence, now: Time) -> Delivery {
+        let endpoint = self.config.policy.webhooks.then(|| self.window[sequence].message.entry.flow);
         let (past, mut envelope) = self.window.start(sequence, now);
         envelope.attempts = past.attempts;
         if let Some(began) = past.first_attempt.filter(|_| past.replayed) {
@@ -68,6 +69,7 @@ impl Backlog {
             in_doubt: past.in_doubt,
             timeout: self.config.policy.timeout,
             traceparent: None,
+            endpoint,
         }
     }
 

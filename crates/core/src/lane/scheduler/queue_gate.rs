@@ -25,13 +25,16 @@ pub(super) struct QueueGate {
     /// The first few flows that have begun to fail, and to pause, since the last success.
     failing: Vec<Flow>,
     pausing: Vec<Flow>,
+    /// The flows share a receiver. Endpoints do not, so no number of them in trouble slows the rest.
+    one_receiver: bool,
 }
 
 impl QueueGate {
     pub(super) fn new(config: &LaneConfig, full_at: Option<Time>, now: Time) -> Self {
         let limiter = Limiter::new(quota(config), full_at, now);
         let (timeouts, failing, pausing) = Default::default();
-        Self { limiter, outage: Outage::new(false), timeouts, failing, pausing }
+        let one_receiver = !config.policy.webhooks;
+        Self { limiter, outage: Outage::new(false), timeouts, failing, pausing, one_receiver }
     }
 
     pub(super) fn configure(&mut self, config: &LaneConfig, now: Time) {
@@ -82,6 +85,8 @@ impl QueueGate {
             self.pausing.clear();
             let recovers = self.outage.succeed(&mut self.limiter);
             self.timeouts.succeed(recovers, &mut self.limiter, now);
+            return false;
+        } else if !self.one_receiver {
             return false;
         }
         let spans = |flows: &mut Vec<Flow>, began: bool| {
