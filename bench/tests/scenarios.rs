@@ -33,6 +33,11 @@ fn every_scenario_with_tenants_runs() {
     run(tenants, "--messages 300 --only sendoff");
 }
 
+#[test]
+fn every_scenario_with_webhooks_runs() {
+    run("webhooks-drain webhooks-trouble webhooks-create", "--messages 100 --only sendoff");
+}
+
 /// The other peers would have to be fetched.
 #[test]
 fn the_contests_run_with_the_peers_that_are_built_in() {

@@ -32,6 +32,7 @@ mod trickle;
 mod upgrade;
 mod variants;
 mod wal;
+mod webhooks;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -100,6 +101,9 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(TenantDrain::Handler),
         Box::new(TenantDrain::Http),
         Box::new(TenantDrain::Limits),
+        Box::new(webhooks::Webhooks::Drain),
+        Box::new(webhooks::Webhooks::Trouble),
+        Box::new(webhooks::Webhooks::Create),
         Box::new(tomorrow::Tomorrow),
         Box::new(replay::Replay),
         Box::new(routing::CreateQueues),

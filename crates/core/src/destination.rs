@@ -184,7 +184,8 @@ impl Outcome {
         }
     }
 
-    pub(crate) fn reason(&self) -> Option<&str> {
+    /// Why it was not delivered, if that is said.
+    pub fn reason(&self) -> Option<&str> {
         match self {
             Self::Delivered | Self::Snoozed(_) => None,
             Self::Failed(why)

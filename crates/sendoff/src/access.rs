@@ -31,11 +31,13 @@ pub enum Role {
     Read,
     /// Enqueueing.
     Enqueue,
+    /// Managing the endpoints of webhooks queues, and seeing their deliveries.
+    Webhooks,
 }
 
 impl Role {
     /// Every role.
-    pub const ALL: [Self; 3] = [Self::Operator, Self::Read, Self::Enqueue];
+    pub const ALL: [Self; 4] = [Self::Operator, Self::Read, Self::Enqueue, Self::Webhooks];
 
     /// As the configuration file spells it.
     pub fn name(self) -> &'static str {
@@ -43,6 +45,7 @@ impl Role {
             Self::Operator => "operator",
             Self::Read => "read",
             Self::Enqueue => "enqueue",
+            Self::Webhooks => "webhooks",
         }
     }
 
@@ -52,6 +55,7 @@ impl Role {
             Self::Operator => "SENDOFF_TOKEN",
             Self::Read => "SENDOFF_READ_TOKEN",
             Self::Enqueue => "SENDOFF_ENQUEUE_TOKEN",
+            Self::Webhooks => "SENDOFF_WEBHOOKS_TOKEN",
         }
     }
 }

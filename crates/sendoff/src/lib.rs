@@ -43,6 +43,7 @@
 //! | `sqlx`, `tokio-postgres`, `diesel-async`, `sea-orm` | [`Producer`] and [`inbox`] on that driver's transactions |
 //! | `relay` | `Relay`, `Handlers`, `Database` and the operator's verbs |
 //! | `http`, `stdout` | those destinations, with `relay` |
+//! | `webhooks` | queues that send to your customers' own endpoints, with `http` |
 //! | `google` | Google's ID tokens for HTTP workers, with `http` |
 //! | `nats`, `rabbitmq`, `redis`, `kafka`, `sqs`, `cloud-tasks` | that broker as a destination, with `http` |
 //! | `full` | every destination |
@@ -71,6 +72,8 @@ mod prune;
 mod relay;
 #[cfg(all(feature = "relay", unix))]
 mod signal;
+#[cfg(feature = "webhooks")]
+pub mod webhooks;
 
 #[cfg(feature = "relay")]
 pub use async_trait::async_trait;
@@ -141,7 +144,7 @@ pub mod postgres {
     pub mod operations {
         pub use sendoff_postgres::operations::{
             Actor, Applying, Attempt, AuditEntry, Backoff, Cause, Change, Cursor, DeliveryState,
-            Effect, Enqueuer, Erasure, FieldChange, Filter, Finding, Horizon, Listed, Location,
+            DisabledReason, Effect, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus, Enqueuer, Erasure, FieldChange, Filter, Finding, Horizon, Listed, Location,
             Message, Moment, Overrides, Page, Paged, Progress, QueueHistory, QueueLimit,
             QueueSettings, QueueStatus, Readiness, Restored, Restorer, Routing, Seen, Selector,
             Setting, Slowdowns, Status, StatusReport, TenantFilter, TenantOverrides, TenantSetting,
@@ -190,3 +193,7 @@ mod telemetry {}
 #[cfg(all(doctest, feature = "relay"))]
 #[doc = include_str!("../../../docs/tenants.md")]
 mod tenants {}
+
+#[cfg(all(doctest, feature = "webhooks"))]
+#[doc = include_str!("../../../docs/webhooks.md")]
+mod webhooks_guide {}

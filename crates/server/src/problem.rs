@@ -12,6 +12,7 @@ use sendoff::{
     access::{Denied, Forbidden},
     operate::OperateError,
     postgres::Error,
+    webhooks::WebhooksError,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -89,6 +90,20 @@ impl From<OperateError> for Problem {
             }
             OperateError::AllOutdated => Self::new(StatusCode::CONFLICT, error).about("as_of"),
             OperateError::Refused(_) => Self::new(StatusCode::FORBIDDEN, error),
+            _ => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+        }
+    }
+}
+
+impl From<WebhooksError> for Problem {
+    fn from(error: WebhooksError) -> Self {
+        match error {
+            WebhooksError::Invalid { field, message } => Self::invalid(field, message),
+            WebhooksError::NotFound { field, message } => Self::new(StatusCode::NOT_FOUND, message).about(field),
+            WebhooksError::Conflict { field, message } => Self::new(StatusCode::CONFLICT, message).about(field),
+            WebhooksError::Overtaken => Self::new(StatusCode::CONFLICT, error).about("id"),
+            WebhooksError::TooFrequent(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, error).about("tenant"),
+            WebhooksError::Database(error) => error.into(),
             _ => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
         }
     }

@@ -14,6 +14,7 @@ mod run_once;
 mod serve;
 mod status;
 mod tenants;
+mod webhooks;
 
 use miette::Result;
 
@@ -42,6 +43,9 @@ pub(crate) enum Command {
     Queues(queues::Queues),
     /// List tenants with their backlogs, worst first.
     Tenants(tenants::Tenants),
+    /// List and manage the endpoints of webhooks queues.
+    #[command(subcommand)]
+    Webhooks(webhooks::Webhooks),
     /// Find messages, and replay, drop, erase or settle them.
     #[command(subcommand)]
     Messages(messages::Messages),
@@ -66,6 +70,7 @@ impl Command {
             Self::Status => status::run(globals).await,
             Self::Queues(command) => command.run(globals).await,
             Self::Tenants(command) => command.run(globals).await,
+            Self::Webhooks(command) => command.run(globals).await,
             Self::Messages(command) => command.run(globals).await,
             Self::Prune(command) => command.run(globals).await,
             Self::Audit(command) => command.run(globals).await,

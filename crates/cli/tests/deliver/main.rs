@@ -26,5 +26,6 @@ mod support;
 mod tenant_limits;
 mod tokens;
 mod unknown;
+mod webhooks;
 
 use support::{checks, scale, traffic};

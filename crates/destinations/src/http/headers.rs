@@ -135,7 +135,7 @@ impl Values {
         self.encode(text::verbatim(text))
     }
 
-    fn content_type(&mut self, text: &str) -> HeaderValue {
+    pub(super) fn content_type(&mut self, text: &str) -> HeaderValue {
         if text == JSON { const { HeaderValue::from_static(JSON) } } else { self.verbatim(text) }
     }
 

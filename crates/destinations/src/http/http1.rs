@@ -3,7 +3,7 @@
 //! It has no task of its own: the request that holds it drives it. That saves two trips through
 //! the scheduler for each request, and dropping a request closes its socket.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{
@@ -32,23 +32,38 @@ const SERVER_IDLE: Duration = Duration::from_secs(2);
 /// not used this near to its end.
 const IDLE_MARGIN: Duration = Duration::from_secs(1);
 
+/// The most bytes that a stranger's reply can have before its body.
+const MAX_STRANGERS_HEAD: usize = 32 << 10;
+
+/// Bounds the connections to receivers that may be hostile. Each open connection has a clone.
+#[derive(Clone)]
+pub(super) struct Strangers {
+    /// While more than this many are open, none is kept for another request.
+    pub(super) most_kept: Arc<usize>,
+}
+
 pub(super) struct Http1 {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: http1::Connection<TokioIo<StatusReader<TokioIo<Stream>>>, Full<Bytes>>,
     status: SeenStatus,
     expires_at: Instant,
+    strangers: Option<Strangers>,
 }
 
 impl Http1 {
-    pub(super) async fn open(stream: Stream) -> hyper::Result<Box<Self>> {
+    pub(super) async fn open(stream: Stream, strangers: Option<Strangers>) -> hyper::Result<Box<Self>> {
         let (reader, status) = StatusReader::new(TokioIo::new(stream));
-        let (sender, driver) = http1::Builder::new()
+        let mut builder = http1::Builder::new();
+        if strangers.is_some() {
+ builder.max_buf_size(MAX_STRANGERS_HEAD);
+ }
+ let (sender, driver) = builder
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
             .ignore_invalid_headers_in_responses(true)
             .handshake(TokioIo::new(reader))
             .await?;
-        Ok(Box::new(Self { sender, driver, status, expires_at: Instant::now() }))
+        Ok(Box::new(Self { sender, driver, status, expires_at: Instant::now(), strangers }))
     }
 
     pub(super) fn has_expired(&self) -> bool {
@@ -89,7 +104,10 @@ impl Http1 {
             Either::Right((reply, _)) => {
                 let (answer, idle) = reply?;
                 self.expires_at = Instant::now() + idle;
-                keep(self);
+                let has_room = |it: &Strangers| Arc::strong_count(&it.most_kept) <= *it.most_kept;
+                if self.strangers.as_ref().is_none_or(has_room) {
+                    keep(self);
+                }
                 Ok(answer)
             }
         }

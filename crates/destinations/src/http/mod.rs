@@ -20,6 +20,7 @@ mod reply;
 mod sender;
 mod status_line;
 mod url;
+pub mod webhooks;
 
 use std::pin::Pin;
 

@@ -40,9 +40,14 @@ impl Redactor {
         self
     }
 
-    pub(super) fn redact(mut self, text: &str) -> String {
+    /// Hides the secrets, and makes the text one short line.
+    pub(super) fn redact(self, text: &str) -> String {
+        clean(&self.hide(text))
+    }
+
+    pub(super) fn hide(mut self, text: &str) -> String {
         self.0.sort_by_key(|word| Reverse(word.len()));
-        clean(&self.0.iter().fold(text.to_owned(), |text, word| text.replace(word, "***")))
+        self.0.iter().fold(text.to_owned(), |text, word| text.replace(word, "***"))
     }
 }
 

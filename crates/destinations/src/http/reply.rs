@@ -22,7 +22,7 @@ use crate::{oidc::Token, text::clean, tls::with_advice};
 /// The ambiguous statuses that a queue can take out of `unknown_on`, if it knows its receiver better.
 pub(super) const UNKNOWN_BY_DEFAULT: [u16; 3] = [500, 502, 504];
 /// A reply's body is read for this long. If it takes longer, its connection is not reused.
-const BODY_WAIT: Duration = Duration::from_millis(250);
+pub(super) const BODY_WAIT: Duration = Duration::from_millis(250);
 /// How long a message waits, with no attempt used, if no connection could be opened for lack of a file.
 const OUT_OF_FILES_WAIT: Duration = Duration::from_secs(1);
 

@@ -6,6 +6,7 @@ mod audit;
 mod change;
 mod check;
 mod command;
+mod endpoints;
 mod enqueue;
 mod find;
 mod history;
@@ -26,6 +27,7 @@ mod status;
 mod tasks;
 mod tenants;
 mod total;
+pub mod webhooks;
 
 use sendoff_core::State;
 use serde::{
@@ -44,6 +46,7 @@ pub use self::{
     change::{Change, FieldChange},
     check::{Finding, Readiness},
     command::{Erasure, Operation, Progress},
+    endpoints::{DisabledReason, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus},
     enqueue::Enqueuer,
     find::{Found, Hit, Matched, QueueState},
     history::{History, Percentiles, Point, Rates, Span},

@@ -34,8 +34,9 @@ begin
         from (select lane, sendoff.as_ranges(array_agg(sequence)) as wanted from own group by lane) l,
             sendoff.attempts_of(e.queue, l.lane, l.wanted) a),
     histories as materialized (
-        select sequence, jsonb_agg(to_jsonb(a) || jsonb_build_object('duration_ms', duration / 1000.0) order by ended_at) as attempts
-        from tried a where nth <= most_attempts group by sequence)
+        select sequence, jsonb_agg(to_jsonb(a) || jsonb_build_object('duration_ms', duration / 1000.0)
+            || coalesce(sendoff.reply_json(own.pos, e.queue, sequence, ended_at, true), '{}') order by ended_at) as attempts
+        from tried a join own using (sequence) where nth <= most_attempts group by sequence)
     select d.sequence, d.position, jsonb_build_object(
         'id', d.sequence::text, 'message_id', m -> 'id', 'topic', m -> 'topic', 'created_at', m -> 'created_at', 'state', d.state,
         'next_attempt_at', case when d.state = 'retrying' then d.due end, 'missed', d.sequence = any(missed),

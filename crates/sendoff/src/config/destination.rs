@@ -9,6 +9,7 @@ use super::{
     broker::BrokerConfig,
     document::{Node, Table},
     http::HttpConfig,
+    webhooks::WebhooksConfig,
 };
 
 /// Where a queue's messages go.
@@ -17,11 +18,12 @@ pub(super) enum DestinationConfig {
     Http(Box<HttpConfig>),
     Stdout,
     Broker(BrokerConfig),
+    Webhooks(Box<WebhooksConfig>),
 }
 
 impl DestinationConfig {
     pub(super) const KEYS: &[&str] =
-        &["http", "stdout", "nats", "rabbitmq", "redis", "kafka", "sqs", "cloud_tasks"];
+        &["http", "stdout", "nats", "rabbitmq", "redis", "kafka", "sqs", "cloud_tasks", "webhooks"];
 
     pub(super) fn read(queue: Node, table: &Table, policy: &Policy) -> Result<Self> {
         let name = queue.key().escape_debug();
@@ -35,7 +37,8 @@ impl DestinationConfig {
                 Ok(Self::Http(HttpConfig::read(node, policy)?.into()))
             }
             [node] if node.key() == "stdout" => node.table(&[]).map(|_| Self::Stdout),
-            [node] => BrokerConfig::read(node, policy).map(Self::Broker),
+            [node] if node.key() == "webhooks" => Ok(Self::Webhooks(WebhooksConfig::read(node)?.into())),
+[node] => BrokerConfig::read(node, policy).map(Self::Broker),
             [first, second, ..] => Err(second.bad_key(format!(
                 "queue \"{name}\" has two destinations, this and {}; \
                  keep one, and give the other a queue of its own with the same topics",
@@ -44,11 +47,13 @@ impl DestinationConfig {
         }
     }
 
-    pub(super) fn connect(&self, trust: &mut Trust, brokers: &mut Brokers) -> Result<Endpoint> {
+    pub(super) fn connect(&self, trust: &mut Trust, brokers: &mut Brokers) -> Result<Option<Endpoint>> {
         match self {
-            Self::Http(http) => http.connect(trust),
-            Self::Stdout => Ok(Stdout::shared().into()),
-            Self::Broker(broker) => broker.connect(brokers),
+            Self::Http(http) => http.connect(trust).map(Some),
+            Self::Stdout => Ok(Some(Stdout::shared().into())),
+            Self::Broker(broker) => broker.connect(brokers).map(Some),
+ // It is built with the database, so here its keys are only checked.
+ Self::Webhooks(config) => config.options().map(|_| None),
         }
     }
 }

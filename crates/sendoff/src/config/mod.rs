@@ -18,8 +18,9 @@ mod setting;
 mod tasks;
 mod tls;
 mod tokens;
+mod webhooks;
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc, time::Duration};
 
 use sendoff_core::{Archive, InvalidQueue, Limit, Queue, Retention, Subject, validate};
 use sendoff_destinations::{broker::Brokers, http::Trust, oidc::Issuer};
@@ -35,7 +36,7 @@ use self::{
     tokens::TokenConfig,
 };
 pub use self::{error::ConfigError, tasks::TasksConfig};
-use crate::{Relay, RelayBuilder, access::Tokens};
+use crate::{Relay, RelayBuilder, access::Tokens, webhooks::Webhooks};
 
 type Result<T, E = ConfigError> = std::result::Result<T, E>;
 
@@ -151,13 +152,22 @@ impl Config {
         self.queues.iter().map(|config| config.queue.clone()).collect()
     }
 
-    /// Reads the secrets and certificates, and builds each queue's endpoint. It uses no network.
+    /// Reads the secrets and certificates, and builds the endpoint of each queue that has one, as a
+    /// webhooks queue does not. It uses no network.
     pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let (mut trust, mut brokers) = (Trust::default(), Brokers::default());
         let endpoint = |QueueConfig { queue, destination }: &QueueConfig| {
-            Ok((queue.name.clone(), destination.connect(&mut trust, &mut brokers)?))
+            Ok(destination.connect(&mut trust, &mut brokers)?.map(|to| (queue.name.clone(), to)))
         };
-        self.queues.iter().map(endpoint).collect()
+        self.queues.iter().map(endpoint).filter_map(Result::transpose).collect()
+    }
+
+    /// Reads the keys of the webhooks queue with this name, if the file has one. It uses no network.
+    pub fn webhooks(&self, database: &Database, name: &str) -> Result<Option<Webhooks>> {
+        match self.queues.iter().find(|it| it.queue.name == name).map(|it| &it.destination) {
+            Some(DestinationConfig::Webhooks(config)) => config.connect(database, name).map(Some),
+            _ => Ok(None),
+        }
     }
 
     /// Reads the archive's secrets and builds it, if the file has one. It uses no network.
@@ -182,8 +192,15 @@ impl Config {
         let relay = self.limits.iter().cloned().fold(relay, RelayBuilder::limit);
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);
         let relay = self.archive()?.into_iter().fold(relay, RelayBuilder::archive);
-        let queues = self.declarations().into_iter().zip(self.endpoints()?);
-        Ok(queues.fold(relay, |relay, (queue, (_, to))| relay.deliver(queue, to)))
+        let mut endpoints = BTreeMap::from_iter(self.endpoints()?);
+        self.queues.iter().try_fold(relay, |relay, QueueConfig { queue, destination }| {
+            Ok(match (destination, endpoints.remove(&queue.name)) {
+                (DestinationConfig::Webhooks(config), _) => {
+                    relay.webhooks(queue.clone(), &config.connect(database, &queue.name)?)
+                }
+                (_, to) => relay.deliver(queue.clone(), to.expect("every other queue has one")),
+            })
+        })
     }
 }
 

@@ -82,19 +82,20 @@ pub(super) fn read_limit(node: Node) -> Result<Limit> {
 }
 
 fn read_policy(table: &Table, limits: &[Limit]) -> Result<Policy> {
-    let (mut policy, default) = (Policy::default(), Policy::default());
+    let default = table.get("webhooks").map_or_else(Policy::default, |_| Policy::for_webhooks());
+    let mut policy = default.clone();
     policy.ordering = table.choice("ordering", ORDERING)?.unwrap_or(default.ordering);
     policy.rate = table.read("rate", Node::rate)?;
     policy.burst = table.read("burst", Node::positive)?.unwrap_or(default.burst);
     policy.concurrency = table.read("concurrency", Node::positive)?.unwrap_or(default.concurrency);
     policy.limit = table.read("limit", |node| read_limit_name(node, limits))?;
     policy.weight = table.read("weight", Node::positive)?.unwrap_or(default.weight);
-    policy.tenants = table.read("tenants", read_tenants)?.unwrap_or(default.tenants);
+    policy.tenants = table.read("tenants", |node| read_tenants(node, default.tenants))?.unwrap_or(default.tenants);
     policy.lanes = table.read("lanes", Node::positive)?.unwrap_or(default.lanes);
     policy.timeout = table.read("timeout", Node::duration)?.unwrap_or(default.timeout);
     policy.on_unknown = table.choice("on_unknown", ON_UNKNOWN)?.unwrap_or(default.on_unknown);
     policy.on_dead = table.choice("on_dead", ON_DEAD)?.unwrap_or(default.on_dead);
-    policy.retry = table.read("retry", read_retry)?.unwrap_or(default.retry);
+    policy.retry = table.read("retry", |node| read_retry(node, default.retry))?.unwrap_or(default.retry);
     policy.dead_letter_topic = table.read("dead_letter_topic", Node::string)?;
     policy.delivered_topic = table.read("delivered_topic", Node::string)?;
     policy.delivered_payload =
@@ -102,21 +103,21 @@ fn read_policy(table: &Table, limits: &[Limit]) -> Result<Policy> {
     Ok(policy)
 }
 
-fn read_tenants(node: Node) -> Result<TenantLimits> {
+fn read_tenants(node: Node, mut limits: TenantLimits) -> Result<TenantLimits> {
     if let Some(weight) = node.child("weight") {
         return Err(weight.bad_key(
             "tenants have equal weights, unless `sendoff queues set NAME --tenant T --weight N` gives one its own",
         ));
     }
-    let (table, mut limits) = (node.table(LIMIT_KEYS)?, TenantLimits::default());
+    let table = node.table(LIMIT_KEYS)?;
     limits.rate = table.read("rate", Node::rate)?;
     limits.burst = table.read("burst", Node::positive)?;
-    limits.concurrency = table.read("concurrency", Node::positive)?;
+    limits.concurrency = table.read("concurrency", Node::positive)?.or(limits.concurrency);
     Ok(limits)
 }
 
-fn read_retry(node: Node) -> Result<Retry> {
-    let (table, default) = (node.table(RETRY_KEYS)?, Retry::default());
+fn read_retry(node: Node, default: Retry) -> Result<Retry> {
+    let table = node.table(RETRY_KEYS)?;
     let says = |node: Node, word| node.value().as_str() == Some(word);
     let attempts =
         |node| if says(node, "unlimited") { Ok(Retry::UNLIMITED) } else { node.positive() };

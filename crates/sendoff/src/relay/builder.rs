@@ -36,6 +36,8 @@ impl RelayBuilder {
             retention: None,
             archive: None,
             families: Vec::new(),
+            #[cfg(feature = "webhooks")]
+            webhooks: Vec::new(),
         };
         let (targets, handlers, tracer, reconcilers) = Default::default();
         Self { settings, targets, handlers, tracer, reconcilers }
@@ -58,6 +60,14 @@ impl RelayBuilder {
     pub fn pull(mut self, queue: impl Into<QueueBuilder>, source: &Source) -> Self {
         self.targets.push((queue.into(), QueueTarget::Source(source.clone())));
         self
+    }
+
+    /// Adds a queue that goes to its tenants' own endpoints. Describe it from
+    /// [`Webhooks::queue`](crate::webhooks::Webhooks::queue).
+    #[cfg(feature = "webhooks")]
+    pub fn webhooks(mut self, queue: impl Into<QueueBuilder>, webhooks: &crate::webhooks::Webhooks) -> Self {
+        self.settings.webhooks.push(webhooks.clone());
+        self.deliver(queue, crate::webhooks::WebhookDestination::new(webhooks))
     }
 
     /// Delivers every queue of a [`family`](crate::store::family), like `"tenants/"`, as they are made with
@@ -157,6 +167,15 @@ impl RelayBuilder {
             queues.push((queue, target));
         }
         queues.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        #[cfg(feature = "webhooks")]
+        {
+            let described = queues.iter().filter(|it| it.0.policy.webhooks).map(|it| &*it.0.name);
+            let mut given = Vec::from_iter(settings.webhooks.iter().map(|it| it.name()));
+            given.sort_unstable();
+            if !described.eq(given) {
+                return refuse("add each webhooks queue as `webhooks(it.queue().topics(..), &it)`".into());
+            }
+        }
         for (name, reconciler) in reconcilers {
             let Ok(index) = queues.binary_search_by_key(&&name, |(queue, _)| &queue.name) else {
                 return refuse(format!("there is no queue {name:?} to reconcile; add it"));

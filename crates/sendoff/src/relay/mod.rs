@@ -76,6 +76,8 @@ struct Settings {
     archive: Option<Arc<dyn Archive>>,
     /// The destinations of the queues that are made at run time, by family.
     families: Vec<(String, Endpoint)>,
+    #[cfg(feature = "webhooks")]
+    webhooks: Vec<crate::webhooks::Webhooks>,
 }
 
 impl Relay {
@@ -160,6 +162,12 @@ impl Relay {
     /// Its database.
     pub fn database(&self) -> &Database {
         &self.0.settings.database
+    }
+
+    /// Its webhooks queues.
+    #[cfg(feature = "webhooks")]
+    pub fn webhooks(&self) -> &[crate::webhooks::Webhooks] {
+        &self.0.settings.webhooks
     }
 
     /// An operator on its database, with its observer.

@@ -28,7 +28,7 @@ impl OpenFiles {
 
     /// How many connections deliveries may have. As many as the clients have are left for name
     /// lookups, and for connections that are closing.
-    pub(super) fn for_deliveries(self) -> usize {
+    pub(crate) fn for_deliveries(self) -> usize {
         self.0.saturating_sub(RESERVED + 2 * self.for_clients()).max(self.0 / 4)
     }
 }

@@ -13,6 +13,7 @@ mod rates;
 mod relays;
 mod selectors;
 mod tenants;
+mod webhooks;
 
 use std::time::Duration;
 
@@ -52,6 +53,7 @@ fn routes_for(role: Option<Role>) -> Routes {
             .routes(routes!(queues::show))
             .routes(routes!(tenants::list))
             .routes(routes!(tenants::show))
+            .routes(routes!(webhooks::statuses))
             .routes(routes!(messages::list))
             .routes(routes!(messages::show))
             .routes(routes!(messages::search))
@@ -66,6 +68,7 @@ fn routes_for(role: Option<Role>) -> Routes {
             .routes(routes!(relays::lost))
             .routes(routes!(relays::lanes))
             .routes(routes!(operations::show)),
+        Some(Role::Webhooks) => webhooks::routes(),
         Some(Role::Operator) => Routes::new()
             .routes(routes!(installation::check))
             .routes(routes!(queues::pause))

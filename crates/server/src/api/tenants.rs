@@ -48,10 +48,10 @@ pub(super) struct TenantQuery {
 pub(super) struct TenantPath {
     /// The queue's name, with any `/` as `%2F`.
     #[param(example = "refunds")]
-    queue: String,
+    pub(super) queue: String,
     /// The tenant's name, percent-encoded.
     #[param(example = "acme")]
-    tenant: String,
+    pub(super) tenant: String,
 }
 
 /// What to set for one tenant.

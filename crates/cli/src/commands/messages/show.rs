@@ -57,6 +57,7 @@ fn describe(message: &Message) -> String {
         Routing::QueueDeleted => {
             "every queue that had it has been deleted: only a new one with an earlier start takes it"
         }
+        Routing::NoEndpoint => "finished: no endpoint of its tenant took its topic",
         Routing::Routed => "",
     };
     let available = Some(message.available_at).filter(|&at| at != message.created_at);
@@ -103,6 +104,7 @@ fn effect(Effect { id, topic, .. }: &Effect) -> String {
 fn history(QueueHistory { delivery, history, .. }: &QueueHistory) -> String {
     let head = fields([
         ("queue", delivery.queue.clone()),
+        ("endpoint", cell(delivery.endpoint.as_ref())),
         ("state", delivery.state.to_string()),
         ("due", cell(delivery.due_at.map(time))),
         ("behind", cell(delivery.behind.as_ref())),

@@ -6,6 +6,7 @@ use crate::{
 };
 
 const PAGE: &str = include_str!("../../../../../docs/api.md");
+const WEBHOOKS: &str = include_str!("../../../../../docs/webhooks.md");
 
 #[test]
 fn every_example_runs_and_every_path_is_listed() {
@@ -35,7 +36,8 @@ fn every_example_runs_and_every_path_is_listed() {
     for (path, methods) in api.get("openapi.json")["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
             let line = format!("`{} {}`", method.to_uppercase(), path.replace("/api/v1", ""));
-            assert!(PAGE.contains(&line), "{line}");
+            let within_tenant = line.replace("/queues/{queue}/tenants/{tenant}", "");
+            assert!(PAGE.contains(&line) || WEBHOOKS.contains(&within_tenant), "{line}");
         }
     }
 }

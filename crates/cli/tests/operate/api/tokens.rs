@@ -29,6 +29,7 @@ fn each_operation_needs_its_role() {
         let expected = match line.split_once(' ').unwrap() {
             (_, "caller" | "openapi.json") => Value::Null,
             (_, "enqueue" | "enqueue/batch") => json!("enqueue"),
+            (_, path) if path.contains("tenant/endpoints") || path.contains("/portal") => json!("webhooks"),
             ("GET", path) if path != "check" => json!("read"),
             _ => json!("operator"),
         };

@@ -15,6 +15,14 @@ pub(super) enum Host {
 }
 
 impl Host {
+    /// A name is public only if its addresses turn out to be.
+    pub(super) fn may_be_public(&self) -> bool {
+        match self {
+            Self::Name(_) => !is_localhost(self),
+            Self::Address(ip) => is_public(*ip),
+        }
+    }
+
     /// Parses a host as browsers and resolvers do, so `0x7f.1` and `2130706433` count as addresses.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let is_label = |label: &str| {
@@ -69,8 +77,7 @@ impl AllowedHost {
             Ports::Any => true,
         };
         let host_fits = match (&self.hosts, host) {
-            (Hosts::Public, Host::Name(_)) => !is_localhost(host),
-            (Hosts::Public, Host::Address(ip)) => is_public(*ip),
+            (Hosts::Public, _) => host.may_be_public(),
             (Hosts::Name(allowed), Host::Name(name)) => name == allowed,
             (Hosts::Subdomains(ending), Host::Name(name)) => name.ends_with(ending),
             (Hosts::Range(range), Host::Address(ip)) => range.contains(ip),

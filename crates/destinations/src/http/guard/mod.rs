@@ -26,6 +26,8 @@ use super::Url;
 pub struct Guard {
     allowed: Arc<[AllowedHost]>,
     resolver: Arc<dyn Resolver>,
+    /// Strangers choose the URLs, and read the refusals.
+    for_customers: bool,
 }
 
 /// Why the [`Guard`] refuses a request. The text names only its host and port.
@@ -47,6 +49,9 @@ pub enum Refusal {
          add \"{1}\" or its range to allow_hosts"
     )]
     Address(String, SocketAddr),
+    /// A customer's URL is refused. The text says nothing of how a name resolves in this network.
+    #[error("the URL must be https://, with a host that resolves to a public address")]
+    NotPublic,
 }
 
 /// Looks up names for a [`Guard`].
@@ -68,12 +73,17 @@ impl Resolver for System {
 impl Guard {
     /// Allows these hosts, and uses the system's resolver.
     pub fn new(allowed: impl IntoIterator<Item = AllowedHost>) -> Self {
-        Self { allowed: allowed.into_iter().collect(), resolver: Arc::new(System) }
+        Self { allowed: allowed.into_iter().collect(), resolver: Arc::new(System), for_customers: false }
     }
 
     /// Looks names up with `resolver`.
     pub fn with_resolver(self, resolver: impl Resolver) -> Self {
         Self { resolver: Arc::new(resolver), ..self }
+    }
+
+    /// Also allows every `https://` URL at a public address.
+    pub(super) fn for_customers(self) -> Self {
+        Self { for_customers: true, ..self }
     }
 
     /// Checks a URL as it is written, with no lookup.
@@ -95,6 +105,13 @@ impl Guard {
 
     /// The allowed addresses of `url`. If there are none, this is an error.
     pub(super) async fn addresses(&self, url: &Url) -> io::Result<Vec<SocketAddr>> {
+        let found = self.look_up(url).await;
+        // A lookup fails too if this process is out of files, which is no fault of the URL.
+        let hides = |error: &io::Error| self.for_customers && error.raw_os_error().is_none();
+        found.map_err(|error| if hides(&error) { io::Error::other(Refusal::NotPublic) } else { error })
+    }
+
+    async fn look_up(&self, url: &Url) -> io::Result<Vec<SocketAddr>> {
         if let Host::Address(ip) = self.admit(url).map_err(io::Error::other)? {
             return Ok(vec![(ip, url.port()).into()]);
         }
@@ -119,6 +136,8 @@ impl Guard {
         }
         match (Host::parse(url.host()).ok_or(Refusal::Malformed)?, url.port()) {
             (host, port) if self.lists(&host, port) => Ok(host),
+            (host, _) if self.for_customers && url.is_tls() && host.may_be_public() => Ok(host),
+            _ if self.for_customers => Err(Refusal::NotPublic),
             (Host::Name(name), port) => Err(Refusal::Host(format!("{name}:{port}"))),
             (Host::Address(ip), port) => Err(Refusal::Host(SocketAddr::new(ip, port).to_string())),
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use sendoff_core::{State, family};
 use sendoff_postgres::{
     Database, Error, HeldUp,
-    operations::{Horizon, Moment, Overview, QueueLimit, QueueOverview},
+    operations::{EndpointState, Horizon, Moment, Overview, QueueLimit, QueueOverview},
 };
 use tokio::time::Instant;
 
@@ -16,7 +16,9 @@ pub(super) struct Backlog {
     began: Instant,
     overview: Overview,
     held_up: Option<HeldUp>,
+    endpoints: Vec<(String, EndpointState, i64)>,
     pub(super) horizon_seen: Option<HorizonSeen>,
+        has_webhooks: bool,
 }
 
 /// The transaction id that holds back vacuum, and when a reading first found it to.
@@ -38,7 +40,8 @@ impl Backlog {
             let earlier = seen.filter(|seen| seen.transaction_id == transaction_id);
             earlier.unwrap_or(HorizonSeen { transaction_id, first: overview.at })
         });
-        Ok(Self { began, overview, held_up: retention.held_up, horizon_seen })
+        let endpoints = if has_webhooks { database.troubled_endpoints().await? } else { Vec::new() };
+        Ok(Self { began, overview, held_up: retention.held_up, endpoints, horizon_seen })
     }
 
     pub(super) fn write(&self, out: &mut Writer) -> fmt::Result {
@@ -60,6 +63,8 @@ impl Backlog {
         let known = began.into_iter().chain(self.horizon_seen.map(|seen| seen.first));
         let age = known.map(|since| at.seconds_since(since)).fold(0.0, f64::max);
         out.gauge("horizon_age_seconds", "The age of what holds back vacuum, at least.", age)?;
+        let endpoints = self.endpoints.iter().map(|(queue, state, count)| ([("queue", &**queue), ("state", state.name())], *count as f64));
+        out.gauges("endpoints", "Endpoints that are failing or disabled.", endpoints)?;
         self.write_queues(out)
     }
 
