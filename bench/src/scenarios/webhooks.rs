@@ -82,7 +82,13 @@ impl Scenario for Webhooks {
             ),
         };
         let tenants = matches!(self, Self::Drain).then_some(DRAINED_ENDPOINTS);
-        Plan { name, title, figures, messages, workload: Workload { tenants, ..Workload::default() } }
+        Plan {
+            name,
+            title,
+            figures,
+            messages,
+            workload: Workload { tenants, ..Workload::default() },
+        }
     }
 
     fn participants(&self) -> Participants {
@@ -125,7 +131,12 @@ impl Site {
     }
 
     /// Gives each of these tenants an endpoint, so many at a time. Returns the milliseconds for each.
-    async fn add<'a>(&self, tenants: Range<usize>, at_once: usize, url: impl Fn(usize) -> &'a str) -> Result<f64> {
+    async fn add<'a>(
+        &self,
+        tenants: Range<usize>,
+        at_once: usize,
+        url: impl Fn(usize) -> &'a str,
+    ) -> Result<f64> {
         let add = async |nth| {
             let tenant = self.webhooks.tenant(&message::tenant(nth), actor());
             tenant.create(NewEndpoint::new(url(nth), ["*"])).await.map(drop)
@@ -206,7 +217,8 @@ async fn create(run: &Run<'_>, site: &Site, url: &str) -> Result<Vec<f64>> {
         sleep(Duration::from_secs(seconds)).await;
         let before = run.count(commits).await?;
         sleep(Duration::from_secs(seconds)).await;
-        let measured = ((run.count(commits).await? - before) as f64 / seconds as f64, relay.megabytes()?);
+        let measured =
+            ((run.count(commits).await? - before) as f64 / seconds as f64, relay.megabytes()?);
         relay.signal(Signal::SIGTERM)?;
         relay.ended().await.map(|_| measured)
     };

@@ -116,7 +116,16 @@ impl Delivery {
     /// An attempt with sequence 1 in a queue with the default policy, for a destination's tests.
     pub fn new(queue: &str, envelope: Envelope) -> Self {
         let (queue, timeout, traceparent) = (queue.into(), Policy::default().timeout, None);
-        Self { envelope, queue, sequence: 1, hold: false, in_doubt: false, timeout, traceparent, endpoint: None }
+        Self {
+            envelope,
+            queue,
+            sequence: 1,
+            hold: false,
+            in_doubt: false,
+            timeout,
+            traceparent,
+            endpoint: None,
+        }
     }
 
     /// The attempt's number for the receiver. It is 1 only if nothing was sent before, even in an

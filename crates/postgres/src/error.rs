@@ -194,7 +194,9 @@ pub enum Error {
     )]
     TopicDropped(String),
     /// Copies under new ids would go to every endpoint of their tenants.
-    #[error("a webhooks queue would send each copy to all the endpoints of its tenant: replay under the same ids")]
+    #[error(
+        "a webhooks queue would send each copy to all the endpoints of its tenant: replay under the same ids"
+    )]
     CopiesFanOut,
     /// A batch could not be enqueued.
     #[error(transparent)]

@@ -144,10 +144,11 @@ pub mod postgres {
     pub mod operations {
         pub use sendoff_postgres::operations::{
             Actor, Applying, Attempt, AuditEntry, Backoff, Cause, Change, Cursor, DeliveryState,
-            DisabledReason, Effect, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus, Enqueuer, Erasure, FieldChange, Filter, Finding, Horizon, Listed, Location,
-            Message, Moment, Overrides, Page, Paged, Progress, QueueHistory, QueueLimit,
-            QueueSettings, QueueStatus, Readiness, Restored, Restorer, Routing, Seen, Selector,
-            Setting, Slowdowns, Status, StatusReport, TenantFilter, TenantOverrides, TenantSetting,
+            DisabledReason, Effect, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus,
+            Enqueuer, Erasure, FieldChange, Filter, Finding, Horizon, Listed, Location, Message,
+            Moment, Overrides, Page, Paged, Progress, QueueHistory, QueueLimit, QueueSettings,
+            QueueStatus, Readiness, Restored, Restorer, Routing, Seen, Selector, Setting,
+            Slowdowns, Status, StatusReport, TenantFilter, TenantOverrides, TenantSetting,
             TenantSettings, TenantState, TenantStatus, Verb,
         };
     }

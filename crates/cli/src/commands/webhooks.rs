@@ -5,7 +5,9 @@ use std::time::Duration;
 use miette::{IntoDiagnostic, Result, ensure, miette};
 use sendoff::{
     State,
-    postgres::operations::{Attempt, Cursor, EndpointFilter, EndpointState, EndpointStatus, Moment, Paged},
+    postgres::operations::{
+        Attempt, Cursor, EndpointFilter, EndpointState, EndpointStatus, Moment, Paged,
+    },
     webhooks::{
         self, CreatedEndpoint, DeliveryDetail, EndpointChange, EndpointLimit, NewEndpoint,
         TenantWebhooks, WebhookDelivery, WebhookEndpoint,
@@ -199,8 +201,12 @@ impl Webhooks {
                 let mut new = NewEndpoint::default();
                 (new.url, new.headers) = (url, settings.headers()?.into_iter().collect());
                 (new.topics, new.description) = (settings.topics, settings.description);
-                (new.rate, new.burst, new.concurrency) = (settings.rate, settings.burst, settings.concurrency);
-                format.print(&scope.open(globals).await?.create(new).await.into_diagnostic()?, with_secret)
+                (new.rate, new.burst, new.concurrency) =
+                    (settings.rate, settings.burst, settings.concurrency);
+                format.print(
+                    &scope.open(globals).await?.create(new).await.into_diagnostic()?,
+                    with_secret,
+                )
             }
             Self::Show(One { id, scope }) => {
                 let found = scope.open(globals).await?.endpoint(&id).await.into_diagnostic()?;
@@ -209,10 +215,14 @@ impl Webhooks {
             Self::Update { one, url, settings, remove_header, clear, disable, enable } => {
                 let mut change = EndpointChange::default();
                 change.headers.extend(remove_header.into_iter().map(|name| (name, None)));
-                change.headers.extend(settings.headers()?.into_iter().map(|(name, it)| (name, Some(it))));
-                (change.url, change.clear, change.disabled) = (url, clear, (disable || enable).then_some(disable));
+                change
+                    .headers
+                    .extend(settings.headers()?.into_iter().map(|(name, it)| (name, Some(it))));
+                (change.url, change.clear, change.disabled) =
+                    (url, clear, (disable || enable).then_some(disable));
                 (change.topics, change.description) = (settings.topics, settings.description);
-                (change.rate, change.burst, change.concurrency) = (settings.rate, settings.burst, settings.concurrency);
+                (change.rate, change.burst, change.concurrency) =
+                    (settings.rate, settings.burst, settings.concurrency);
                 let changed = one.scope.open(globals).await?.update(&one.id, change).await;
                 format.print(&changed.into_diagnostic()?, |it| endpoint(it, ""))
             }
@@ -224,21 +234,40 @@ impl Webhooks {
                 let secret = scope.open(globals).await?.secret(&id).await.into_diagnostic()?;
                 format.print(&json!({ "secret": secret }), |_| escaped(&secret))
             }
-            Self::Rotate(One { id, scope }) => {
-                format.print(&scope.open(globals).await?.rotate(&id).await.into_diagnostic()?, with_secret)
-            }
+            Self::Rotate(One { id, scope }) => format.print(
+                &scope.open(globals).await?.rotate(&id).await.into_diagnostic()?,
+                with_secret,
+            ),
             Self::Test { one, topic } => {
-                let result = one.scope.open(globals).await?.test(&one.id, topic.as_deref()).await.into_diagnostic()?;
+                let result = one
+                    .scope
+                    .open(globals)
+                    .await?
+                    .test(&one.id, topic.as_deref())
+                    .await
+                    .into_diagnostic()?;
                 format.print(&result, |it| {
                     let took = format!("{:.0} ms", it.duration_ms);
-                    fields([("status", cell(it.status)), ("took", took), ("reply", reply(it.reply.as_ref()))])
+                    fields([
+                        ("status", cell(it.status)),
+                        ("took", took),
+                        ("reply", reply(it.reply.as_ref())),
+                    ])
                 })?;
                 ensure!(result.delivered, "it was not delivered: {}", escaped(cell(result.reason)));
                 Ok(())
             }
             Self::Recover { one, since } => {
-                let recovery = one.scope.open(globals).await?.recover(&one.id, since).await.into_diagnostic()?;
-                recovery.next.iter().for_each(|next| note(format!("For the rest, run it again with --since {next}")));
+                let recovery = one
+                    .scope
+                    .open(globals)
+                    .await?
+                    .recover(&one.id, since)
+                    .await
+                    .into_diagnostic()?;
+                recovery.next.iter().for_each(|next| {
+                    note(format!("For the rest, run it again with --since {next}"))
+                });
                 format.print(&recovery, |it| format!("Deliveries to be sent: {}.", it.deliveries))
             }
             Self::Deliveries { one, state, page } => {
@@ -255,8 +284,10 @@ impl Webhooks {
                 format.print(&json!({ "retried": delivery }), |_| "It is to be sent again.".into())
             }
             Self::Portal { scope, revoke: true, .. } => {
-                let revoked = scope.open(globals).await?.revoke_portal_links(None).await.into_diagnostic()?;
-                format.print(&json!({ "revoked": revoked }), |_| format!("Links revoked: {revoked}."))
+                let revoked =
+                    scope.open(globals).await?.revoke_portal_links(None).await.into_diagnostic()?;
+                format
+                    .print(&json!({ "revoked": revoked }), |_| format!("Links revoked: {revoked}."))
             }
             Self::Portal { scope, expires_in, .. } => {
                 let link = scope.open(globals).await?.create_portal_link(expires_in).await;
@@ -264,7 +295,10 @@ impl Webhooks {
             }
             Self::Rekey { queue } => {
                 let webhooks = open(globals, &queue).await?;
-                let (count, key) = (webhooks.rekey().await.into_diagnostic()?, webhooks.options().encryption_key.id());
+                let (count, key) = (
+                    webhooks.rekey().await.into_diagnostic()?,
+                    webhooks.options().encryption_key.id(),
+                );
                 format.print(&json!({ "rekeyed": count, "key_id": key }), |_| {
                     format!("Every endpoint is encrypted with the key {key}; {count} had another.")
                 })
@@ -287,7 +321,8 @@ impl Scope {
 impl Settings {
     /// Clap does not parse these, since its error would quote the value.
     fn headers(&self) -> Result<Vec<(String, String)>> {
-        let split = |line: &String| line.split_once(':').map(|(name, it)| (name.into(), it.trim().into()));
+        let split =
+            |line: &String| line.split_once(':').map(|(name, it)| (name.into(), it.trim().into()));
         let headers: Option<_> = self.header.iter().map(split).collect();
         headers.ok_or_else(|| miette!("write --header like \"Authorization: Bearer TOKEN\""))
     }
@@ -297,9 +332,18 @@ fn limit(name: &str) -> Result<EndpointLimit, String> {
     serde_json::from_value(name.into()).map_err(|_| "use rate, burst or concurrency".into())
 }
 
-fn print_page<T: Serialize>(format: Format, page: &Paged<T>, text: fn(&[T]) -> String) -> Result<()> {
-    format.print(page, |page| if page.items.is_empty() { "None matches.".into() } else { text(&page.items) })?;
-    page.next.iter().filter(|_| !format.json).for_each(|next| note(format!("For more, add --after {next}")));
+fn print_page<T: Serialize>(
+    format: Format,
+    page: &Paged<T>,
+    text: fn(&[T]) -> String,
+) -> Result<()> {
+    format.print(page, |page| {
+        if page.items.is_empty() { "None matches.".into() } else { text(&page.items) }
+    })?;
+    page.next
+        .iter()
+        .filter(|_| !format.json)
+        .for_each(|next| note(format!("For more, add --after {next}")));
     Ok(())
 }
 
@@ -316,7 +360,10 @@ fn statuses(all: &[EndpointStatus]) -> String {
             cell(health.failing_since.and(health.last_error.as_ref())),
         ]
     });
-    table(&["queue", "tenant", "id", "origin", "state", "because", "failing_since", "last_error"], rows)
+    table(
+        &["queue", "tenant", "id", "origin", "state", "because", "failing_since", "last_error"],
+        rows,
+    )
 }
 
 fn with_secret(created: &CreatedEndpoint) -> String {
@@ -361,14 +408,24 @@ fn deliveries(all: &[WebhookDelivery]) -> String {
 fn detail(DeliveryDetail { delivery, request, .. }: &DeliveryDetail) -> String {
     let attempt = |it: &Attempt| {
         let took = cell(it.duration_ms.map(|ms| format!("{ms:.0} ms")));
-        [time(it.ended_at), it.outcome.clone(), cell(it.status), took, cell(it.reason.as_ref()), reply(it.reply.as_ref())]
+        [
+            time(it.ended_at),
+            it.outcome.clone(),
+            cell(it.status),
+            took,
+            cell(it.reason.as_ref()),
+            reply(it.reply.as_ref()),
+        ]
     };
     let mut parts = vec![deliveries(std::slice::from_ref(delivery))];
     if let Some(request) = request {
         let headers = request.headers.iter().map(|(name, value)| (&**name, value.clone()));
         parts.push(fields([("POST", request.url.clone())].into_iter().chain(headers)));
         parts.push(escaped(String::from_utf8_lossy(&request.body)));
-        parts.push(table(&["ended", "outcome", "status", "took", "reason", "reply"], delivery.attempts.iter().map(attempt)));
+        parts.push(table(
+            &["ended", "outcome", "status", "took", "reason", "reply"],
+            delivery.attempts.iter().map(attempt),
+        ));
     }
     parts.join("\n\n")
 }

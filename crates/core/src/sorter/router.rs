@@ -56,7 +56,10 @@ impl Router {
         matches
     }
 
-    pub(super) fn wanted_endpoints<'a>(&mut self, scanned: &'a Scanned) -> Vec<(String, Vec<&'a str>)> {
+    pub(super) fn wanted_endpoints<'a>(
+        &mut self,
+        scanned: &'a Scanned,
+    ) -> Vec<(String, Vec<&'a str>)> {
         if self.webhooks.is_empty() {
             return Vec::new();
         }
@@ -111,7 +114,7 @@ impl Routed<'_> {
         let topics: Vec<_> = self.scanned.topics.iter().map(|topic| Key::of(topic)).collect();
         let mut shares = BTreeMap::<(usize, LaneId), Vec<Entry>>::new();
         for (nth, message) in self.scanned.messages.iter().enumerate() {
- let &ScannedMessage { position, size, due, .. } = message;
+            let &ScannedMessage { position, size, due, .. } = message;
             let (matches, topic) = (&self.matches[message.topic], topics[message.topic]);
             for &index in matches.iter().filter(|&&index| want(&routes[index], message)) {
                 let route = &routes[index];
@@ -121,10 +124,10 @@ impl Routed<'_> {
                     Ordering::None => None,
                 };
                 for &flow in self.flows(index, nth) {
-let key = key.map(|key| flow.scope(key));
-                let entry = Entry { sequence: 0, position, flow, key, size, due };
-                shares.entry((index, entry.lane_among(&route.lanes))).or_default().push(entry);
-}
+                    let key = key.map(|key| flow.scope(key));
+                    let entry = Entry { sequence: 0, position, flow, key, size, due };
+                    shares.entry((index, entry.lane_among(&route.lanes))).or_default().push(entry);
+                }
             }
         }
 

@@ -51,13 +51,16 @@ pub(super) struct Http1 {
 }
 
 impl Http1 {
-    pub(super) async fn open(stream: Stream, strangers: Option<Strangers>) -> hyper::Result<Box<Self>> {
+    pub(super) async fn open(
+        stream: Stream,
+        strangers: Option<Strangers>,
+    ) -> hyper::Result<Box<Self>> {
         let (reader, status) = StatusReader::new(TokioIo::new(stream));
         let mut builder = http1::Builder::new();
         if strangers.is_some() {
- builder.max_buf_size(MAX_STRANGERS_HEAD);
- }
- let (sender, driver) = builder
+            builder.max_buf_size(MAX_STRANGERS_HEAD);
+        }
+        let (sender, driver) = builder
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
             .ignore_invalid_headers_in_responses(true)

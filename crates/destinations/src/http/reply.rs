@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{
-    HeaderMap, Response, StatusCode,
+    Extensions, HeaderMap, Response, StatusCode,
     header::{LOCATION, RETRY_AFTER},
 };
 use rustls::AlertDescription;
@@ -79,13 +79,9 @@ fn is_refusal(code: u16) -> bool {
 }
 
 /// The reason to store for an unsuccessful reply: its status and the redacted start of its body.
-pub(super) async fn reason(response: Response<ReplyBody>, mut redactor: Redactor) -> String {
+pub(super) async fn reason(response: Response<ReplyBody>, redactor: Redactor) -> String {
     let (head, body) = response.into_parts();
-    if let Some(header) = head.extensions.get::<Token>().map(Token::header) {
-        // Redact each part of the token as well, since a receiver may quote them separately.
-        let parts = header.to_str().unwrap_or_default().split([' ', '.']).skip(1);
-        redactor = redactor.values([header]).words(parts);
-    }
+    let redactor = with_token(redactor, &head.extensions);
     let body = body.prefix(BODY_WAIT).await;
     let name = head.status.canonical_reason().unwrap_or_default();
     let status_line = format!("HTTP {} {name}", head.status.as_u16());
@@ -101,6 +97,14 @@ pub(super) async fn reason(response: Response<ReplyBody>, mut redactor: Redactor
     let size = head.extensions.get::<HeadSize>().filter(|size| says_so || size.is_large());
     let note = size.copied().map(HeadSize::note).unwrap_or_default();
     [status_line.trim_end(), separator, &detail, &note].concat()
+}
+
+/// Adds the request's token, which an unsuccessful reply has among its extensions.
+pub(super) fn with_token(redactor: Redactor, extensions: &Extensions) -> Redactor {
+    let Some(header) = extensions.get::<Token>().map(Token::header) else { return redactor };
+    // Redact each part of the token as well, since a receiver may quote them separately.
+    let parts = header.to_str().unwrap_or_default().split([' ', '.']).skip(1);
+    redactor.values([header]).words(parts)
 }
 
 pub(super) fn judge_no_reply(no_reply: NoReply) -> Outcome {

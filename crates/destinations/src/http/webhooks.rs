@@ -152,12 +152,19 @@ impl WebhookSender {
         Ok(headers)
     }
 
-    fn expose(&self, headers: &mut HeaderMap, values: &mut Values, delivery: &Delivery) -> Result<(), String> {
+    fn expose(
+        &self,
+        headers: &mut HeaderMap,
+        values: &mut Values,
+        delivery: &Delivery,
+    ) -> Result<(), String> {
         let Envelope { tenant, ordering_key, created_at, .. } = &delivery.envelope;
         let mut listed = Delivery::new("", Envelope::new("", "", "", *created_at));
         for part in &self.exposed {
             match (part, tenant, ordering_key) {
-                (Exposed::Tenant, Some(tenant), _) => _ = headers.insert(TENANT, values.text(tenant)),
+                (Exposed::Tenant, Some(tenant), _) => {
+                    _ = headers.insert(TENANT, values.text(tenant))
+                }
                 (Exposed::OrderingKey, _, Some(key)) => {
                     headers.insert(ORDERING_KEY, values.text(key));
                     headers.insert(SEQUENCE, delivery.sequence.into());
@@ -174,7 +181,12 @@ impl WebhookSender {
 
     /// Signs and sends a request once, within the delivery's timeout. The start of the reply is kept
     /// if it is a failure, or if `keeps_success`.
-    pub async fn send(&self, to: &Recipient, delivery: &Delivery, keeps_success: bool) -> (Outcome, Reply) {
+    pub async fn send(
+        &self,
+        to: &Recipient,
+        delivery: &Delivery,
+        keeps_success: bool,
+    ) -> (Outcome, Reply) {
         let mut headers = match self.headers(to, delivery) {
             Ok(headers) => headers,
             Err(reason) => return (Outcome::Rejected(reason), Reply::default()),
@@ -183,8 +195,9 @@ impl WebhookSender {
         headers.insert(TIMESTAMP, Timestamp::now().as_second().into());
         sign(&to.secrets, &mut headers, &body);
         let origin = (url.is_tls(), url.authority().clone());
-        let connections =
-            self.origins.get_or_insert_with(&origin, || Connections::new(url, self.dialler.clone()).into());
+        let connections = self
+            .origins
+            .get_or_insert_with(&origin, || Connections::new(url, self.dialler.clone()).into());
         let judge = |mut response: Response<ReplyBody>| async move {
             let mut reply = Reply::http(response.status().as_u16());
             if keeps_success || !response.status().is_success() {
@@ -204,9 +217,10 @@ impl WebhookSender {
 
 /// Moves the start of a response's body to `reply`, without any secret that it echoes.
 async fn keep_start(reply: Reply, response: &mut Response<ReplyBody>, redactor: Redactor) -> Reply {
-    let body = std::mem::replace(response.body_mut(), ReplyBody::Unreadable).prefix(BODY_WAIT).await;
+    let body =
+        std::mem::replace(response.body_mut(), ReplyBody::Unreadable).prefix(BODY_WAIT).await;
     let content_type = response.headers().get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
-    reply.with_body(redactor.hide(&String::from_utf8_lossy(&body)), content_type).cut_to(KEPT_REPLY)
+    reply.with_body(redactor.redact_bytes(&body), content_type).cut_to(KEPT_REPLY)
 }
 
 #[cfg(test)]
@@ -230,7 +244,9 @@ mod tests {
     /// No socket is opened: the guard is asked, and its resolver is the one above.
     #[tokio::test]
     async fn only_public_https_and_listed_hosts_pass() {
-        let guard = Guard::new(["10.1.0.0/16:8080".parse().unwrap()]).with_resolver(Written).for_customers();
+        let guard = Guard::new(["10.1.0.0/16:8080".parse().unwrap()])
+            .with_resolver(Written)
+            .for_customers();
         let passes = async |url: &str| match guard.addresses(&url.parse().unwrap()).await {
             Ok(_) => true,
             Err(error) => {
@@ -238,7 +254,8 @@ mod tests {
                 false
             }
         };
-        for url in ["https://93.184.0.1", "https://93-184-0-1.test:8443/x", "http://10.1.2.3:8080"] {
+        for url in ["https://93.184.0.1", "https://93-184-0-1.test:8443/x", "http://10.1.2.3:8080"]
+        {
             assert!(passes(url).await, "{url}");
         }
         let refused = "http://93.184.0.1 http://93-184-0-1.test https://10.1.2.3 https://10-2-0-1.test \

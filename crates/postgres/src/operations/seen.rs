@@ -80,7 +80,8 @@ impl Database {
         };
         let located = self.locate(Some(queue), ids, verb).await?;
         // The version that was seen can be that of any of the message's endpoints.
-        let all_outdated = |same: &[Located]| same.iter().map(outdated).collect::<Option<Vec<_>>>()?.pop();
+        let all_outdated =
+            |same: &[Located]| same.iter().map(outdated).collect::<Option<Vec<_>>>()?.pop();
         Ok(located.chunk_by(|a, b| a.id == b.id).filter_map(all_outdated).collect())
     }
 

@@ -1,6 +1,9 @@
 //! Choosing the messages that an operation is about, before any of them is changed.
 
-use std::{collections::{BTreeMap, BTreeSet}, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use sendoff_core::{State, store::Action, topic_matches};
 use serde_json::{Value, json};

@@ -43,7 +43,8 @@ impl From<Error> for WebhooksError {
     fn from(error: Error) -> Self {
         let raised = if let Error::Statement(it) = &error { it.as_db_error() } else { None };
         let Some(raised) = raised else { return Self::Database(error) };
-        let (field, message) = (raised.column().unwrap_or_default().into(), raised.message().into());
+        let (field, message) =
+            (raised.column().unwrap_or_default().into(), raised.message().into());
         match raised.code().code() {
             "SD090" => Self::NotFound { field, message },
             "SD091" => Self::Invalid { field, message },
@@ -150,7 +151,8 @@ pub struct EndpointScope {
 #[expect(missing_docs)]
 impl EndpointScope {
     pub async fn list(&self) -> Result<Vec<StoredEndpoint>> {
-        let sql = "select sendoff.endpoint_json(e) from sendoff.scope_endpoints($1) e order by flow";
+        let sql =
+            "select sendoff.endpoint_json(e) from sendoff.scope_endpoints($1) e order by flow";
         Ok(self.database.read(sql, params![Json(self) => JSONB]).await?)
     }
 
@@ -159,20 +161,37 @@ impl EndpointScope {
         Ok(self.database.read_one(sql, params![Json(self) => JSONB, id => TEXT]).await?)
     }
 
-    pub async fn create(&self, row: &EndpointRow, most: u16, keys: &[&str]) -> Result<StoredEndpoint> {
+    pub async fn create(
+        &self,
+        row: &EndpointRow,
+        most: u16,
+        keys: &[&str],
+    ) -> Result<StoredEndpoint> {
         let params = params![Json(self) => JSONB, Json(row) => JSONB, i32::from(most) => INT4, keys => TEXT_ARRAY];
         Ok(self.database.read_one("select sendoff.create_endpoint($1, $2, $3, $4)", params).await?)
     }
 
-    pub async fn update(&self, row: &EndpointRow, disabled: bool, action: &str) -> Result<StoredEndpoint> {
-        let sql = "select sendoff.update_endpoint($1, $2 || jsonb_build_object('disabled', $3), $4)";
-        let params = params![Json(self) => JSONB, Json(row) => JSONB, disabled => BOOL, action => TEXT];
+    pub async fn update(
+        &self,
+        row: &EndpointRow,
+        disabled: bool,
+        action: &str,
+    ) -> Result<StoredEndpoint> {
+        let sql =
+            "select sendoff.update_endpoint($1, $2 || jsonb_build_object('disabled', $3), $4)";
+        let params =
+            params![Json(self) => JSONB, Json(row) => JSONB, disabled => BOOL, action => TEXT];
         Ok(self.database.read_one(sql, params).await?)
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
         let params = params![Json(self) => JSONB, id => TEXT];
-        Ok(self.database.pool.query("select sendoff.delete_endpoint($1, $2)", params).await.map(drop)?)
+        Ok(self
+            .database
+            .pool
+            .query("select sendoff.delete_endpoint($1, $2)", params)
+            .await
+            .map(drop)?)
     }
 
     pub async fn count_test(&self) -> Result<()> {
@@ -196,10 +215,16 @@ impl EndpointScope {
     }
 
     /// With its message, unless that has been erased or pruned.
-    pub async fn delivery(&self, id: &str, delivery: i64) -> Result<(WebhookDelivery, Option<Envelope>)> {
+    pub async fn delivery(
+        &self,
+        id: &str,
+        delivery: i64,
+    ) -> Result<(WebhookDelivery, Option<Envelope>)> {
         let (pool, sql) = (&self.database.pool, "select * from sendoff.scope_delivery($1, $2, $3)");
-        let row = pool.query_one(sql, params![Json(self) => JSONB, id => TEXT, delivery => INT8]).await?;
-        let (position, Json(delivery)): (i64, _) = (row.get(0), row.try_get(1).map_err(Error::from)?);
+        let row =
+            pool.query_one(sql, params![Json(self) => JSONB, id => TEXT, delivery => INT8]).await?;
+        let (position, Json(delivery)): (i64, _) =
+            (row.get(0), row.try_get(1).map_err(Error::from)?);
         let sql = "select * from sendoff.archive_contents(array[$1])";
         let found = pool.query(sql, params![position => INT8]).await?;
         Ok((delivery, found.first().and_then(envelope).map(|it| *it)))
@@ -207,11 +232,21 @@ impl EndpointScope {
 
     pub async fn retry(&self, id: &str, delivery: i64) -> Result<()> {
         let params = params![Json(self) => JSONB, id => TEXT, delivery => INT8];
-        Ok(self.database.pool.query("select sendoff.retry_delivery($1, $2, $3)", params).await.map(drop)?)
+        Ok(self
+            .database
+            .pool
+            .query("select sendoff.retry_delivery($1, $2, $3)", params)
+            .await
+            .map(drop)?)
     }
 
     /// Returns the action's id, how many deliveries it took, and where to go on if there are more.
-    pub async fn recover(&self, id: &str, after: i64, action: Option<i64>) -> Result<(i64, i32, Option<i64>)> {
+    pub async fn recover(
+        &self,
+        id: &str,
+        after: i64,
+        action: Option<i64>,
+    ) -> Result<(i64, i32, Option<i64>)> {
         let sql = "select * from sendoff.recover_endpoint($1, $2, $3, $4)";
         let params = params![Json(self) => JSONB, id => TEXT, after => INT8, action => INT8];
         let row = self.database.pool.query_one(sql, params).await?;
@@ -235,7 +270,10 @@ impl EndpointScope {
 #[doc(hidden)]
 impl Database {
     /// The queue, tenant, id and expiry of the link with this token, unless it has expired or been revoked.
-    pub async fn portal_link(&self, token: &str) -> Result<Option<(String, String, String, Moment)>> {
+    pub async fn portal_link(
+        &self,
+        token: &str,
+    ) -> Result<Option<(String, String, String, Moment)>> {
         let sql = "select jsonb_build_array(q.name, l.tenant, l.id, sendoff.micros(l.expires_at))
             from sendoff.portal_links l join sendoff.subscriptions q on q.id = l.queue
             where l.digest = sha256($1) and l.expires_at > now()";
@@ -243,7 +281,9 @@ impl Database {
     }
 
     pub async fn endpoint_keys(&self, queue: &str) -> Result<Vec<String>> {
-        Ok(self.read_one("select to_jsonb(sendoff.endpoint_keys($1))", params![queue => TEXT]).await?)
+        Ok(self
+            .read_one("select to_jsonb(sendoff.endpoint_keys($1))", params![queue => TEXT])
+            .await?)
     }
 
     pub async fn endpoints_to_rekey(&self, queue: &str, key: &str) -> Result<Vec<EndpointRow>> {
@@ -252,12 +292,19 @@ impl Database {
     }
 
     pub async fn rekey_endpoints(&self, rows: &[EndpointRow]) -> Result<u64> {
-        Ok(self.read_one("select to_jsonb(sendoff.rekey_endpoints($1))", params![Json(rows) => JSONB]).await?)
+        Ok(self
+            .read_one("select to_jsonb(sendoff.rekey_endpoints($1))", params![Json(rows) => JSONB])
+            .await?)
     }
 
     /// Reads endpoints, each given with the revision that the caller has, or 0.
-    pub async fn read_endpoints(&self, queue: &str, known: &[(Flow, i64)]) -> Result<Vec<CurrentEndpoint>> {
-        let (flows, revisions): (Vec<_>, Vec<_>) = known.iter().map(|(flow, it)| (flow.0, *it)).unzip();
+    pub async fn read_endpoints(
+        &self,
+        queue: &str,
+        known: &[(Flow, i64)],
+    ) -> Result<Vec<CurrentEndpoint>> {
+        let (flows, revisions): (Vec<_>, Vec<_>) =
+            known.iter().map(|(flow, it)| (flow.0, *it)).unzip();
         let params = params![queue => TEXT, flows => INT8_ARRAY, revisions => INT8_ARRAY];
         let read = |row: tokio_postgres::Row| CurrentEndpoint {
             flow: Flow(row.get(0)),
@@ -272,7 +319,10 @@ impl Database {
                 ..EndpointRow::default()
             }),
         };
-        Ok(self.pool.query_each("select * from sendoff.read_endpoints($1, $2, $3)", params, read).await?)
+        Ok(self
+            .pool
+            .query_each("select * from sendoff.read_endpoints($1, $2, $3)", params, read)
+            .await?)
     }
 
     pub async fn report_endpoints(
@@ -282,7 +332,11 @@ impl Database {
         topic: Option<&str>,
     ) -> Result<()> {
         let params = params![Json(reports) => JSONB, disable_after.as_micros() as i64 => INT8, topic => TEXT];
-        Ok(self.pool.query("select sendoff.report_endpoints($1, $2, $3)", params).await.map(drop)?)
+        Ok(self
+            .pool
+            .query("select sendoff.report_endpoints($1, $2, $3)", params)
+            .await
+            .map(drop)?)
     }
 }
 

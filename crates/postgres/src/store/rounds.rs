@@ -97,10 +97,18 @@ fn unpack_messages(row: &Row, scanned: &mut Scanned) {
     }
 }
 
-pub(super) async fn endpoints(pool: &Pool, queue: &str, tenants: &[&str]) -> Result<Vec<EndpointRoute>> {
+pub(super) async fn endpoints(
+    pool: &Pool,
+    queue: &str,
+    tenants: &[&str],
+) -> Result<Vec<EndpointRoute>> {
     let sql = "select * from sendoff.endpoint_routes($1, $2)";
     let found = rows(pool, sql, params![queue => TEXT, tenants => TEXT_ARRAY]).await?;
-    let route = |row: &Row| EndpointRoute { tenant: row.get(0), flow: Flow(row.get(1)), topics: row.get(2) };
+    let route = |row: &Row| EndpointRoute {
+        tenant: row.get(0),
+        flow: Flow(row.get(1)),
+        topics: row.get(2),
+    };
     Ok(found.iter().map(route).collect())
 }
 

@@ -1,6 +1,6 @@
 //! The table of a queue that says where its messages go.
 
-use sendoff_core::Policy;
+use sendoff_core::{DeliveredPayload, Policy};
 use sendoff_destinations::{broker::Brokers, http::Trust, stdout::Stdout};
 use sendoff_relay::Endpoint;
 
@@ -36,6 +36,9 @@ impl DestinationConfig {
             [node] if node.key() == "http" => {
                 Ok(Self::Http(HttpConfig::read(node, policy)?.into()))
             }
+            [node] if policy.delivered_payload != DeliveredPayload::Original => Err(node.bad_key(
+                "this destination gives no reply for delivered_payload to pass on; remove delivered_payload",
+            )),
             [node] if node.key() == "stdout" => node.table(&[]).map(|_| Self::Stdout),
             [node] if node.key() == "webhooks" => Ok(Self::Webhooks(WebhooksConfig::read(node)?.into())),
 [node] => BrokerConfig::read(node, policy).map(Self::Broker),
@@ -47,13 +50,17 @@ impl DestinationConfig {
         }
     }
 
-    pub(super) fn connect(&self, trust: &mut Trust, brokers: &mut Brokers) -> Result<Option<Endpoint>> {
+    pub(super) fn connect(
+        &self,
+        trust: &mut Trust,
+        brokers: &mut Brokers,
+    ) -> Result<Option<Endpoint>> {
         match self {
             Self::Http(http) => http.connect(trust).map(Some),
             Self::Stdout => Ok(Some(Stdout::shared().into())),
             Self::Broker(broker) => broker.connect(brokers).map(Some),
- // It is built with the database, so here its keys are only checked.
- Self::Webhooks(config) => config.options().map(|_| None),
+            // It is built with the database, so here its keys are only checked.
+            Self::Webhooks(config) => config.options().map(|_| None),
         }
     }
 }

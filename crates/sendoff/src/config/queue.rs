@@ -90,12 +90,15 @@ fn read_policy(table: &Table, limits: &[Limit]) -> Result<Policy> {
     policy.concurrency = table.read("concurrency", Node::positive)?.unwrap_or(default.concurrency);
     policy.limit = table.read("limit", |node| read_limit_name(node, limits))?;
     policy.weight = table.read("weight", Node::positive)?.unwrap_or(default.weight);
-    policy.tenants = table.read("tenants", |node| read_tenants(node, default.tenants))?.unwrap_or(default.tenants);
+    policy.tenants = table
+        .read("tenants", |node| read_tenants(node, default.tenants))?
+        .unwrap_or(default.tenants);
     policy.lanes = table.read("lanes", Node::positive)?.unwrap_or(default.lanes);
     policy.timeout = table.read("timeout", Node::duration)?.unwrap_or(default.timeout);
     policy.on_unknown = table.choice("on_unknown", ON_UNKNOWN)?.unwrap_or(default.on_unknown);
     policy.on_dead = table.choice("on_dead", ON_DEAD)?.unwrap_or(default.on_dead);
-    policy.retry = table.read("retry", |node| read_retry(node, default.retry))?.unwrap_or(default.retry);
+    policy.retry =
+        table.read("retry", |node| read_retry(node, default.retry))?.unwrap_or(default.retry);
     policy.dead_letter_topic = table.read("dead_letter_topic", Node::string)?;
     policy.delivered_topic = table.read("delivered_topic", Node::string)?;
     policy.delivered_payload =

@@ -65,7 +65,11 @@ impl RelayBuilder {
     /// Adds a queue that goes to its tenants' own endpoints. Describe it from
     /// [`Webhooks::queue`](crate::webhooks::Webhooks::queue).
     #[cfg(feature = "webhooks")]
-    pub fn webhooks(mut self, queue: impl Into<QueueBuilder>, webhooks: &crate::webhooks::Webhooks) -> Self {
+    pub fn webhooks(
+        mut self,
+        queue: impl Into<QueueBuilder>,
+        webhooks: &crate::webhooks::Webhooks,
+    ) -> Self {
         self.settings.webhooks.push(webhooks.clone());
         self.deliver(queue, crate::webhooks::WebhookDestination::new(webhooks))
     }
@@ -173,7 +177,9 @@ impl RelayBuilder {
             let mut given = Vec::from_iter(settings.webhooks.iter().map(|it| it.name()));
             given.sort_unstable();
             if !described.eq(given) {
-                return refuse("add each webhooks queue as `webhooks(it.queue().topics(..), &it)`".into());
+                return refuse(
+                    "add each webhooks queue as `webhooks(it.queue().topics(..), &it)`".into(),
+                );
             }
         }
         for (name, reconciler) in reconcilers {

@@ -96,17 +96,24 @@ impl TenantWebhooks {
         let sequence = sequence(delivery);
         let (delivery, envelope) = self.scope.delivery(id, sequence).await?;
         let is_withdrawn = matches!(delivery.state, State::Cancelled | State::Erased);
-        let Some(envelope) = envelope.filter(|_| !delivery.attempts.is_empty() && !is_withdrawn) else {
+        let Some(envelope) = envelope.filter(|_| !delivery.attempts.is_empty() && !is_withdrawn)
+        else {
             return Ok(DeliveryDetail { delivery, request: None });
         };
-        let (secrets, mut sent) = (self.open(&self.scope.get(id).await?.row)?, Delivery::new(self.queue(), envelope));
+        let (secrets, mut sent) =
+            (self.open(&self.scope.get(id).await?.row)?, Delivery::new(self.queue(), envelope));
         sent.sequence = sequence;
-        let headers = self.webhooks.0.sender.headers(&secrets.recipient()?, &sent).unwrap_or_default();
+        let headers =
+            self.webhooks.0.sender.headers(&secrets.recipient()?, &sent).unwrap_or_default();
         let headers = headers.iter().map(|(name, value)| {
             let shown = value.to_str().ok().filter(|_| !value.is_sensitive());
             (name.to_string(), shown.unwrap_or("***").into())
         });
-        let request = WebhookRequest { url: secrets.url, headers: headers.collect(), body: sent.envelope.payload.into() };
+        let request = WebhookRequest {
+            url: secrets.url,
+            headers: headers.collect(),
+            body: sent.envelope.payload.into(),
+        };
         Ok(DeliveryDetail { delivery, request: Some(request) })
     }
 
@@ -120,7 +127,10 @@ impl TenantWebhooks {
         let (began, mut action) = (Instant::now(), None);
         let mut recovery = Recovery { deliveries: 0, next: Some(Moment(since.0.max(1))) };
         for _ in 0..MAX_RECOVERY.0 {
-            let Some(Moment(from)) = recovery.next.filter(|_| began.elapsed() < MAX_RECOVERY.1) else { break };
+            let Some(Moment(from)) = recovery.next.filter(|_| began.elapsed() < MAX_RECOVERY.1)
+            else {
+                break;
+            };
             let (action_id, count, last) = self.scope.recover(id, from - 1, action).await?;
             action = Some(action_id);
             recovery.deliveries += u64::from(count.unsigned_abs());
@@ -137,13 +147,16 @@ impl TenantWebhooks {
             return Err(invalid("topic", "must have 1 to 255 bytes"));
         }
         let recipient = self.open(&self.scope.get(id).await?.row)?.recipient()?;
-        let busy = |_| WebhooksError::TooFrequent("too many test events are under way; try again".into());
+        let busy =
+            |_| WebhooksError::TooFrequent("too many test events are under way; try again".into());
         let _turn = inner.tests.try_acquire().map_err(busy)?;
         self.scope.count_test().await?;
 
         let (message_id, now) = (new_id::<12>("test"), Timestamp::now());
-        let payload = json!({ "type": topic, "timestamp": now, "test": true, "data": {} }).to_string();
-        let mut delivery = Delivery::new(self.queue(), Envelope::new(&*message_id, topic, payload, now));
+        let payload =
+            json!({ "type": topic, "timestamp": now, "test": true, "data": {} }).to_string();
+        let mut delivery =
+            Delivery::new(self.queue(), Envelope::new(&*message_id, topic, payload, now));
         (delivery.timeout, delivery.envelope.tenant) = (TEST_TIMEOUT, Some(self.tenant().into()));
         let began = Instant::now();
         let (outcome, reply) = inner.sender.send(&recipient, &delivery, true).await;

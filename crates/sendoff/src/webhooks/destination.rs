@@ -55,18 +55,26 @@ impl WebhookDestination {
         let flow = delivery.endpoint.unwrap_or(Flow::NONE);
         let lookup = timeout(DATABASE_WAIT, self.directory.get(flow)).await;
         let known = match lookup.unwrap_or_else(|_| Err("the database is slow".into())) {
-            Ok(Some(known)) if known.disabled => return unsent(Outcome::Discarded(DISABLED.into())),
+            Ok(Some(known)) if known.disabled => {
+                return unsent(Outcome::Discarded(DISABLED.into()));
+            }
             Ok(Some(known)) => known,
             Ok(None) if flow == Flow::NONE => {
-                return unsent(self.postpone("the database has it as an ordinary queue".into(), UNOPENED_WAIT));
+                return unsent(
+                    self.postpone("the database has it as an ordinary queue".into(), UNOPENED_WAIT),
+                );
             }
             Ok(None) => return unsent(Outcome::Discarded("the endpoint was deleted".into())),
             Err(why) => {
-                return unsent(self.postpone(format!("the endpoint cannot be read: {why}"), UNREAD_WAIT));
+                return unsent(
+                    self.postpone(format!("the endpoint cannot be read: {why}"), UNREAD_WAIT),
+                );
             }
         };
         let recipient = match &*known.opened {
-            Ok(opened) if delivery.envelope.tenant.as_ref() == Some(&opened.tenant) => &opened.recipient,
+            Ok(opened) if delivery.envelope.tenant.as_ref() == Some(&opened.tenant) => {
+                &opened.recipient
+            }
             Ok(_) => return unsent(Outcome::Rejected("the endpoint is another tenant's".into())),
             Err(error) => return unsent(self.postpone(error.to_string(), UNOPENED_WAIT)),
         };
@@ -74,22 +82,34 @@ impl WebhookDestination {
         let gone = reply.status() == Some(GONE);
         let (health, error) = match &outcome {
             Outcome::Delivered => (Health::Up, None),
-            Outcome::Failed(why) | Outcome::Throttled(why, _) | Outcome::Unknown(why) => (Health::Failing, Some(why)),
+            Outcome::Failed(why) | Outcome::Throttled(why, _) | Outcome::Unknown(why) => {
+                (Health::Failing, Some(why))
+            }
             _ => return (outcome, reply),
         };
         let is_news = known.reported.swap(health as u8, Relaxed) != health as u8;
-        if (is_news || gone) && Box::pin(self.report(flow, &known, error.cloned(), gone)).await && gone {
+        if (is_news || gone)
+            && Box::pin(self.report(flow, &known, error.cloned(), gone)).await
+            && gone
+        {
             return (Outcome::Discarded(format!("{DISABLED}, since it answered 410 Gone")), reply);
         }
         (outcome, reply)
     }
 
     /// Returns whether the report was recorded.
-    async fn report(&self, Flow(flow): Flow, known: &Known, error: Option<String>, gone: bool) -> bool {
+    async fn report(
+        &self,
+        Flow(flow): Flow,
+        known: &Known,
+        error: Option<String>,
+        gone: bool,
+    ) -> bool {
         let options = self.webhooks.options();
         let record = |reports: Vec<EndpointReport>| async move {
             let topic = options.endpoint_topic.as_deref();
-            let recorded = self.reporting.report_endpoints(&reports, options.disable_after, topic).await;
+            let recorded =
+                self.reporting.report_endpoints(&reports, options.disable_after, topic).await;
             if let Err(error) = &recorded {
                 self.warn(&format!("the health of its endpoints was not recorded: {error}"));
             }
@@ -144,8 +164,12 @@ impl Destination for WebhookDestination {
     }
 
     async fn check(&self) -> Result<(), String> {
-        let (used, held) = (self.reporting.endpoint_keys(self.webhooks.name()).await, self.webhooks.0.keys.ids());
-        let missing = used.map_err(|error| error.to_string())?.into_iter().find(|id| !held.contains(&id.as_str()));
+        let (used, held) =
+            (self.reporting.endpoint_keys(self.webhooks.name()).await, self.webhooks.0.keys.ids());
+        let missing = used
+            .map_err(|error| error.to_string())?
+            .into_iter()
+            .find(|id| !held.contains(&id.as_str()));
         missing.map_or(Ok(()), |id| Err(WebhooksError::Key(id).to_string()))
     }
 }

@@ -73,9 +73,13 @@ impl Directory {
     async fn read(&self, flows: Vec<Flow>) -> Vec<Lookup> {
         let mut before: FxHashMap<_, _> = {
             let known = self.known();
-            flows.iter().map(|flow| (*flow, known.get(flow).filter(|it| it.is_reusable()).cloned())).collect()
+            flows
+                .iter()
+                .map(|flow| (*flow, known.get(flow).filter(|it| it.is_reusable()).cloned()))
+                .collect()
         };
-        let wanted = before.iter().map(|(flow, it)| (*flow, it.as_ref().map_or(0, |it| it.revision)));
+        let wanted =
+            before.iter().map(|(flow, it)| (*flow, it.as_ref().map_or(0, |it| it.revision)));
         let (wanted, read_at) = (Vec::from_iter(wanted), Instant::now());
         let rows = match self.database.read_endpoints(self.webhooks.name(), &wanted).await {
             Ok(rows) => rows,
@@ -86,7 +90,8 @@ impl Directory {
                 Some(row) => self.open(row).into(),
                 None => before.remove(&it.flow)??.opened.clone(),
             };
-            let reported = AtomicU8::new(if it.failing { Health::Unsure } else { Health::Up } as u8);
+            let reported =
+                AtomicU8::new(if it.failing { Health::Unsure } else { Health::Up } as u8);
             let (revision, disabled) = (it.revision, it.disabled);
             Some((it.flow, Arc::new(Known { read_at, revision, disabled, reported, opened })))
         });

@@ -96,7 +96,10 @@ pub struct NewEndpoint {
 
 impl NewEndpoint {
     /// An endpoint that takes these topics.
-    pub fn new(url: impl Into<String>, topics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn new(
+        url: impl Into<String>,
+        topics: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         let topics = Some(topics.into_iter().map(Into::into).collect());
         Self { url: url.into(), topics, ..Self::default() }
     }
@@ -176,7 +179,8 @@ impl TenantWebhooks {
 
     /// Creates an endpoint. It gets every message of its topics that is enqueued after this returns.
     pub async fn create(&self, new: NewEndpoint) -> Result<CreatedEndpoint> {
-        let NewEndpoint { url, topics, description, headers, secret, rate, burst, concurrency } = new;
+        let NewEndpoint { url, topics, description, headers, secret, rate, burst, concurrency } =
+            new;
         let change = EndpointChange {
             url: Some(url),
             topics: topics.or_else(|| Some(vec!["*".into()])),
@@ -187,8 +191,13 @@ impl TenantWebhooks {
             concurrency,
             ..EndpointChange::default()
         };
-        let mut row = EndpointRow { id: new_id::<12>("ep"), tenant: self.tenant().into(), ..EndpointRow::default() };
-        let mut secrets = Secrets { secret: secret.unwrap_or_else(new_secret), ..Secrets::default() };
+        let mut row = EndpointRow {
+            id: new_id::<12>("ep"),
+            tenant: self.tenant().into(),
+            ..EndpointRow::default()
+        };
+        let mut secrets =
+            Secrets { secret: secret.unwrap_or_else(new_secret), ..Secrets::default() };
         if secrets.secret.len() > 128 {
             return Err(invalid("secret", "can have at most 128 bytes"));
         }
@@ -196,7 +205,8 @@ impl TenantWebhooks {
         change.apply(&mut row, &mut secrets)?;
         let inner = &self.webhooks.0;
         inner.keys.seal(self.queue(), &mut row, &secrets);
-        let stored = self.scope.create(&row, inner.options.max_endpoints, &inner.keys.ids()).await?;
+        let stored =
+            self.scope.create(&row, inner.options.max_endpoints, &inner.keys.ids()).await?;
         Ok(shown(secrets, stored))
     }
 
@@ -210,7 +220,10 @@ impl TenantWebhooks {
     /// Gives an endpoint a new secret. The old one signs beside it for a day.
     pub async fn rotate(&self, id: &str) -> Result<CreatedEndpoint> {
         let edit = |_: &mut _, secrets: &mut Secrets| {
-            let old = (std::mem::replace(&mut secrets.secret, new_secret()), Timestamp::now() + OLD_SECRET_LIFE);
+            let old = (
+                std::mem::replace(&mut secrets.secret, new_secret()),
+                Timestamp::now() + OLD_SECRET_LIFE,
+            );
             let older = secrets.still_signing().cloned();
             secrets.previous = [old].into_iter().chain(older).take(MAX_OLD_SECRETS).collect();
             Ok(())
@@ -232,7 +245,12 @@ impl TenantWebhooks {
 
     async fn check_url(&self, change: &EndpointChange) -> Result<()> {
         let Some(url) = &change.url else { return Ok(()) };
-        self.webhooks.0.sender.check_url(&parse_url(url)?).await.map_err(|error| invalid("url", error))
+        self.webhooks
+            .0
+            .sender
+            .check_url(&parse_url(url)?)
+            .await
+            .map_err(|error| invalid("url", error))
     }
 
     /// Reads an endpoint, edits it and stores it, and waits until no relay can be using the old row.
@@ -269,15 +287,23 @@ impl EndpointChange {
             (row.origin, secrets.url) = (parse_url(url)?.origin(), url.clone());
         }
         if let Some(topics) = &self.topics {
-            if topics.is_empty() || topics.iter().any(|it| !(1..=255).contains(&it.len()) || it.contains('\0')) {
-                return Err(invalid("topics", "give at least one, each of 1 to 255 bytes with no NUL; \"*\" takes all"));
+            if topics.is_empty()
+                || topics.iter().any(|it| !(1..=255).contains(&it.len()) || it.contains('\0'))
+            {
+                return Err(invalid(
+                    "topics",
+                    "give at least one, each of 1 to 255 bytes with no NUL; \"*\" takes all",
+                ));
             }
             check_sizes("topics", topics.iter().map(String::len), MAX_TOPICS)?;
             row.topics.clone_from(topics);
         }
         if let Some(text) = &self.description {
             if text.len() > MAX_DESCRIPTION || text.contains('\0') {
-                return Err(invalid("description", format!("can have at most {MAX_DESCRIPTION} bytes, and no NUL")));
+                return Err(invalid(
+                    "description",
+                    format!("can have at most {MAX_DESCRIPTION} bytes, and no NUL"),
+                ));
             }
             row.description.clone_from(text);
         }
@@ -288,23 +314,35 @@ impl EndpointChange {
                 None => secrets.headers.remove(&name),
             };
         }
-        check_sizes("headers", secrets.headers.iter().map(|(name, value)| name.len() + value.len()), MAX_HEADERS)?;
+        check_sizes(
+            "headers",
+            secrets.headers.iter().map(|(name, value)| name.len() + value.len()),
+            MAX_HEADERS,
+        )?;
         self.apply_limits(&mut row.limits)?;
         secrets.recipient().map(drop)
     }
 
     fn apply_limits(&self, limits: &mut TenantLimits) -> Result<()> {
         let count = |field, given: Option<u16>| {
-            let positive = |it: u16| NonZeroU32::new(it.into()).ok_or_else(|| invalid(field, "must be at least 1"));
+            let positive = |it: u16| {
+                NonZeroU32::new(it.into()).ok_or_else(|| invalid(field, "must be at least 1"))
+            };
             given.map(positive).transpose()
         };
         let kept = |limit| !self.clear.contains(&limit);
-        let rate = self.rate.as_deref().map(parse_rate).transpose().map_err(|error| invalid("rate", error))?;
+        let rate = self
+            .rate
+            .as_deref()
+            .map(parse_rate)
+            .transpose()
+            .map_err(|error| invalid("rate", error))?;
         if rate.is_some_and(|rate| !(1.0 / 3600.0..=1e6).contains(&rate)) {
             return Err(invalid("rate", "must be from 1/h to 1000000/s"));
         }
         limits.rate = rate.or(limits.rate.filter(|_| kept(EndpointLimit::Rate)));
-        limits.burst = count("burst", self.burst)?.or(limits.burst.filter(|_| kept(EndpointLimit::Burst)));
+        limits.burst =
+            count("burst", self.burst)?.or(limits.burst.filter(|_| kept(EndpointLimit::Burst)));
         limits.concurrency = count("concurrency", self.concurrency)?
             .or(limits.concurrency.filter(|_| kept(EndpointLimit::Concurrency)));
         Ok(())
@@ -318,14 +356,24 @@ fn parse_url(text: &str) -> Result<Url> {
     text.parse().map_err(|_| invalid("url", "write one like \"https://example.com/webhooks\""))
 }
 
-fn check_sizes(field: &str, sizes: impl ExactSizeIterator<Item = usize>, (count, bytes): (usize, usize)) -> Result<()> {
+fn check_sizes(
+    field: &str,
+    sizes: impl ExactSizeIterator<Item = usize>,
+    (count, bytes): (usize, usize),
+) -> Result<()> {
     if sizes.len() > count || sizes.sum::<usize>() > bytes {
-        return Err(invalid(field, format!("there can be at most {count}, of {bytes} bytes in all")));
+        return Err(invalid(
+            field,
+            format!("there can be at most {count}, of {bytes} bytes in all"),
+        ));
     }
     Ok(())
 }
 
-fn shown(secrets: Secrets, StoredEndpoint { row, health, created_at }: StoredEndpoint) -> CreatedEndpoint {
+fn shown(
+    secrets: Secrets,
+    StoredEndpoint { row, health, created_at }: StoredEndpoint,
+) -> CreatedEndpoint {
     let old_secret_expires_at = secrets.still_signing().map(|(_, until)| (*until).into()).max();
     let endpoint = WebhookEndpoint {
         id: row.id,

@@ -39,7 +39,8 @@ impl FromStr for EncryptionKey {
 
     fn from_str(text: &str) -> Result<Self, InvalidKey> {
         let bytes = BASE64_STANDARD.decode(text.trim()).map_err(|_| InvalidKey)?;
-        let cipher = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &bytes).map_err(|_| InvalidKey)?);
+        let cipher =
+            LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &bytes).map_err(|_| InvalidKey)?);
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &bytes), b"sendoff key id");
         Ok(Self { id: hex(&tag.as_ref()[..6]), cipher: cipher.into() })
     }
@@ -96,9 +97,14 @@ impl Keys {
     pub(super) fn seal(&self, queue: &str, row: &mut EndpointRow, secrets: &Secrets) {
         let (EncryptionKey { id, cipher }, nonce) = (&self.0[0], random::<NONCE_LEN>());
         let mut bytes = serde_json::to_vec(secrets).expect("strings always serialize");
-        let sealed = cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), owner(queue, row), &mut bytes);
+        let sealed = cipher.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            owner(queue, row),
+            &mut bytes,
+        );
         sealed.expect("it is far below the cipher's limit");
-        (row.key_id, row.sealed) = (id.clone(), BASE64_STANDARD.encode([&nonce[..], &bytes].concat()));
+        (row.key_id, row.sealed) =
+            (id.clone(), BASE64_STANDARD.encode([&nonce[..], &bytes].concat()));
     }
 
     pub(super) fn open(&self, queue: &str, row: &EndpointRow) -> Result<Secrets> {
@@ -106,7 +112,8 @@ impl Keys {
             let mut bytes = BASE64_STANDARD.decode(&row.sealed).ok()?;
             let (nonce, sealed) = bytes.split_first_chunk_mut()?;
             let nonce = Nonce::assume_unique_for_key(*nonce);
-            serde_json::from_slice(key.cipher.open_in_place(nonce, owner(queue, row), sealed).ok()?).ok()
+            serde_json::from_slice(key.cipher.open_in_place(nonce, owner(queue, row), sealed).ok()?)
+                .ok()
         };
         let key = self.0.iter().find(|key| key.id == row.key_id);
         key.and_then(open).ok_or_else(|| WebhooksError::Key(row.key_id.clone()))
@@ -120,12 +127,17 @@ fn owner(queue: &str, row: &EndpointRow) -> Aad<String> {
 
 fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    rand::SecureRandom::fill(&SystemRandom::new(), &mut bytes).expect("the system has random numbers");
+    rand::SecureRandom::fill(&SystemRandom::new(), &mut bytes)
+        .expect("the system has random numbers");
     bytes
 }
 
 fn hex(bytes: &[u8]) -> String {
-    bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).filter_map(|it| char::from_digit(it.into(), 16)).collect()
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|it| char::from_digit(it.into(), 16))
+        .collect()
 }
 
 /// A prefix, and so many random bytes in hexadecimal.

@@ -85,7 +85,8 @@ impl Options {
     pub(crate) fn check(&self) -> Result<(), InvalidOptions> {
         let is_topic = |it: &String| (1..=255).contains(&it.len()) && !it.contains(['*', '\0']);
         let is_base = |url: &String| {
-            !url.contains(['?', '#']) && url.parse::<http::Url>().is_ok_and(|it| !it.has_credentials())
+            !url.contains(['?', '#'])
+                && url.parse::<http::Url>().is_ok_and(|it| !it.has_credentials())
         };
         let (field, problem) = if !self.endpoint_topic.iter().all(is_topic) {
             ("endpoint_topic", "must be one topic of 1 to 255 bytes, with no *")
@@ -140,7 +141,8 @@ impl Webhooks {
     pub fn new(database: &Database, queue: &str, options: Options) -> Result<Self, InvalidOptions> {
         options.check()?;
         let kept = (OpenFiles::raise().for_deliveries() / 2).min(MAX_KEPT_CONNECTIONS);
-        let sender = WebhookSender::new(&options.http, options.expose.clone(), kept, &mut Trust::default())?;
+        let sender =
+            WebhookSender::new(&options.http, options.expose.clone(), kept, &mut Trust::default())?;
         Ok(Self(Arc::new(Inner {
             queue: queue.into(),
             keys: Keys::new(&options.encryption_key, &options.other_keys),

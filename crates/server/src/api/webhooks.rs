@@ -171,7 +171,7 @@ pub(super) async fn statuses(
 #[utoipa::path(get, path = "/queues/{queue}/tenants/{tenant}/endpoints",
     operation_id = "list_tenant_endpoints", params(TenantPath),
     responses((status = OK, description = "All of them, oldest first", body = Endpoints)))]
-async fn list(Scoped(webhooks): Scoped, _: Query<Empty>, ) -> Answer<Endpoints> {
+async fn list(Scoped(webhooks): Scoped, _: Query<Empty>) -> Answer<Endpoints> {
     Ok(Json(Endpoints { items: webhooks.endpoints().await? }))
 }
 
@@ -179,7 +179,11 @@ async fn list(Scoped(webhooks): Scoped, _: Query<Empty>, ) -> Answer<Endpoints> 
 #[utoipa::path(post, path = "/queues/{queue}/tenants/{tenant}/endpoints",
     operation_id = "create_endpoint", params(TenantPath),
     request_body = NewEndpoint, responses((status = CREATED, description = "The endpoint and its secret", body = CreatedEndpoint)))]
-async fn create(Scoped(webhooks): Scoped, _: Query<Empty>, Body(new): Body<NewEndpoint>) -> Created<CreatedEndpoint> {
+async fn create(
+    Scoped(webhooks): Scoped,
+    _: Query<Empty>,
+    Body(new): Body<NewEndpoint>,
+) -> Created<CreatedEndpoint> {
     Ok((StatusCode::CREATED, Json(webhooks.create(new).await?)))
 }
 
@@ -187,7 +191,11 @@ async fn create(Scoped(webhooks): Scoped, _: Query<Empty>, Body(new): Body<NewEn
 #[utoipa::path(get, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}",
     operation_id = "get_endpoint", params(TenantPath, IdPath),
     responses((status = OK, description = "The endpoint", body = WebhookEndpoint)))]
-async fn show(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, ) -> Answer<WebhookEndpoint> {
+async fn show(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+) -> Answer<WebhookEndpoint> {
     Ok(Json(webhooks.endpoint(&id).await?))
 }
 
@@ -195,7 +203,12 @@ async fn show(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Qu
 #[utoipa::path(patch, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}",
     operation_id = "update_endpoint", params(TenantPath, IdPath),
     request_body = EndpointChange, responses((status = OK, description = "The endpoint", body = WebhookEndpoint)))]
-async fn update(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, Body(change): Body<EndpointChange>) -> Answer<WebhookEndpoint> {
+async fn update(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+    Body(change): Body<EndpointChange>,
+) -> Answer<WebhookEndpoint> {
     Ok(Json(webhooks.update(&id, change).await?))
 }
 
@@ -203,7 +216,12 @@ async fn update(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: 
 #[utoipa::path(delete, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}",
     operation_id = "delete_endpoint", params(TenantPath, IdPath),
     responses((status = NO_CONTENT, description = "It is deleted")))]
-async fn delete(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, _: Body<Empty>) -> Result<StatusCode, Problem> {
+async fn delete(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+    _: Body<Empty>,
+) -> Result<StatusCode, Problem> {
     webhooks.delete(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -212,7 +230,11 @@ async fn delete(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: 
 #[utoipa::path(get, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/secret",
     operation_id = "get_endpoint_secret", params(TenantPath, IdPath),
     responses((status = OK, description = "The secret", body = EndpointSecret)))]
-async fn secret(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, ) -> Answer<EndpointSecret> {
+async fn secret(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+) -> Answer<EndpointSecret> {
     Ok(Json(EndpointSecret { secret: webhooks.secret(&id).await? }))
 }
 
@@ -220,7 +242,12 @@ async fn secret(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: 
 #[utoipa::path(post, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/rotate",
     operation_id = "rotate_endpoint", params(TenantPath, IdPath),
     responses((status = OK, description = "The endpoint and its new secret", body = CreatedEndpoint)))]
-async fn rotate(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, _: Body<Empty>) -> Answer<CreatedEndpoint> {
+async fn rotate(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+    _: Body<Empty>,
+) -> Answer<CreatedEndpoint> {
     Ok(Json(webhooks.rotate(&id).await?))
 }
 
@@ -228,7 +255,12 @@ async fn rotate(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: 
 #[utoipa::path(post, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/test",
     operation_id = "test_endpoint", params(TenantPath, IdPath),
     request_body = TestEvent, responses((status = OK, description = "What became of it", body = TestResult)))]
-async fn test(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, Body(TestEvent { topic }): Body<TestEvent>) -> Answer<TestResult> {
+async fn test(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+    Body(TestEvent { topic }): Body<TestEvent>,
+) -> Answer<TestResult> {
     Ok(Json(webhooks.test(&id, topic.as_deref()).await?))
 }
 
@@ -236,8 +268,14 @@ async fn test(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Qu
 #[utoipa::path(post, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/recover",
     operation_id = "recover_endpoint", params(TenantPath, IdPath),
     request_body = RecoverSince, responses((status = OK, description = "What is to be sent", body = Recovery)))]
-async fn recover(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, Body(RecoverSince { since }): Body<RecoverSince>) -> Answer<Recovery> {
-    let since = parse_time_or_age(&since).map_err(|error| Problem::invalid("since", format!("since: {error}")))?;
+async fn recover(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+    Body(RecoverSince { since }): Body<RecoverSince>,
+) -> Answer<Recovery> {
+    let since = parse_time_or_age(&since)
+        .map_err(|error| Problem::invalid("since", format!("since: {error}")))?;
     Ok(Json(webhooks.recover(&id, since).await?))
 }
 
@@ -245,7 +283,11 @@ async fn recover(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _:
 #[utoipa::path(get, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/deliveries",
     operation_id = "list_deliveries", params(TenantPath, IdPath, DeliveryQuery),
     responses((status = OK, description = "A page", body = Paged<WebhookDelivery>)))]
-async fn deliveries(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, Query(DeliveryQuery { state, after, limit }): Query<DeliveryQuery>) -> Answer<Paged<WebhookDelivery>> {
+async fn deliveries(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    Query(DeliveryQuery { state, after, limit }): Query<DeliveryQuery>,
+) -> Answer<Paged<WebhookDelivery>> {
     let state = parsed("state", state, str::parse)?;
     Ok(Json(webhooks.deliveries(&id, state, cursor(after)?, limit.0).await?))
 }
@@ -254,7 +296,12 @@ async fn deliveries(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>,
 #[utoipa::path(get, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/deliveries/{delivery}",
     operation_id = "get_delivery", params(TenantPath, IdPath, DeliveryPath),
     responses((status = OK, description = "The delivery", body = DeliveryDetail)))]
-async fn delivery(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, Path(DeliveryPath { delivery }): Path<DeliveryPath>, _: Query<Empty>, ) -> Answer<DeliveryDetail> {
+async fn delivery(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    Path(DeliveryPath { delivery }): Path<DeliveryPath>,
+    _: Query<Empty>,
+) -> Answer<DeliveryDetail> {
     Ok(Json(webhooks.delivery(&id, &delivery).await?))
 }
 
@@ -262,7 +309,13 @@ async fn delivery(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, P
 #[utoipa::path(post, path = "/queues/{queue}/tenants/{tenant}/endpoints/{id}/deliveries/{delivery}/retry",
     operation_id = "retry_delivery", params(TenantPath, IdPath, DeliveryPath),
     responses((status = NO_CONTENT, description = "It is to be sent")))]
-async fn retry(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, Path(DeliveryPath { delivery }): Path<DeliveryPath>, _: Query<Empty>, _: Body<Empty>) -> Result<StatusCode, Problem> {
+async fn retry(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    Path(DeliveryPath { delivery }): Path<DeliveryPath>,
+    _: Query<Empty>,
+    _: Body<Empty>,
+) -> Result<StatusCode, Problem> {
     webhooks.retry(&id, &delivery).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -271,7 +324,11 @@ async fn retry(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, Path
 #[utoipa::path(post, path = "/queues/{queue}/tenants/{tenant}/portal",
     operation_id = "create_portal_link", params(TenantPath),
     request_body = NewPortalLink, responses((status = CREATED, description = "The link", body = PortalLink)))]
-async fn create_link(Scoped(webhooks): Scoped, _: Query<Empty>, Body(NewPortalLink { expires_in }): Body<NewPortalLink>) -> Created<PortalLink> {
+async fn create_link(
+    Scoped(webhooks): Scoped,
+    _: Query<Empty>,
+    Body(NewPortalLink { expires_in }): Body<NewPortalLink>,
+) -> Created<PortalLink> {
     let life = parsed("expires_in", expires_in, parse_duration)?;
     Ok((StatusCode::CREATED, Json(webhooks.create_portal_link(life).await?)))
 }
@@ -280,7 +337,11 @@ async fn create_link(Scoped(webhooks): Scoped, _: Query<Empty>, Body(NewPortalLi
 #[utoipa::path(delete, path = "/queues/{queue}/tenants/{tenant}/portal",
     operation_id = "revoke_portal_links", params(TenantPath),
     responses((status = OK, description = "How many there were", body = Revoked)))]
-async fn revoke_links(Scoped(webhooks): Scoped, _: Query<Empty>, _: Body<Empty>) -> Answer<Revoked> {
+async fn revoke_links(
+    Scoped(webhooks): Scoped,
+    _: Query<Empty>,
+    _: Body<Empty>,
+) -> Answer<Revoked> {
     Ok(Json(Revoked { revoked: webhooks.revoke_portal_links(None).await? }))
 }
 
@@ -288,6 +349,11 @@ async fn revoke_links(Scoped(webhooks): Scoped, _: Query<Empty>, _: Body<Empty>)
 #[utoipa::path(delete, path = "/queues/{queue}/tenants/{tenant}/portal/{id}",
     operation_id = "revoke_portal_link", params(TenantPath, IdPath),
     responses((status = OK, description = "It is revoked", body = Revoked)))]
-async fn revoke_link(Scoped(webhooks): Scoped, Path(IdPath { id }): Path<IdPath>, _: Query<Empty>, _: Body<Empty>) -> Answer<Revoked> {
+async fn revoke_link(
+    Scoped(webhooks): Scoped,
+    Path(IdPath { id }): Path<IdPath>,
+    _: Query<Empty>,
+    _: Body<Empty>,
+) -> Answer<Revoked> {
     Ok(Json(Revoked { revoked: webhooks.revoke_portal_links(Some(&id)).await? }))
 }

@@ -8,7 +8,10 @@ use super::*;
 fn an_endpoint_gets_all_after_its_creation_and_nothing_after_its_deletion_through_crashes() {
     let held = Gate::default();
     let gate = held.clone();
-    let receiver = Receiver::new(move |it| if it.path == "/deleted" { Reply::ok().when(&gate) } else { Reply::ok() });
+    let receiver =
+        Receiver::new(
+            move |it| if it.path == "/deleted" { Reply::ok().when(&gate) } else { Reply::ok() },
+        );
     let mut site = Site::new(receiver, "timeout = '5m'\nretry.min_backoff = '50ms'", "");
     // Each round's relay answers a creation, and is killed with messages on their way.
     for round in 0..2 {
@@ -18,7 +21,8 @@ fn an_endpoint_gets_all_after_its_creation_and_nothing_after_its_deletion_throug
         eventually("some arrive", || !site.at(&format!("/{round}")).is_empty());
         std::mem::replace(&mut site.api, next).process.kill();
     }
-    let numbers = |site: &Site, path| BTreeSet::from_iter(site.at(path).iter().map(|it| it.number()));
+    let numbers =
+        |site: &Site, path| BTreeSet::from_iter(site.at(path).iter().map(|it| it.number()));
     eventually("all arrive", || {
         numbers(&site, "/0").len() == 600 && numbers(&site, "/1").is_superset(&(300..600).collect())
     });
@@ -46,14 +50,17 @@ fn an_endpoint_gets_all_after_its_creation_and_nothing_after_its_deletion_throug
 fn a_change_applies_to_the_very_next_attempt() {
     let held = Gate::default();
     let gate = held.clone();
-    let site = Site::new(Receiver::new(move |_| Reply::ok().when(&gate)), "tenants.concurrency = 1", "");
-    let [moved, deleted] = ["old", "deleted"].map(|name| site.add(name, &format!("/{name}"), none()));
+    let site =
+        Site::new(Receiver::new(move |_| Reply::ok().when(&gate)), "tenants.concurrency = 1", "");
+    let [moved, deleted] =
+        ["old", "deleted"].map(|name| site.add(name, &format!("/{name}"), none()));
     let finished = |path| site.at(path).len();
     site.enqueue_numbers("old", "null", 0..3);
     site.enqueue_numbers("deleted", "null", 0..3);
     site.receiver.await_count(2);
     std::thread::scope(|threads| {
-        threads.spawn(|| site.patch(&moved, json!({ "url": format!("{}/new", site.receiver.url) })));
+        threads
+            .spawn(|| site.patch(&moved, json!({ "url": format!("{}/new", site.receiver.url) })));
         site.delete(&deleted);
     });
     held.open();
@@ -70,7 +77,12 @@ fn commands_reach_each_endpoint_and_a_customer_cannot_undo_them() {
     for id in ["replayed", "discarded", "erased"] {
         site.enqueue("acme", "", id);
     }
-    site.app.enqueue_with("invoice.paid", "", "x", "tenant => 'acme', id => 'later', available_at => now() + '1 day'");
+    site.app.enqueue_with(
+        "invoice.paid",
+        "",
+        "x",
+        "tenant => 'acme', id => 'later', available_at => now() + '1 day'",
+    );
     site.await_states("dead 3, delivered 3, scheduled 2");
     let shown = site.api.get("messages/replayed");
     assert!(fails.ends_with(shown["queues"][1]["endpoint"].as_str().unwrap()), "{shown}");
@@ -78,7 +90,9 @@ fn commands_reach_each_endpoint_and_a_customer_cannot_undo_them() {
     assert_eq!(site.app.sql("select sendoff.cancel('later')"), "cancelled");
     site.app.cli("messages discard discarded --queue customers --reason r").ok();
     site.app.cli("messages erase erased --reason r").ok();
-    site.app.cli("messages replay replayed --queue customers --reason r --as-new").refused(&["all the endpoints"]);
+    site.app
+        .cli("messages replay replayed --queue customers --reason r --as-new")
+        .refused(&["all the endpoints"]);
     site.patch(&fails, json!({ "url": format!("{}/mended", site.receiver.url) }));
     site.app.cli("messages replay replayed --queue customers --reason r").ok();
     site.await_states("cancelled 2, delivered 3, discarded 1, erased 2");
@@ -86,7 +100,10 @@ fn commands_reach_each_endpoint_and_a_customer_cannot_undo_them() {
 
     assert_eq!(site.post(&format!("{fails}/recover"), json!({ "since": "1h" }))["deliveries"], 0);
     let listed = site.deliveries(&fails, "");
-    assert_eq!(Vec::from_iter(listed.iter().map(|it| &it["message_id"])), ["erased", "discarded", "replayed"]);
+    assert_eq!(
+        Vec::from_iter(listed.iter().map(|it| &it["message_id"])),
+        ["erased", "discarded", "replayed"]
+    );
     let path = |nth: usize| format!("{fails}/deliveries/{}", listed[nth]["id"].as_str().unwrap());
     assert!(site.get(&path(0))["request"].is_null());
     for nth in [0, 1] {
@@ -115,7 +132,10 @@ fn entries_outlast_a_pause_a_resize_and_packing_and_go_with_the_history() {
         site.receiver.await_count(number * 2 - 2);
     }
     site.await_states("delivered 16");
-    assert_eq!(BTreeSet::from_iter(site.bodies_at("/kept")), BTreeSet::from_iter(site.bodies_at("/deleted")));
+    assert_eq!(
+        BTreeSet::from_iter(site.bodies_at("/kept")),
+        BTreeSet::from_iter(site.bodies_at("/deleted"))
+    );
     assert!(!site.bodies_at("/kept").contains(&"1".into()));
 
     let before = site.deliveries(&kept, "");

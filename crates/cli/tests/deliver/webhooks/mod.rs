@@ -89,7 +89,12 @@ impl Site {
 
     /// Enqueues a text, which is its id too.
     fn enqueue(&self, tenant: &str, key: &str, body: &str) {
-        self.app.enqueue_with("invoice.paid", key, body, &format!("tenant => '{tenant}', id => '{body}'"));
+        self.app.enqueue_with(
+            "invoice.paid",
+            key,
+            body,
+            &format!("tenant => '{tenant}', id => '{body}'"),
+        );
     }
 
     /// Enqueues each number `n` of the range in one statement, under the key that the SQL `key` gives.

@@ -9,7 +9,8 @@ use super::*;
 #[test]
 fn each_endpoint_of_the_tenant_that_takes_the_topic_gets_a_signed_request() {
     let site = Site::new(Receiver::ok(), "", "expose = ['metadata.region']");
-    let all = site.add("acme", "/all", json!({ "headers": { "Authorization": "Bearer opensesame" } }));
+    let all =
+        site.add("acme", "/all", json!({ "headers": { "Authorization": "Bearer opensesame" } }));
     site.add("acme", "/paid", json!({ "topics": ["*.paid"] }));
     site.add("acme", "/void", json!({ "topics": ["invoice.void"] }));
     site.add("other", "/other", none());
@@ -25,7 +26,10 @@ fn each_endpoint_of_the_tenant_that_takes_the_topic_gets_a_signed_request() {
     let (arrival, secret) = (&site.at("/all")[0], &site.get(&format!("{all}/secret"))["secret"]);
     assert!(verifies(secret, arrival) && !verifies(secret, &site.at("/paid")[0]));
     let sent = ["webhook-id", "sendoff-topic", "sendoff-meta-region", "authorization"];
-    assert_eq!(sent.map(|it| arrival.header(it)), ["one", "invoice.paid", "eu", "Bearer opensesame"]);
+    assert_eq!(
+        sent.map(|it| arrival.header(it)),
+        ["one", "invoice.paid", "eu", "Bearer opensesame"]
+    );
     for private in ["hidden", "acme", "customers"] {
         assert!(!arrival.headers.contains(private), "{}", arrival.headers);
     }
@@ -70,7 +74,8 @@ fn endpoints_in_trouble_keep_their_own_order_and_slow_no_other() {
     eventually_eq(|| site.get(&fails)["last_error"].clone(), "HTTP 503");
     eventually_eq(|| site.at("/hangs").len(), 2);
     assert!(site.at("/fails").iter().all(|it| it.number() < 5));
-    let tenants = "select tenant, pending + in_flight + retrying + blocked from sendoff.tenants order by 1";
+    let tenants =
+        "select tenant, pending + in_flight + retrying + blocked from sendoff.tenants order by 1";
     eventually_eq(|| site.app.sql(tenants), "acme|200\nbusy|10");
     let failing = site.api.send(READ, "GET endpoints?state=failing&tenant=acme", "", "").json(200);
     assert_eq!(failing["items"].as_array().unwrap().len(), 1);
@@ -80,7 +85,9 @@ fn endpoints_in_trouble_keep_their_own_order_and_slow_no_other() {
     mended.open();
     site.await_states("delivered 300, retrying 10");
     for path in ["/works", "/hangs", "/fails"] {
-        let mut numbers = Vec::from_iter(site.at(path).iter().filter(|it| it.status == 200).map(|it| it.number()));
+        let mut numbers = Vec::from_iter(
+            site.at(path).iter().filter(|it| it.status == 200).map(|it| it.number()),
+        );
         numbers.sort_by_key(|number| number % 5);
         assert!(numbers.is_sorted_by_key(|number| (number % 5, *number)), "{path}: {numbers:?}");
     }
@@ -90,7 +97,8 @@ fn endpoints_in_trouble_keep_their_own_order_and_slow_no_other() {
 #[test]
 fn a_410_disables_an_endpoint_and_what_it_misses_can_be_recovered() {
     let receiver = Receiver::new(|it| Reply::status(if it.path == "/gone" { 410 } else { 200 }));
-    let events = format!("[queues.events]\ntopics = ['disabled']\nhttp.url = '{}/events'", receiver.url);
+    let events =
+        format!("[queues.events]\ntopics = ['disabled']\nhttp.url = '{}/events'", receiver.url);
     let site = Site::new(receiver, &events, "endpoint_topic = 'disabled'");
     // What it misses must not wait for this rate.
     let endpoint = site.add("acme", "/gone", json!({ "rate": "1/h" }));
@@ -109,7 +117,10 @@ fn a_410_disables_an_endpoint_and_what_it_misses_can_be_recovered() {
     site.call(&recover, json!({ "since": "1h" })).refused(409, "id");
     let url = format!("{}/new", site.receiver.url);
     site.patch(&endpoint, json!({ "url": url, "disabled": false, "clear": ["rate"] }));
-    assert_eq!(site.call(&recover, json!({ "since": "2999-01-01T00:00:00Z" })).json(200)["deliveries"], 0);
+    assert_eq!(
+        site.call(&recover, json!({ "since": "2999-01-01T00:00:00Z" })).json(200)["deliveries"],
+        0
+    );
     assert_eq!(site.call(&recover, json!({ "since": "1h" })).json(200)["deliveries"], 21);
     site.await_states("delivered 21");
     assert_eq!(site.bodies_at("/new")[1..], Vec::from_iter((0..20).map(|n| n.to_string())));
@@ -119,7 +130,8 @@ fn a_410_disables_an_endpoint_and_what_it_misses_can_be_recovered() {
 #[test]
 fn nothing_but_failure_disables_an_endpoint_and_a_success_does_not() {
     let receiver = Receiver::new(|it| Reply::failing_if(it.path == "/down" || it.body == "bad"));
-    let retry = "retry = { min_backoff = '100ms', max_backoff = '100ms', max_attempts = 'unlimited' }";
+    let retry =
+        "retry = { min_backoff = '100ms', max_backoff = '100ms', max_attempts = 'unlimited' }";
     let site = Site::new(receiver, retry, "disable_after = '3s'");
     let [down, mixed] = ["down", "mixed"].map(|name| site.add(name, &format!("/{name}"), none()));
     site.enqueue("mixed", "", "bad");
@@ -136,28 +148,41 @@ fn nothing_but_failure_disables_an_endpoint_and_a_success_does_not() {
 #[test]
 fn deliveries_show_the_request_and_the_start_of_the_reply_and_can_be_retried() {
     let receiver = Receiver::new(|it| match (&*it.body, it.repeats) {
-        ("fails", 0) => Reply::status(500).body(format!("{} {}", it.header("x-key"), "x".repeat(5 << 20))),
+        ("fails", 0) => {
+            Reply::status(500).body(format!("{} {}", it.header("x-key"), "x".repeat(5 << 20)))
+        }
         _ => Reply::ok(),
     });
     let site = Site::new(receiver, "retry.max_attempts = 1", "");
     let endpoint = site.add("acme", "/a", json!({ "headers": { "x-key": "opensesame" } }));
     site.enqueue("acme", "k", "fails");
     site.enqueue_numbers("acme", "'k'", 0..5);
-    site.app.enqueue_with("invoice.paid", "", "later", "tenant => 'acme', available_at => now() + '1 day'");
+    site.app.enqueue_with(
+        "invoice.paid",
+        "",
+        "later",
+        "tenant => 'acme', available_at => now() + '1 day'",
+    );
     site.await_states("dead 1, delivered 5, scheduled 1");
 
     let (mut listed, mut after) = (Vec::new(), Some(String::new()));
     while let Some(cursor) = after {
         let page = site.get(&format!("{endpoint}/deliveries?limit=2{cursor}"));
-        listed.extend(page["items"].as_array().unwrap().iter().map(|it| it["attempts"][0]["status"].clone()));
+        listed.extend(
+            page["items"].as_array().unwrap().iter().map(|it| it["attempts"][0]["status"].clone()),
+        );
         after = page["next"].as_str().map(|next| format!("&after={next}"));
     }
     assert_eq!(listed, [200, 200, 200, 200, 200, 500]);
     let [dead] = &site.deliveries(&endpoint, "state=dead")[..] else { panic!() };
     let path = format!("{endpoint}/deliveries/{}", dead["id"].as_str().unwrap());
-    let (shown, decode) = (site.get(&path), |it: &Value| BASE64_STANDARD.decode(it.as_str().unwrap()).unwrap());
+    let (shown, decode) =
+        (site.get(&path), |it: &Value| BASE64_STANDARD.decode(it.as_str().unwrap()).unwrap());
     assert_eq!(decode(&shown["request"]["body"]), b"fails");
-    assert_eq!([&shown["request"]["headers"]["x-key"], &shown["request"]["headers"]["webhook-id"]], ["***", "fails"]);
+    assert_eq!(
+        [&shown["request"]["headers"]["x-key"], &shown["request"]["headers"]["webhook-id"]],
+        ["***", "fails"]
+    );
     let reply = &shown["attempts"][0]["reply"];
     assert!(decode(&reply["body"]).starts_with(b"*** xxx") && decode(&reply["body"]).len() == 1024);
     assert!(!site.app.stores("opensesame"));
@@ -175,7 +200,9 @@ fn no_request_reaches_a_host_that_is_not_allowed() {
     let forbidden = TcpListener::bind("127.0.0.1:0").unwrap();
     forbidden.set_nonblocking(true).unwrap();
     let port = forbidden.local_addr().unwrap().port();
-    let receiver = Receiver::new(move |_| Reply::status(307).header("location", format!("http://127.0.0.1:{port}")));
+    let receiver = Receiver::new(move |_| {
+        Reply::status(307).header("location", format!("http://127.0.0.1:{port}"))
+    });
     let mut site = Site::new(receiver, "retry.max_attempts = 1", "");
     for host in ["127.0.0.1", "localhost", "127.1", "2130706433", "0x7f.1", "[::ffff:127.0.0.1]"] {
         for scheme in ["http", "https"] {
@@ -191,11 +218,17 @@ fn no_request_reaches_a_host_that_is_not_allowed() {
 
     // The endpoint was allowed when it was saved, and is checked again at each connect.
     site.api.process.stop();
-    site.app.config(&config(&site.receiver, "retry.max_attempts = 1", "").replace("allow_hosts", "#"));
+    site.app
+        .config(&config(&site.receiver, "retry.max_attempts = 1", "").replace("allow_hosts", "#"));
     site.api = listen(&site.app);
     site.enqueue("acme", "", "refused");
     site.await_states("dead 2");
-    assert!(site.post(&format!("{endpoint}/test"), Value::Null)["reason"].as_str().unwrap().contains("public address"));
+    assert!(
+        site.post(&format!("{endpoint}/test"), Value::Null)["reason"]
+            .as_str()
+            .unwrap()
+            .contains("public address")
+    );
     assert_eq!(site.receiver.bodies(), ["redirected"]);
     assert!(forbidden.accept().is_err());
 }
@@ -214,10 +247,12 @@ fn a_reply_that_drips_or_floods_ends_its_attempt() {
                 let (head, part, pause) = match start[6] {
                     b'h' => ("HTTP/1.1 500 No\r\nx: ", 1 << 16, 0),
                     b'b' => ("HTTP/1.1 200 OK\r\n\r\n", 1 << 16, 0),
-                    _ => ("HTTP/1.", 0, 50),
+                    _ => ("HTTP/1.1 200 OK\r\nx: ", 1, 50),
                 };
                 stream.write_all(head.as_bytes()).unwrap();
-                while stream.write_all(&vec![b'x'; part]).is_ok() && stream.read(&mut vec![0; pause]).is_ok_and(|n| n > 0 || pause == 0) {}
+                while stream.write_all(&vec![b'x'; part]).is_ok() {
+                    std::thread::sleep(std::time::Duration::from_millis(pause));
+                }
             });
         }
     });
@@ -227,7 +262,8 @@ fn a_reply_that_drips_or_floods_ends_its_attempt() {
     app.write("key", KEY);
     let site = Site { api: listen(&app), app, receiver };
     for path in ["head", "body", "slow"] {
-        site.call("POST acme/endpoints", json!({ "url": format!("http://{address}/{path}") })).json(201);
+        site.call("POST acme/endpoints", json!({ "url": format!("http://{address}/{path}") }))
+            .json(201);
     }
     site.enqueue("acme", "", "one");
     site.await_states("dead 2, delivered 1");

@@ -73,7 +73,11 @@ impl Resolver for System {
 impl Guard {
     /// Allows these hosts, and uses the system's resolver.
     pub fn new(allowed: impl IntoIterator<Item = AllowedHost>) -> Self {
-        Self { allowed: allowed.into_iter().collect(), resolver: Arc::new(System), for_customers: false }
+        Self {
+            allowed: allowed.into_iter().collect(),
+            resolver: Arc::new(System),
+            for_customers: false,
+        }
     }
 
     /// Looks names up with `resolver`.
@@ -108,7 +112,9 @@ impl Guard {
         let found = self.look_up(url).await;
         // A lookup fails too if this process is out of files, which is no fault of the URL.
         let hides = |error: &io::Error| self.for_customers && error.raw_os_error().is_none();
-        found.map_err(|error| if hides(&error) { io::Error::other(Refusal::NotPublic) } else { error })
+        found.map_err(
+            |error| if hides(&error) { io::Error::other(Refusal::NotPublic) } else { error },
+        )
     }
 
     async fn look_up(&self, url: &Url) -> io::Result<Vec<SocketAddr>> {

@@ -18,7 +18,6 @@ pub(super) struct Backlog {
     held_up: Option<HeldUp>,
     endpoints: Vec<(String, EndpointState, i64)>,
     pub(super) horizon_seen: Option<HorizonSeen>,
-        has_webhooks: bool,
 }
 
 /// The transaction id that holds back vacuum, and when a reading first found it to.
@@ -32,6 +31,7 @@ impl Backlog {
     pub(super) async fn read(
         database: &Database,
         seen: Option<HorizonSeen>,
+        has_webhooks: bool,
     ) -> Result<Self, Error> {
         let began = Instant::now();
         let (overview, retention) = tokio::try_join!(database.overview(), database.retention())?;
@@ -40,7 +40,8 @@ impl Backlog {
             let earlier = seen.filter(|seen| seen.transaction_id == transaction_id);
             earlier.unwrap_or(HorizonSeen { transaction_id, first: overview.at })
         });
-        let endpoints = if has_webhooks { database.troubled_endpoints().await? } else { Vec::new() };
+        let endpoints =
+            if has_webhooks { database.troubled_endpoints().await? } else { Vec::new() };
         Ok(Self { began, overview, held_up: retention.held_up, endpoints, horizon_seen })
     }
 
@@ -63,7 +64,9 @@ impl Backlog {
         let known = began.into_iter().chain(self.horizon_seen.map(|seen| seen.first));
         let age = known.map(|since| at.seconds_since(since)).fold(0.0, f64::max);
         out.gauge("horizon_age_seconds", "The age of what holds back vacuum, at least.", age)?;
-        let endpoints = self.endpoints.iter().map(|(queue, state, count)| ([("queue", &**queue), ("state", state.name())], *count as f64));
+        let endpoints = self.endpoints.iter().map(|(queue, state, count)| {
+            ([("queue", &**queue), ("state", state.name())], *count as f64)
+        });
         out.gauges("endpoints", "Endpoints that are failing or disabled.", endpoints)?;
         self.write_queues(out)
     }
