@@ -334,6 +334,62 @@ create index tenant_settings_queue_version_idx on sendoff.tenant_settings (queue
 create index tenant_settings_queue_idx on sendoff.tenant_settings (queue) where paused;
 create index tenant_settings_queue_concurrency_idx on sendoff.tenant_settings (queue, concurrency) where concurrency is not null;
 
+-- Queues can send to their tenants' own endpoints.
+-- A deleted endpoint keeps its row, without its secrets, for as long as the history has one of its messages.
+create table sendoff.webhook_endpoints (
+    flow bigint generated always as identity primary key,
+    created_at timestamptz not null default clock_timestamp(),
+    revision bigint not null, -- when it was last changed, in microseconds
+    version bigint, -- the queue's tenants_version when its limits last changed, or null if they never have
+    disabled_at timestamptz,
+    failing_since timestamptz,
+    failed_at timestamptz,
+    rate float8,
+    burst integer,
+    concurrency integer,
+    queue integer not null,
+    tenant text collate "C" not null,
+    id text collate "C" not null,
+    topics text[] not null,
+    description text not null,
+    origin text not null, -- of its URL
+    key_id text collate "C",
+    sealed text, -- its URL, secrets and headers, encrypted; null once it is deleted
+    disabled_reason text, -- gone, failing or manual
+    last_error text -- as sendoff.public_reason gives it
+);
+create index webhook_endpoints_queue_tenant_idx on sendoff.webhook_endpoints (queue, tenant);
+create index webhook_endpoints_queue_version_idx on sendoff.webhook_endpoints (queue, version) where version is not null;
+create index webhook_endpoints_queue_key_id_idx on sendoff.webhook_endpoints (queue, key_id) where key_id is not null;
+create index webhook_endpoints_queue_idx on sendoff.webhook_endpoints (queue)
+where sealed is not null and coalesce(disabled_at, failing_since) is not null;
+-- An index of the batches by endpoint: the sequences that one batch has for one endpoint, in order.
+create table sendoff.endpoint_entries (
+    flow bigint,
+    last_sequence bigint,
+    queue integer,
+    sequences bigint[] not null,
+    primary key (queue, flow, last_sequence)
+);
+-- How often each tenant has done something limited, in the minute that began at `since`.
+create table sendoff.webhook_usage (
+    since timestamptz not null,
+    count integer not null,
+    queue integer,
+    tenant text collate "C",
+    kind text collate "C",
+    primary key (queue, tenant, kind)
+);
+create table sendoff.portal_links (
+    expires_at timestamptz not null,
+    queue integer not null,
+    tenant text collate "C" not null,
+    id text collate "C" not null,
+    digest bytea primary key -- of its token
+);
+create index portal_links_queue_tenant_expires_at_idx on sendoff.portal_links (queue, tenant, expires_at);
+create index portal_links_expires_at_idx on sendoff.portal_links (expires_at);
+
 
 -- The schema's version, and keeping out the programs of another.
 
@@ -420,7 +476,7 @@ begin
     perform sendoff.revoke_public();
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
-        sendoff.audit_log, sendoff.tenants to %I', role);
+        sendoff.audit_log, sendoff.tenants, sendoff.endpoints to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
         sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
     execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
@@ -1146,6 +1202,129 @@ create or replace function sendoff.takes_topic(patterns text[], wildcards text[]
 language sql immutable
 return topic = any(patterns) or topic like any(wildcards) and not sendoff.is_private_topic(topic);
 
+-- A webhooks queue has an entry for each endpoint that takes a message, so a position can be in its batches many times.
+
+-- Endpoints' flows are small numbers, and tenants' are hashes. A hash that is this small only costs some needless work.
+create or replace function sendoff.is_endpoint(flow bigint) returns boolean
+language sql immutable parallel safe return flow between 1 and 1099511627776;
+
+create or replace function sendoff.is_webhooks_queue(queue_id integer) returns boolean
+language sql stable return exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"webhooks": true}');
+
+-- The endpoints of some tenants. A disabled one is given its messages too, so that they can be recovered.
+create or replace function sendoff.endpoint_routes(queue_name text, tenants text[])
+returns table (tenant text, flow bigint, topics text[])
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+begin
+    return query
+    select wanted, e.* from unnest(tenants) wanted, lateral (
+        select e.flow, e.topics from sendoff.webhook_endpoints e
+        where e.queue = queue_id and e.tenant = wanted collate "C" and e.sealed is not null offset 0) e;
+end $$;
+
+-- Indexes a round's batches by endpoint. The parameters are those of sendoff.commit_round.
+create or replace function sendoff.index_endpoint_entries(
+    lanes integer[], firsts bigint[], starts integer[], stops integer[], flows bigint[]
+) returns void
+language plpgsql as $$
+begin
+    for nth in 1..cardinality(lanes) loop
+        continue when not sendoff.is_endpoint(flows[starts[nth]]);
+        insert into sendoff.endpoint_entries (flow, last_sequence, queue, sequences)
+        select flow, max(sequence), (select queue from sendoff.lanes l where l.id = lanes[nth]), array_agg(sequence)
+        from (
+            select unnest(flows[starts[nth] : stops[nth]]) as flow,
+                generate_series(firsts[nth], firsts[nth] + stops[nth] - starts[nth]) as sequence
+            order by 1, 2) e
+        group by flow;
+    end loop;
+end $$;
+
+-- Takes sequences out of that index before they leave their batch. A deleted endpoint goes with its last entry.
+create or replace function sendoff.trim_endpoint_entries(queue_id integer, of_lane integer, gone int8multirange) returns void
+language plpgsql as $$
+declare
+    their_flows bigint[];
+begin
+    if not exists (select from sendoff.endpoint_entries where queue = queue_id) then
+        return;
+    end if;
+    with trimmed as (
+        select place, flow, array(select s from unnest(sequences) s where not gone @> s) as rest from (
+            select distinct on (i.place) i.* from sendoff.lane_entries(of_lane, sendoff.expand_ranges(gone, null)) e, lateral (
+                select ctid as place, flow, sequences from sendoff.endpoint_entries
+                where queue = queue_id and flow = e.flow and last_sequence >= e.sequence order by last_sequence limit 1) i) touched),
+    emptied as (
+        delete from sendoff.endpoint_entries where ctid = any(array(select place from trimmed where rest = '{}'))),
+    shortened as (
+        update sendoff.endpoint_entries i set sequences = rest from trimmed where i.ctid = place and rest <> '{}')
+    select array_agg(distinct flow) into their_flows from trimmed;
+    delete from sendoff.webhook_endpoints e
+    where flow = any(their_flows) and sealed is null
+        and not exists (select from sendoff.endpoint_entries where queue = e.queue and flow = e.flow offset 0);
+end $$;
+
+-- The first sequences of an endpoint that come after a given one.
+create or replace function sendoff.endpoint_sequences_after(e sendoff.webhook_endpoints, after bigint, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    page bigint[] := '{}';
+    part bigint[];
+begin
+    for part in
+        select sequences from sendoff.endpoint_entries
+        where queue = e.queue and flow = e.flow and last_sequence > after order by last_sequence
+    loop
+        page := array_cat(page, part[width_bucket(after, part) + 1 :]);
+        exit when cardinality(page) >= max_count;
+    end loop;
+    return page[1 : max_count];
+end $$;
+
+-- The last that come before a given one, also in rising order.
+create or replace function sendoff.endpoint_sequences_before(e sendoff.webhook_endpoints, before bigint, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    upto constant bigint := coalesce((
+        select min(last_sequence) from sendoff.endpoint_entries where queue = e.queue and flow = e.flow and last_sequence >= before),
+        before);
+    newest_first bigint[] := '{}';
+    part bigint[];
+begin
+    for part in
+        select sequences from sendoff.endpoint_entries
+        where queue = e.queue and flow = e.flow and last_sequence <= upto order by last_sequence desc
+    loop
+        newest_first := array_cat(newest_first, part[1 : width_bucket(before - 1, part)]);
+        exit when cardinality(newest_first) >= max_count;
+    end loop;
+    return array(select * from (select unnest(newest_first) order by 1 desc limit max_count) newest order by 1);
+end $$;
+
+-- The limits of the endpoints whose own, or whose tenant's, have changed since a version. An endpoint can only lower
+-- its tenant's. The messages of one that is disabled or deleted are dropped, which no rate should slow.
+create or replace function sendoff.endpoint_limits(queue_id integer, since bigint)
+returns table (flow bigint, tenant text, rate float8, burst integer, concurrency integer, weight integer, paused boolean)
+language sql stable as $$
+    select e.flow, e.tenant, case when is_off then 1e6 else least(e.rate, t.rate) end,
+        case when is_off then 1000 else least(e.burst, t.burst) end,
+        least(e.concurrency, t.concurrency), t.weight, t.paused is true
+    from (
+        select flow from sendoff.webhook_endpoints where queue = queue_id and version > since
+        union
+        select own.flow from sendoff.tenant_settings t, lateral (
+            select flow from sendoff.webhook_endpoints where queue = queue_id and tenant = t.tenant offset 0) own
+        where t.queue = queue_id and t.version > since) changed
+    cross join lateral (
+        select *, sealed is null or disabled_at is not null as is_off from sendoff.webhook_endpoints
+        where flow = changed.flow offset 0) e
+    left join lateral (select * from sendoff.tenant_settings where queue = queue_id and tenant = e.tenant offset 0) t on true
+$$;
+
 -- Creating and changing queues.
 
 -- Locks sendoff.versions, and tells the relays to read these queues again.
@@ -1249,6 +1428,11 @@ begin
         name text, topics text[], policy jsonb, since bigint, cancels_unsorted boolean, keys_are_names boolean)
     loop
         select * into old from sendoff.subscriptions where name = new.name;
+        -- The one kind's entries are tenants' and the other's are endpoints', so neither could deliver the other's.
+        if (old.policy @> '{"webhooks": true}') <> (new.policy @> '{"webhooks": true}') then
+            raise using errcode = 'SD096', message = format('queue "%s" cannot change to or from a webhooks queue', new.name),
+                hint = 'Give the topics to a queue with another name, or delete this one first.';
+        end if;
         perform sendoff.check_ordering(new.name, new.policy ->> 'ordering');
         perform sendoff.check_tenant_lanes(new.name, (new.policy ->> 'lanes')::integer);
         resized := (old.policy -> 'lanes', old.policy -> 'ordering')
@@ -1335,6 +1519,7 @@ begin
     routes := coalesce((
         select json_agg(json_build_object(
             'queue', q.name, 'topics', q.topics, 'ordering', q.policy -> 'ordering', 'catch_up', q.catch_up,
+            'webhooks', q.policy @> '{"webhooks": true}',
             'private_topics', sendoff.private_topics(), 'lanes', array(
                 select id from sendoff.lanes
                 where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)
@@ -1505,6 +1690,10 @@ begin
                 (select flows[:])[start : stop] as flows
             from unnest(lanes, firsts, starts, stops) m (lane, first, start, stop)
             offset 0) b;
+
+        if flows is not null then
+            perform sendoff.index_endpoint_entries(lanes, firsts, starts, stops, flows);
+        end if;
 
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches (topic, round, count, positions, whole_topic, span)
@@ -1808,6 +1997,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
+        'the endpoint is disabled|the endpoint was deleted|the endpoint cannot be (read|decrypted)|'
         'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;
@@ -2116,23 +2306,27 @@ begin
 end $$;
 
 -- The tenants' settings that have changed since a version, or all of them if that cannot be told. There is always a
--- row for the version, in which the tenant may be null.
+-- row for the version, in which the tenant may be null. In a webhooks queue each row is an endpoint's, and has its flow.
 create or replace function sendoff.fetch_tenants(of_lane integer, since bigint)
 returns table (
     version bigint, complete boolean, tenant text, rate float8, burst integer, concurrency integer, weight integer,
-    paused boolean)
+    paused boolean, flow bigint)
 language plpgsql stable as $$
 declare
     queue_id constant integer := (select queue from sendoff.lanes where id = of_lane);
 begin
     return query
-    select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused
+    select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused, t.flow
     from (
-        select tenants_version, since not between tenants_deleted_in and tenants_version as complete
+        select tenants_version, since not between tenants_deleted_in and tenants_version as complete,
+            policy @> '{"webhooks": true}' as webhooks
         from sendoff.subscriptions where id = queue_id) q
     left join lateral (
-        select * from sendoff.tenant_settings t
-        where queue = queue_id and t.version > case when q.complete then -1 else since end offset 0) t on true;
+        select null::bigint as flow, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused from sendoff.tenant_settings t
+        where not webhooks and queue = queue_id and t.version > case when q.complete then -1 else since end
+        union all
+        select * from sendoff.endpoint_limits(queue_id, case when q.complete then -1 else since end) where webhooks
+        offset 0) t on true;
 end $$;
 
 -- A lane's writes. Times are in microseconds.
@@ -2521,7 +2715,8 @@ begin
 
     return query
     select b.first_sequence, b.given - (b.last_sequence - b.first_sequence + 1), lower(b.span),
-        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 then b.positions end,
+        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 or sendoff.is_endpoint(b.flows[1])
+            then b.positions end,
         b.sizes, b.keys, b.dues, b.flows,
         array(select sequence from sendoff.parked p
             where p.queue = b.queue and p.sequence between greatest(b.first_sequence, from_sequence) and b.last_sequence),
@@ -2756,6 +2951,8 @@ begin
     queue_id := (select queue from sendoff.lanes where id = of_lane);
     if waiting.verb in ('replay', 'discard') or waiting.verb like 'resolve%' then
         waiting.sequences := sendoff.unchanged_since_selected(waiting.action, queue_id, waiting.sequences, waiting.verb = 'discard');
+    elsif waiting.verb = 'recover' then
+        waiting.sequences := sendoff.missed(queue_id, waiting.sequences);
     elsif waiting.verb = 'erase' then
         waiting.sequences := array(
             select wanted from unnest(waiting.sequences) wanted
@@ -2802,12 +2999,12 @@ end $$;
 
 -- Finding one message in the queues.
 
--- The entry of the message at this position, in each batch that has it.
+-- The entries of the message at this position: one for each queue that has it, or each endpoint of a webhooks queue.
 create or replace function sendoff.locate(place bigint) returns table (queue integer, lane integer, sequence bigint, key bigint)
 language sql stable as $$
     select b.queue, b.lane, coalesce(b.sequences[nth], b.first_sequence + nth - 1), nullif(b.keys[nth], 0)
-    from sendoff.batches b, array_position(b.positions, place) nth
-    where b.span @> place and nth is not null
+    from sendoff.batches b, unnest(array_positions(b.positions, place)) nth
+    where b.span @> place
     offset 0
 $$;
 
@@ -2823,7 +3020,7 @@ language sql stable as $$
             when exists (select from sendoff.find_in_chunks(s.lane, e.key, e.sequence)) then 'blocked'
             when exists (
                 select from (
-                    select coalesce(flows[array_position(positions, place)], 0) as flow from sendoff.batches
+                    select coalesce(flows[coalesce(array_position(sequences, e.sequence), e.sequence - first_sequence + 1)], 0) as flow from sendoff.batches
                     where lane = e.lane and last_sequence >= e.sequence order by last_sequence limit 1) b,
                 sendoff.find_in_chunks(s.lane, sendoff.spill_key(b.flow), e.sequence)) then 'pending'
             else 'delivered'
@@ -3987,7 +4184,10 @@ begin
             where queue = queue_id and sequence = d.sequence order by ended_at desc limit 1), 1) end),
         'due_at', case when d.state in ('pending', 'scheduled', 'retrying', 'blocked') then d.due end,
         'last_error', d.reason, 'version', sendoff.message_version(queue_id, d.sequence, d.position, d.state),
-        'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end);
+        'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end)
+        || case when sendoff.is_webhooks_queue(queue_id) then jsonb_build_object('endpoint', (
+            select id from sendoff.webhook_endpoints
+            where flow = (select flow from sendoff.batch_entries(queue_id, array[d.sequence])))) else '{}' end;
 end $$;
 
 -- What a listing shows of a message itself, or null. It names the slot's table, since a plan on the whole
@@ -4073,7 +4273,7 @@ declare
             select to_jsonb(a) || coalesce(sendoff.reply_json(pos, given.queue, given.sequence, a.ended_at, with_content), '{}') from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
-                order by ended_at) a)) order by given.queue)
+                order by ended_at) a)) order by given.queue, given.sequence)
         from sendoff.deliveries_of(pos) given, sendoff.deliveries_in_queue(given.queue, array[given.sequence]) d);
 begin
     return (
@@ -4090,6 +4290,10 @@ begin
                 when sendoff.was_in_deleted_queue(pos) then 'queue_deleted'
                 when cancelled or payload is null and not pruned then 'dropped'
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
+                when exists (
+                    select from sendoff.subscriptions q
+                    where policy @> '{"webhooks": true}' and sendoff.takes_topic(q.topics, sendoff.wildcards(q.topics), m.topic))
+                    then 'no_endpoint'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
             'payload', case when with_content then sendoff.base64(payload) end,
@@ -4215,7 +4419,9 @@ begin
         ('sendoff.parked'::regclass, 'queue', gone.queue), ('sendoff.outcomes', 'queue', gone.queue),
         ('sendoff.samples', 'queue', gone.queue), ('sendoff.lane_totals', 'lane', gone.id),
         ('sendoff.flow_states', 'lane', gone.id), ('sendoff.packed_through', 'lane', gone.id),
-        ('sendoff.tenant_settings', 'queue', gone.queue),
+        ('sendoff.tenant_settings', 'queue', gone.queue), ('sendoff.portal_links', 'queue', gone.queue),
+        ('sendoff.webhook_endpoints', 'queue', gone.queue), ('sendoff.endpoint_entries', 'queue', gone.queue),
+        ('sendoff.webhook_usage', 'queue', gone.queue),
         ('sendoff.chunks', 'lane', gone.id), ('sendoff.checkpoints', 'lane', gone.id)) parts (relation, field, value)
     loop
         execute format('delete from %s where ctid = any(array(select ctid from %1$s where %I = $1 limit $2))',
@@ -5065,6 +5271,7 @@ begin
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
         delete from sendoff.outcomes
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
+        perform sendoff.trim_endpoint_entries(one.queue, one.lane, one.gone);
         perform sendoff.trim_batch(one.lane, one.batch, one.gone);
     end loop;
     delete from sendoff.deleted_batches b
@@ -6644,6 +6851,11 @@ begin
         end if;
     end if;
 
+    -- Creating an endpoint locks this row too. So either that sees these settings, or the lanes read them after it.
+    insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
+    select now(), 0, q.id, tenant_name, 'changes' where q.policy @> '{"webhooks": true}'
+    on conflict (queue, tenant, kind) do update set count = u.count;
+
     insert into sendoff.tenant_settings as old (queue, tenant, version, rate, burst, concurrency, weight, paused)
     values (q.id, tenant_name, 0, wanted.rate, wanted.burst, wanted.concurrency, wanted.weight, wanted.paused is true)
     on conflict (queue, tenant) do update set
@@ -6752,6 +6964,7 @@ begin
         raise undefined_object using message = 'a queue was deleted while this transaction was changing its tenants';
     end if;
     update sendoff.tenant_settings set version = q.tenants_version where queue = q.id and version = 0;
+    update sendoff.webhook_endpoints set version = q.tenants_version where queue = q.id and version = 0;
     perform sendoff.check_tenant_lanes(q.name, (q.policy ->> 'lanes')::integer);
     delete from sendoff.tenant_changes where (transaction_id, queue, deletes) = (new.transaction_id, new.queue, new.deletes);
     return null;
@@ -6919,7 +7132,9 @@ declare
 begin
     return query
     with busy as materialized (
-        select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*
+        select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*,
+            -- Some customer's endpoint is always failing, and that is no fault of the queue.
+            q.policy @> '{"webhooks": true}' as webhooks
         from sendoff.subscriptions q join sendoff.queues settings using (name), lateral (
             select sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) as unfinished,
                 sum(counts[2]) as in_flight, sum(counts[5]) as blocked, sum(counts[8])::bigint as delivered
@@ -6935,10 +7150,10 @@ begin
         select 'retrying', failing_since from (
             select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since from sendoff.parked
             where state = 'retrying' and queue = q.id order by sequence limit 1) first
-        where failing_since < long_ago
+        where failing_since < long_ago and not q.webhooks
         union all
         select 'blocked', since from sendoff.first_blocked(q.id) first, sendoff.available_since(first.pos) since
-        where q.blocked > 0 and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
+        where q.blocked > 0 and not q.webhooks and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
         union all
         -- An attempt may take its whole timeout, and then reaches a sample within two ticks.
         select 'no_progress', since from sendoff.waiting_without_progress(q.id, q.delivered,
@@ -7041,15 +7256,21 @@ begin
     named as (
         select (m).* from (
             select sendoff.tenants_at(sendoff.slot(pos), array_agg(pos)) as m from backlogs group by sendoff.slot(pos) offset 0) slots),
+    -- In a webhooks queue a tenant has a flow for each endpoint.
     busy as (
-        select b.*, m.tenant collate "C" as tenant, m.created_at, f.state, f.quiet_until
+        select m.tenant collate "C" as tenant, min(flow) as flow, sum(pending)::bigint as pending,
+            sum(in_flight)::bigint as in_flight, sum(scheduled)::bigint as scheduled, sum(retrying)::bigint as retrying,
+            sum(blocked)::bigint as blocked, sum(unknown)::bigint as unknown, sum(dead)::bigint as dead, min(overdue) as overdue,
+            min(m.created_at) filter (where pending > 0) as created_at, max(f.quiet_until) as quiet_until,
+            (sendoff.tenant_states())[min(array_position(sendoff.tenant_states(), f.state))] as state
         from backlogs b left join named m using (pos)
-        left join (select * from sendoff.slowed_flows where queue = queue_id) f using (flow))
+        left join (select * from sendoff.slowed_flows where queue = queue_id) f using (flow)
+        group by 1)
     select tenant collate "default",
         case when s.paused then 'paused' when b.flow is null then 'idle' else coalesce(b.state, 'active') end,
         coalesce(pending, 0), coalesce(in_flight, 0), coalesce(scheduled, 0), coalesce(retrying, 0), coalesce(blocked, 0),
         coalesce(unknown, 0), coalesce(dead, 0),
-        least(case when pending > 0 then created_at end, sendoff.moment(overdue)), sendoff.moment(quiet_until),
+        least(created_at, sendoff.moment(overdue)), sendoff.moment(quiet_until),
         s.paused is true, s.rate, s.burst, s.concurrency, s.weight
     from busy b full join (select * from sendoff.tenant_settings where queue = queue_id) s using (tenant);
 end $$;
@@ -7139,6 +7360,501 @@ create or replace function sendoff.inbox_accept_v1(
 ) returns text
 language plpgsql as $$ begin return sendoff.inbox_accept($1, $2, $3, $4, $5, $6); end $$;
 
+-- Keeping the endpoints of webhooks queues. Relays hold the keys, so they check and encrypt what is stored here.
+--
+-- A `scope` has a queue, a tenant, an actor and perhaps a reason. A function that takes one reaches no other tenant.
+
+-- SD090 is for something that is not there, SD091 for a wrong value, SD092 for a call that is too frequent, SD093 for
+-- a state that does not allow the call, and SD094 for a change that another has overtaken.
+create or replace function sendoff.refuse_webhooks(code text, field text, problem text) returns void
+language plpgsql as $$
+begin
+    raise using errcode = code, message = problem, column = field;
+end $$;
+
+create or replace function sendoff.scope_queue(scope jsonb) returns sendoff.subscriptions
+language plpgsql stable as $$
+declare
+    q constant sendoff.subscriptions := (select s from sendoff.subscriptions s where name = scope ->> 'queue');
+begin
+    if (q.policy @> '{"webhooks": true}') is not true then
+        perform sendoff.refuse_webhooks('SD090', 'queue', format('the database has no webhooks queue %s', scope -> 'queue'));
+    elsif scope ->> 'tenant' = '' or sendoff.broken_tenant_rule(scope ->> 'tenant') is not null then
+        perform sendoff.refuse_webhooks('SD091', 'tenant', 'tenant must have 1 to 255 bytes');
+    end if;
+    return q;
+end $$;
+
+create or replace function sendoff.scope_endpoints(scope jsonb) returns setof sendoff.webhook_endpoints
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+begin
+    return query
+    select * from sendoff.webhook_endpoints where queue = queue_id and tenant = scope ->> 'tenant' and sealed is not null;
+end $$;
+
+create or replace function sendoff.scope_endpoint(scope jsonb, endpoint_id text) returns sendoff.webhook_endpoints
+language plpgsql stable as $$
+declare
+    e constant sendoff.webhook_endpoints := (select own from sendoff.scope_endpoints(scope) own where id = endpoint_id);
+begin
+    if e.id is null then
+        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such endpoint');
+    end if;
+    return e;
+end $$;
+
+-- Counts a limited call. It locks a row, so a tenant's calls of one kind take turns.
+create or replace function sendoff.use_webhooks(scope jsonb, what text) returns void
+language plpgsql as $$
+declare
+    most constant integer := '{"changes": 120, "retries": 60, "tests": 10, "recoveries": 10}'::jsonb -> what;
+    used integer;
+begin
+    insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
+    values (now(), 1, (sendoff.scope_queue(scope)).id, scope ->> 'tenant', what)
+    on conflict (queue, tenant, kind) do update
+    set (since, count) = (
+        select case when is_over then now() else u.since end, case when is_over then 1 else u.count + 1 end
+        from cast(now() not between u.since - interval '1 minute' and u.since + interval '1 minute' as boolean) is_over)
+    returning count into used;
+    if used > most then
+        perform sendoff.refuse_webhooks('SD092', 'tenant', format('the limit is %s %s a minute; try again in a minute', most, what));
+    end if;
+end $$;
+
+create or replace function sendoff.record_endpoint_action(scope jsonb, action text, e sendoff.webhook_endpoints) returns bigint
+language sql
+return sendoff.record_action(scope, action, scope ->> 'queue',
+    jsonb_build_object('tenant', scope -> 'tenant', 'endpoint', e.id, 'origin', e.origin), sendoff.micros(clock_timestamp()));
+
+create or replace function sendoff.endpoint_state(e sendoff.webhook_endpoints) returns text
+language sql immutable
+return case when e.disabled_at is not null then 'disabled' when e.failing_since is not null then 'failing' else 'active' end;
+
+-- The JSON of a StoredEndpoint.
+create or replace function sendoff.endpoint_json(e sendoff.webhook_endpoints) returns jsonb
+language sql stable
+return to_jsonb(e) || jsonb_build_object('state', sendoff.endpoint_state(e), 'created_at', sendoff.micros(e.created_at),
+    'disabled_at', sendoff.micros(e.disabled_at), 'failing_since', sendoff.micros(e.failing_since),
+    'failed_at', sendoff.micros(e.failed_at));
+
+-- Tells the lanes of an endpoint's new limits, as sendoff.change_tenant does. That takes a lock which all queues share,
+-- so it is skipped if the limits in force cannot have changed.
+create or replace function sendoff.publish_endpoint(old sendoff.webhook_endpoints, new sendoff.webhook_endpoints) returns void
+language plpgsql as $$
+declare
+    has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
+begin
+    if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
+        or old.flow is null and has_settings
+        or (old.disabled_at is null) <> (new.disabled_at is null and new.sealed is not null) and (
+            new.version is not null or has_settings
+            or (select policy #>> '{tenants, rate}' from sendoff.subscriptions where id = new.queue) is not null)
+    then
+        update sendoff.webhook_endpoints set version = 0 where flow = new.flow;
+        insert into sendoff.tenant_changes values (pg_current_xact_id(), new.queue, false) on conflict do nothing;
+    end if;
+end $$;
+
+-- Refuses limits above those that the tenant's endpoints would otherwise have.
+create or replace function sendoff.check_endpoint_limits(q sendoff.subscriptions, e sendoff.webhook_endpoints) returns void
+language plpgsql stable as $$
+declare
+    own constant sendoff.tenant_settings := (select t from sendoff.tenant_settings t where queue = q.id and tenant = e.tenant);
+    most_rate constant float8 := coalesce(own.rate, (q.policy #>> '{tenants, rate}')::float8);
+    most_burst constant bigint := coalesce(own.burst, (q.policy #>> '{tenants, burst}')::bigint,
+        case when most_rate is null then 1000 else 1 end);
+    most_slots constant bigint := coalesce(own.concurrency::text, q.policy #>> '{tenants, concurrency}', q.policy ->> 'concurrency');
+begin
+    if e.rate > most_rate then
+        perform sendoff.refuse_webhooks('SD091', 'rate', format('rate can be at most %s/s', most_rate));
+    elsif e.burst is not null and coalesce(e.rate, most_rate) is null then
+        perform sendoff.refuse_webhooks('SD091', 'burst', 'burst needs a rate; give one, or no burst');
+    elsif e.burst not between 1 and most_burst then
+        perform sendoff.refuse_webhooks('SD091', 'burst', format('burst must be from 1 to %s', most_burst));
+    elsif e.concurrency not between (q.policy ->> 'lanes')::integer and most_slots then
+        perform sendoff.refuse_webhooks('SD091', 'concurrency',
+            format('concurrency must be from %s to %s', q.policy ->> 'lanes', most_slots));
+    end if;
+end $$;
+
+-- The ids of the keys that a queue's endpoints are encrypted with.
+create or replace function sendoff.endpoint_keys(queue_name text) returns text[]
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+begin
+    return array(
+        with recursive used (id) as (
+            select '' collate "C"
+            union all
+            select (select min(key_id) from sendoff.webhook_endpoints where queue = queue_id and key_id > used.id)
+            from used where id is not null)
+        select id from used where id <> '');
+end $$;
+
+create or replace function sendoff.create_endpoint(scope jsonb, wanted jsonb, most integer, held_keys text[]) returns jsonb
+language plpgsql as $$
+declare
+    q constant sendoff.subscriptions := sendoff.scope_queue(scope);
+    used_keys constant text[] := sendoff.endpoint_keys(q.name);
+    e sendoff.webhook_endpoints := jsonb_populate_record(null::sendoff.webhook_endpoints, wanted);
+begin
+    perform sendoff.use_webhooks(scope, 'changes');
+    if (select count(*) from sendoff.scope_endpoints(scope)) >= most then
+        perform sendoff.refuse_webhooks('SD093', 'tenant', format('the limit is %s endpoints; delete one first', most));
+    elsif used_keys <> '{}' and not used_keys && held_keys then
+        -- The other relays could not read what this one would store.
+        perform sendoff.refuse_webhooks('SD095', 'encryption_key', used_keys[1]);
+    end if;
+    insert into sendoff.webhook_endpoints (
+        revision, rate, burst, concurrency, queue, tenant, id, topics, description, origin, key_id, sealed)
+    values (sendoff.micros(clock_timestamp()), e.rate, e.burst, e.concurrency, q.id, scope ->> 'tenant', e.id, e.topics,
+        e.description, e.origin, e.key_id, e.sealed)
+    returning * into e;
+    perform sendoff.check_endpoint_limits(q, e), sendoff.publish_endpoint(null, e),
+        sendoff.record_endpoint_action(scope, 'create_endpoint', e);
+    return sendoff.endpoint_json(e);
+end $$;
+
+-- Drops the newest of an endpoint's retries now rather than when they are due. If it is deleted, its dead messages go too.
+create or replace function sendoff.drop_endpoint_backlog(e sendoff.webhook_endpoints) returns void
+language plpgsql as $$
+begin
+    perform sendoff.command(e.queue, verb, array_agg(sequence order by sequence), null, null)
+    from (
+        select sequence, nth, case when e.sealed is null then 'discard' else 'run' end as verb
+        from unnest(sendoff.endpoint_sequences_before(e, 9223372036854775807, case when e.sealed is null then 100000 else 10000 end))
+            with ordinality own (sequence, nth), lateral (
+            select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
+                and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
+            offset 0) p) waiting
+    group by verb, nth / 2000;
+end $$;
+
+-- Replaces an endpoint, unless it has changed since the caller read it. `wanted` also says whether it is disabled.
+create or replace function sendoff.update_endpoint(scope jsonb, wanted jsonb, action text) returns jsonb
+language plpgsql as $$
+declare
+    new sendoff.webhook_endpoints := jsonb_populate_record(null::sendoff.webhook_endpoints, wanted);
+    old constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, new.id);
+    disabled constant boolean := wanted -> 'disabled';
+    starts_afresh constant boolean := old.origin <> new.origin or old.disabled_at is not null and not disabled;
+begin
+    perform sendoff.use_webhooks(scope, 'changes');
+    update sendoff.webhook_endpoints
+    set (rate, burst, concurrency, topics, description, origin, key_id, sealed)
+            = (new.rate, new.burst, new.concurrency, new.topics, new.description, new.origin, new.key_id, new.sealed),
+        revision = greatest(revision + 1, sendoff.micros(clock_timestamp())),
+        disabled_at = case when disabled then coalesce(disabled_at, now()) end,
+        disabled_reason = case when disabled then coalesce(disabled_reason, 'manual') end,
+        failing_since = case when not starts_afresh then failing_since end
+    where flow = old.flow and revision = new.revision returning * into new;
+    if not found then
+        perform sendoff.refuse_webhooks('SD094', 'id', 'the endpoint was changed meanwhile; try again');
+    elsif (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency) then
+        perform sendoff.check_endpoint_limits(sendoff.scope_queue(scope), new);
+    end if;
+    perform sendoff.drop_endpoint_backlog(new) where disabled and old.disabled_at is null;
+    perform sendoff.publish_endpoint(old, new), sendoff.record_endpoint_action(scope, action, new);
+    return sendoff.endpoint_json(new);
+end $$;
+
+create or replace function sendoff.delete_endpoint(scope jsonb, endpoint_id text) returns void
+language plpgsql as $$
+declare
+    old constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, endpoint_id);
+    new sendoff.webhook_endpoints;
+begin
+    update sendoff.webhook_endpoints set (sealed, key_id, topics, description, revision) = (null, null, '{}', '', revision + 1)
+    where flow = old.flow returning * into new;
+    perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new),
+        sendoff.record_endpoint_action(scope, 'delete_endpoint', old);
+    delete from sendoff.webhook_endpoints
+    where flow = old.flow and not exists (select from sendoff.endpoint_entries where queue = old.queue and flow = old.flow);
+end $$;
+
+-- A page of the endpoints that are encrypted with other keys than this one.
+create or replace function sendoff.endpoints_to_rekey(queue_name text, new_key text, max_count integer) returns setof jsonb
+language sql stable as $$
+    select sendoff.endpoint_json(e) from unnest(array_remove(sendoff.endpoint_keys(queue_name), new_key)) old_key, lateral (
+        select e from sendoff.webhook_endpoints e
+        where queue = (select id from sendoff.subscriptions where name = queue_name) and key_id = old_key collate "C" offset 0) found
+    limit max_count
+$$;
+
+-- Stores endpoints under another key, except those that have changed since they were read. Returns how many it stored.
+create or replace function sendoff.rekey_endpoints(endpoints jsonb) returns bigint
+language plpgsql as $$
+declare
+    new sendoff.webhook_endpoints;
+    count bigint := 0;
+begin
+    for new in select * from jsonb_populate_recordset(null::sendoff.webhook_endpoints, endpoints) order by flow loop
+        update sendoff.webhook_endpoints set (key_id, sealed, revision) = (new.key_id, new.sealed, revision + 1)
+        where flow = new.flow and revision = new.revision;
+        count := count + found::integer;
+    end loop;
+    return count;
+end $$;
+
+-- What a relay needs before it sends. It leaves out deleted endpoints, and the secrets of a revision that the relay has.
+create or replace function sendoff.read_endpoints(queue_name text, flows bigint[], revisions bigint[])
+returns table (flow bigint, revision bigint, failing boolean, disabled boolean, id text, tenant text, key_id text, sealed text)
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (select q.id from sendoff.subscriptions q where name = queue_name);
+begin
+    return query
+    select e.flow, e.revision, e.failing_since is not null, e.disabled_at is not null, e.id::text collate "default",
+        e.tenant::text collate "default", e.key_id::text collate "default", case when e.revision <> known.revision then e.sealed end
+    from unnest(flows, revisions) known (flow, revision), lateral (
+        select * from sendoff.webhook_endpoints e where e.flow = known.flow offset 0) e
+    where e.queue = queue_id and e.sealed is not null;
+end $$;
+
+-- Records that endpoints have begun or ceased to fail, and disables those that are gone or have failed for too long. Each
+-- report has an error unless it is of a success. One about an earlier revision may be of another URL, and is ignored.
+create or replace function sendoff.report_endpoints(reports jsonb, disable_after_micros bigint, topic text) returns void
+language plpgsql as $$
+declare
+    report record;
+    old sendoff.webhook_endpoints;
+    new sendoff.webhook_endpoints;
+    why text;
+begin
+    -- The attempt's own outcome is committed later, which flushes this too.
+    perform set_config('synchronous_commit', 'off', true);
+    for report in
+        select * from rows from (jsonb_to_recordset(reports) as (flow bigint, revision bigint, error text, gone boolean))
+            with ordinality order by flow, ordinality
+    loop
+        select * into old from sendoff.webhook_endpoints where flow = report.flow;
+        why := case when report.gone then 'gone'
+            when sendoff.micros(now()) - sendoff.micros(old.failing_since) >= disable_after_micros then 'failing' end;
+        if report.error is null then
+            update sendoff.webhook_endpoints set failing_since = null
+            where flow = report.flow and revision = report.revision and failing_since is not null;
+        elsif why is not null or old.failing_since is null or old.failed_at < now() - interval '10 seconds' then
+            update sendoff.webhook_endpoints
+            set failing_since = coalesce(failing_since, now()), failed_at = now(), last_error = sendoff.public_reason(report.error),
+                disabled_at = case when why is not null then now() end, disabled_reason = why,
+                revision = revision + (why is not null)::integer
+            where flow = report.flow and revision = report.revision and disabled_at is null
+                and (report.gone or failing_since is not distinct from old.failing_since)
+            returning * into new;
+            continue when not found or why is null;
+            perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new);
+            perform sendoff.record_action('{"actor": "a relay"}', 'disable_endpoint', name, event - 'queue'), (
+                select sendoff.enqueue(topic, event, tenant => new.tenant) where topic is not null)
+            from sendoff.subscriptions, jsonb_build_object(
+                'queue', name, 'tenant', new.tenant, 'endpoint', new.id, 'origin', new.origin, 'reason', why) event
+            where id = new.queue;
+        end if;
+    end loop;
+end $$;
+
+-- Each endpoint and whether it is failing. Of its URL, only the origin is not secret.
+create or replace view sendoff.endpoints as
+select q.name as queue, e.tenant, e.id, e.origin, e.topics,
+    case when e.disabled_at is not null then 'disabled' when e.failing_since is not null then 'failing' else 'active' end as state,
+    e.failing_since, e.failed_at, e.last_error, e.disabled_at, e.disabled_reason, e.rate, e.burst, e.concurrency, e.key_id,
+    e.created_at
+from sendoff.webhook_endpoints e join sendoff.subscriptions q on q.id = e.queue
+where e.sealed is not null;
+
+-- Stores a link, and returns when it expires. Each call also removes some that have expired, and any of the tenant's
+-- beyond the thousand that last longest.
+create or replace function sendoff.create_portal_link(scope jsonb, link_id text, token_digest bytea, life_micros bigint) returns bigint
+language plpgsql as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+    expiry constant timestamptz := now() + life_micros * interval '1 microsecond';
+begin
+    delete from sendoff.portal_links where ctid = any(array(
+        select ctid from sendoff.portal_links where expires_at < now() order by expires_at limit 10 for update skip locked));
+    delete from sendoff.portal_links where ctid = any(array(
+        select ctid from sendoff.portal_links where queue = queue_id and tenant = scope ->> 'tenant'
+        order by expires_at desc offset 999));
+    insert into sendoff.portal_links (expires_at, queue, tenant, id, digest)
+    values (expiry, queue_id, scope ->> 'tenant', link_id, token_digest);
+    return sendoff.micros(expiry);
+end $$;
+
+-- Revokes one of a tenant's links or, given no id, all of them. Returns how many had not expired.
+create or replace function sendoff.revoke_portal_links(scope jsonb, link_id text) returns bigint
+language plpgsql as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+    count bigint;
+begin
+    delete from sendoff.portal_links
+    where queue = queue_id and tenant = scope ->> 'tenant' and expires_at > now() and id = coalesce(link_id, id);
+    get diagnostics count = row_count;
+    if count > 0 then
+        perform sendoff.record_action(scope, 'revoke_portal_links', scope ->> 'queue',
+            jsonb_build_object('tenant', scope -> 'tenant', 'link', link_id));
+    elsif link_id is not null then
+        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such link, or it has expired');
+    end if;
+    return count;
+end $$;
+
+-- An endpoint's deliveries, as its tenant may see and repeat them. A delivery is one entry, and its id is its sequence.
+
+-- Those of some sequences that an endpoint has missed, because they are dead or came while it was disabled. It leaves out
+-- what an operator has discarded, which has another reason or, if it was discarded after a recovery, no attempt.
+create or replace function sendoff.missed(queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql stable set plan_cache_mode = force_custom_plan as $$
+begin
+    return array(
+        select wanted from unnest(sequences) wanted, lateral (
+            select position as pos from sendoff.parked
+            where queue = queue_id and sequence = wanted
+                and (state = 'dead' or state = 'discarded' and attempts > 0 and reason = 'the endpoint is disabled')
+            offset 0) p
+        where exists (
+            select from sendoff.log
+            where sendoff.slot(position) = sendoff.slot(p.pos) and position = p.pos and payload is not null and cancelled is not true
+            offset 0)
+        order by 1);
+end $$;
+
+-- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
+-- has had no attempt is left out unless it is due, since its producer may not want it known.
+create or replace function sendoff.endpoint_deliveries(e sendoff.webhook_endpoints, sequences bigint[], most_attempts integer)
+returns table (sequence bigint, pos bigint, delivery jsonb)
+language plpgsql stable as $$
+#variable_conflict use_column
+declare
+    missed constant bigint[] := sendoff.missed(e.queue, sequences);
+begin
+    return query
+    with own as materialized (select * from sendoff.batch_entries(e.queue, sequences) where flow = e.flow),
+    tried as materialized (
+        select a.*, row_number() over (partition by a.sequence order by a.ended_at desc) as nth
+        from (select lane, sendoff.as_ranges(array_agg(sequence)) as wanted from own group by lane) l,
+            sendoff.attempts_of(e.queue, l.lane, l.wanted) a),
+    histories as materialized (
+        select sequence, jsonb_agg(to_jsonb(a) || jsonb_build_object('duration_ms', duration / 1000.0)
+            || coalesce(sendoff.reply_json(own.pos, e.queue, sequence, ended_at, true), '{}') order by ended_at) as attempts
+        from tried a join own using (sequence) where nth <= most_attempts group by sequence)
+    select d.sequence, d.position, jsonb_build_object(
+        'id', d.sequence::text, 'message_id', m -> 'id', 'topic', m -> 'topic', 'created_at', m -> 'created_at', 'state', d.state,
+        'next_attempt_at', case when d.state = 'retrying' then d.due end, 'missed', d.sequence = any(missed),
+        'attempts', coalesce(h.attempts, '[]'))
+    from sendoff.deliveries_in_queue(e.queue, array(select sequence from own order by 1)) d
+    cross join sendoff.envelope_json(d.position) m
+    left join histories h on h.sequence = d.sequence
+    where m ->> 'tenant' = e.tenant and (h.attempts is not null
+        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true);
+end $$;
+
+-- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
+create or replace function sendoff.list_endpoint_deliveries(
+    scope jsonb, endpoint_id text, of_state sendoff.state, before bigint, max_count integer
+) returns jsonb
+language plpgsql stable as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, endpoint_id);
+    reach constant integer := case when of_state is null then max_count else greatest(max_count, 1000) end;
+    seen constant bigint[] := sendoff.endpoint_sequences_before(e, coalesce(before, 9223372036854775807), reach);
+    page bigint[] := seen;
+begin
+    if of_state is not null then
+        page := array(select * from (
+            select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state = of_state
+            order by 1 desc limit max_count) newest order by 1);
+    end if;
+    return jsonb_build_object(
+        'items', array(select delivery from sendoff.endpoint_deliveries(e, page, 5) order by sequence desc),
+        'next', '0-' || case when cardinality(page) = max_count then page[1] when cardinality(seen) = reach then seen[1] end);
+end $$;
+
+create or replace function sendoff.scope_delivery(
+    scope jsonb, endpoint_id text, delivery_id bigint, out pos bigint, out delivery jsonb
+)
+language plpgsql stable as $$
+begin
+    select d.pos, d.delivery into pos, delivery
+    from sendoff.endpoint_deliveries(sendoff.scope_endpoint(scope, endpoint_id), array[delivery_id], 200) d;
+    if not found then
+        perform sendoff.refuse_webhooks('SD090', 'delivery', 'there is no such delivery');
+    end if;
+end $$;
+
+create or replace function sendoff.enabled_endpoint(scope jsonb, endpoint_id text) returns sendoff.webhook_endpoints
+language plpgsql stable as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, endpoint_id);
+begin
+    if e.disabled_at is not null then
+        perform sendoff.refuse_webhooks('SD093', 'id', 'the endpoint is disabled; enable it first');
+    end if;
+    return e;
+end $$;
+
+-- Sends again those of an endpoint's sequences that it has missed, and brings forward those that are retrying. Returns
+-- how many that is.
+create or replace function sendoff.resend(action_id bigint, queue_id integer, sequences bigint[]) returns integer
+language plpgsql as $$
+declare
+    missed constant bigint[] := sendoff.missed(queue_id, sequences);
+    retrying constant bigint[] := array(
+        select wanted from unnest(sequences) wanted
+        where exists (select from sendoff.parked where queue = queue_id and sequence = wanted and state = 'retrying' offset 0));
+    count integer := 0;
+begin
+    if missed <> '{}' then
+        count := sendoff.command(queue_id, 'recover', sendoff.retain_for_replay(queue_id, missed), null, action_id);
+    end if;
+    if retrying <> '{}' then
+        count := count + sendoff.command(queue_id, 'run', retrying, null, action_id);
+    end if;
+    update sendoff.actions set selected = selected + count where id = action_id;
+    return count;
+end $$;
+
+-- Takes one page of a recovery, which the first page begins by giving no action. A sequence is never below the time of its
+-- round, in microseconds, so a time is a place to start from. `last` is null if there is no more.
+create or replace function sendoff.recover_endpoint(
+    scope jsonb, endpoint_id text, after bigint, inout action_id bigint, out count integer, out last bigint
+)
+language plpgsql as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.enabled_endpoint(scope, endpoint_id);
+    page constant bigint[] := sendoff.endpoint_sequences_after(e, after, 2000);
+begin
+    if action_id is null then
+        perform sendoff.use_webhooks(scope, 'recoveries');
+        action_id := sendoff.record_endpoint_action(scope, 'recover_endpoint', e);
+    end if;
+    count := sendoff.resend(action_id, e.queue, page);
+    last := page[2000];
+end $$;
+
+create or replace function sendoff.retry_delivery(scope jsonb, endpoint_id text, delivery_id bigint) returns void
+language plpgsql as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.enabled_endpoint(scope, endpoint_id);
+    wanted record := sendoff.scope_delivery(scope, endpoint_id, delivery_id);
+    action_id bigint;
+begin
+    perform sendoff.use_webhooks(scope, 'retries');
+    action_id := sendoff.record_endpoint_action(scope, 'retry_delivery', e);
+    if wanted.delivery ->> 'state' = 'delivered' and exists (
+        select from sendoff.log
+        where sendoff.slot(position) = sendoff.slot(wanted.pos) and position = wanted.pos and payload is not null and cancelled is not true)
+    then
+        perform sendoff.command_page(action_id, e.queue, 'replay', array[delivery_id]);
+    elsif sendoff.resend(action_id, e.queue, array[delivery_id]) = 0 then
+        perform sendoff.refuse_webhooks('SD093', 'delivery', case when (wanted.delivery ->> 'state')::sendoff.state < 'unknown'
+            then 'the delivery is on its way already' else 'the message has been withdrawn, or is no longer kept' end);
+    end if;
+end $$;
+
 -- Planner settings. The tables that these functions read go from empty to huge between two ANALYZEs, so each read is
 -- written to follow one index, whatever the statistics say. The functions that only the sorter and the lanes call get
 -- these settings from their connections.
@@ -7162,6 +7878,9 @@ begin
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',
+            'scope_endpoints', 'endpoint_keys', 'endpoints_to_rekey', 'rekey_endpoints', 'create_endpoint', 'update_endpoint',
+            'delete_endpoint', 'report_endpoints', 'list_endpoint_deliveries', 'scope_delivery', 'recover_endpoint',
+            'retry_delivery', 'create_portal_link', 'revoke_portal_links',
             'pack_page')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off
@@ -7261,6 +7980,9 @@ from pg_class where oid = 'sendoff.backlog'::regclass;
 -- Whoever could read the messages, the attempts or the backlog needs the function that those views now call.
 perform sendoff.copy_grants(proacl, 'function sendoff.without_jit')
 from pg_proc where oid in ('sendoff.slot'::regproc, 'sendoff.oldest_pending_at'::regproc);
+
+-- Whoever could read the backlog can read the endpoints.
+perform sendoff.copy_grants(relacl, 'table sendoff.endpoints') from pg_class where oid = 'sendoff.backlog'::regclass;
 
 
 -- This ends every lease, after waiting for any that is being taken. An older relay cannot take another.

@@ -9,7 +9,7 @@ begin
         select wanted from unnest(sequences) wanted, lateral (
             select position as pos from sendoff.parked
             where queue = queue_id and sequence = wanted
-                and (state = 'dead' or state = 'discarded' and attempts > 0 and reason like 'the endpoint is disabled%')
+                and (state = 'dead' or state = 'discarded' and attempts > 0 and reason = 'the endpoint is disabled')
             offset 0) p
         where exists (
             select from sendoff.log

@@ -82,12 +82,14 @@ return to_jsonb(e) || jsonb_build_object('state', sendoff.endpoint_state(e), 'cr
 -- so it is skipped if the limits in force cannot have changed.
 create or replace function sendoff.publish_endpoint(old sendoff.webhook_endpoints, new sendoff.webhook_endpoints) returns void
 language plpgsql as $$
+declare
+    has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
 begin
     if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
+        or old.flow is null and has_settings
         or (old.disabled_at is null) <> (new.disabled_at is null and new.sealed is not null) and (
-            new.version is not null
-            or (select policy #>> '{tenants, rate}' from sendoff.subscriptions where id = new.queue) is not null
-            or exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant))
+            new.version is not null or has_settings
+            or (select policy #>> '{tenants, rate}' from sendoff.subscriptions where id = new.queue) is not null)
     then
         update sendoff.webhook_endpoints set version = 0 where flow = new.flow;
         insert into sendoff.tenant_changes values (pg_current_xact_id(), new.queue, false) on conflict do nothing;
@@ -162,7 +164,8 @@ begin
     perform sendoff.command(e.queue, verb, array_agg(sequence order by sequence), null, null)
     from (
         select sequence, nth, case when e.sealed is null then 'discard' else 'run' end as verb
-        from unnest(sendoff.endpoint_sequences_before(e, 9223372036854775807, 100000)) with ordinality own (sequence, nth), lateral (
+        from unnest(sendoff.endpoint_sequences_before(e, 9223372036854775807, case when e.sealed is null then 100000 else 10000 end))
+            with ordinality own (sequence, nth), lateral (
             select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
                 and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
             offset 0) p) waiting

@@ -59,6 +59,11 @@ begin
         end if;
     end if;
 
+    -- Creating an endpoint locks this row too. So either that sees these settings, or the lanes read them after it.
+    insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
+    select now(), 0, q.id, tenant_name, 'changes' where q.policy @> '{"webhooks": true}'
+    on conflict (queue, tenant, kind) do update set count = u.count;
+
     insert into sendoff.tenant_settings as old (queue, tenant, version, rate, burst, concurrency, weight, paused)
     values (q.id, tenant_name, 0, wanted.rate, wanted.burst, wanted.concurrency, wanted.weight, wanted.paused is true)
     on conflict (queue, tenant) do update set

@@ -12,9 +12,9 @@ use sendoff_postgres::{Database, operations::webhooks::EndpointReport};
 use tokio::time::timeout;
 
 use super::{
-    Webhooks, WebhooksError,
+    Options, Webhooks, WebhooksError,
     batcher::Batcher,
-    directory::{Directory, Health, Known},
+    directory::{Directory, Health},
 };
 
 /// How long an attempt waits for each of its two calls to the database.
@@ -33,7 +33,7 @@ pub(crate) struct WebhookDestination {
     directory: Directory,
     /// Reports can wait for locks, so they have a connection of their own.
     reporting: Database,
-    reports: Batcher<EndpointReport, bool>,
+    reports: Batcher<EndpointReport, ()>,
     warned_at: Mutex<Option<Instant>>,
 }
 
@@ -88,35 +88,33 @@ impl WebhookDestination {
             _ => return (outcome, reply),
         };
         let is_news = known.reported.swap(health as u8, Relaxed) != health as u8;
-        if (is_news || gone)
-            && Box::pin(self.report(flow, &known, error.cloned(), gone)).await
-            && gone
-        {
-            return (Outcome::Discarded(format!("{DISABLED}, since it answered 410 Gone")), reply);
+        if is_news || gone {
+            let report = EndpointReport {
+                flow: flow.0,
+                revision: known.revision,
+                error: error.cloned(),
+                gone,
+            };
+            _ = Box::pin(timeout(DATABASE_WAIT, self.reports.call(report, |all| self.record(all))))
+                .await;
+        }
+        // A 410 is a failure like any other, since the URL may have changed meanwhile. If it has
+        // disabled the endpoint, the retry finds that out.
+        if gone {
+            self.directory.forget(flow);
         }
         (outcome, reply)
     }
 
-    /// Returns whether the report was recorded.
-    async fn report(
-        &self,
-        Flow(flow): Flow,
-        known: &Known,
-        error: Option<String>,
-        gone: bool,
-    ) -> bool {
-        let options = self.webhooks.options();
-        let record = |reports: Vec<EndpointReport>| async move {
-            let topic = options.endpoint_topic.as_deref();
-            let recorded =
-                self.reporting.report_endpoints(&reports, options.disable_after, topic).await;
-            if let Err(error) = &recorded {
-                self.warn(&format!("the health of its endpoints was not recorded: {error}"));
-            }
-            vec![recorded.is_ok(); reports.len()]
-        };
-        let report = EndpointReport { flow, revision: known.revision, error, gone };
-        timeout(DATABASE_WAIT, self.reports.call(report, record)).await == Ok(Some(true))
+    /// A report that is lost is made again by a later attempt, once the endpoint has been read again.
+    async fn record(&self, reports: Vec<EndpointReport>) -> Vec<()> {
+        let Options { disable_after, endpoint_topic, .. } = self.webhooks.options();
+        let recorded =
+            self.reporting.report_endpoints(&reports, *disable_after, endpoint_topic.as_deref());
+        if let Err(error) = recorded.await {
+            self.warn(&format!("the health of its endpoints was not recorded: {error}"));
+        }
+        vec![(); reports.len()]
     }
 
     fn postpone(&self, why: String, wait: Duration) -> Outcome {

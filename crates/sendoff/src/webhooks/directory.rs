@@ -70,6 +70,10 @@ impl Directory {
         read.unwrap_or_else(|| Err("the read was cut short".into()))
     }
 
+    pub(super) fn forget(&self, flow: Flow) {
+        self.known().remove(&flow);
+    }
+
     async fn read(&self, flows: Vec<Flow>) -> Vec<Lookup> {
         let mut before: FxHashMap<_, _> = {
             let known = self.known();

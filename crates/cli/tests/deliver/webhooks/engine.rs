@@ -12,7 +12,8 @@ fn an_endpoint_gets_all_after_its_creation_and_nothing_after_its_deletion_throug
         Receiver::new(
             move |it| if it.path == "/deleted" { Reply::ok().when(&gate) } else { Reply::ok() },
         );
-    let mut site = Site::new(receiver, "timeout = '5m'\nretry.min_backoff = '50ms'", "");
+    let file = config(&receiver, "timeout = '5m'\nretry.min_backoff = '50ms'", "");
+    let mut site = Site::on(App::new(), &format!("lease = '3s'\n{file}"), receiver);
     // Each round's relay answers a creation, and is killed with messages on their way.
     for round in 0..2 {
         let next = listen(&site.app);
@@ -113,9 +114,11 @@ fn commands_reach_each_endpoint_and_a_customer_cannot_undo_them() {
 
 #[test]
 fn entries_outlast_a_pause_a_resize_and_packing_and_go_with_the_history() {
-    let mut site = Site::on(App::alone(), Receiver::ok(), "", "");
-    let [kept, deleted] = ["/kept", "/deleted"].map(|path| site.add("acme", path, none()));
+    let receiver = Receiver::ok();
+    let mut site = Site::on(App::alone(), &config(&receiver, "", ""), receiver);
+    let kept = site.add("acme", "/kept", none());
     site.api.post("queues/customers/tenants/acme/pause", Value::Null);
+    let deleted = site.add("acme", "/deleted", none());
     site.api.process.stop();
     // The span of this batch's positions is as long as the batch, although they are not consecutive.
     site.app.sql("select sendoff.enqueue('invoice.paid', n::text, tenant => case when n in (0, 3) then 'acme' end)
@@ -149,6 +152,21 @@ fn entries_outlast_a_pause_a_resize_and_packing_and_go_with_the_history() {
     site.app.config("[retention]\ndelivered = '0s'\ndiscarded = '0s'\nhistory = '0s'");
     eventually_eq(|| (site.app.cli("prune --force").ok(), site.app.sql(rows)).1, "1|f");
     assert_eq!(site.deliveries(&kept, "").len(), 0);
+}
+
+#[test]
+fn a_paused_tenant_cannot_get_round_the_pause_with_a_new_endpoint() {
+    let site = Site::new(Receiver::ok(), "", "");
+    site.add("other", "/other", none());
+    site.api.post("queues/customers/tenants/acme/pause", Value::Null);
+    site.enqueue("other", "", "once the lane has read the pause");
+    site.await_states("delivered 1");
+    site.add("acme", "/acme", none());
+    site.enqueue("acme", "", "waits");
+    site.enqueue("other", "", "later");
+    site.await_states("delivered 2, pending 1");
+    site.api.post("queues/customers/tenants/acme/resume", Value::Null);
+    site.await_states("delivered 3");
 }
 
 #[test]

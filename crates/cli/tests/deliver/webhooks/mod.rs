@@ -28,7 +28,7 @@ struct Site {
 fn config(receiver: &Receiver, queue: &str, webhooks: &str) -> String {
     let host = receiver.url.strip_prefix("http://").unwrap();
     format!(
-        "lease = '3s'\n[queues.customers]\ntopics = ['invoice.*']\n{queue}\n\
+        "[queues.customers]\ntopics = ['invoice.*']\n{queue}\n\
          [queues.customers.webhooks]\nallow_hosts = ['{host}']\n{webhooks}\nencryption_key.file = 'key'\n"
     )
 }
@@ -39,11 +39,11 @@ fn listen(app: &App) -> Api {
 
 impl Site {
     fn new(receiver: Receiver, queue: &str, webhooks: &str) -> Self {
-        Self::on(App::new(), receiver, queue, webhooks)
+        Self::on(App::new(), &config(&receiver, queue, webhooks), receiver)
     }
 
-    fn on(app: App, receiver: Receiver, queue: &str, webhooks: &str) -> Self {
-        app.config(&config(&receiver, queue, webhooks));
+    fn on(app: App, config: &str, receiver: Receiver) -> Self {
+        app.config(config);
         app.write("key", KEY);
         Self { api: listen(&app), app, receiver }
     }

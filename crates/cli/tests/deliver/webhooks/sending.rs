@@ -97,8 +97,10 @@ fn endpoints_in_trouble_keep_their_own_order_and_slow_no_other() {
 #[test]
 fn a_410_disables_an_endpoint_and_what_it_misses_can_be_recovered() {
     let receiver = Receiver::new(|it| Reply::status(if it.path == "/gone" { 410 } else { 200 }));
-    let events =
-        format!("[queues.events]\ntopics = ['disabled']\nhttp.url = '{}/events'", receiver.url);
+    let events = format!(
+        "retry.min_backoff = '10ms'\n[queues.events]\ntopics = ['disabled']\nhttp.url = '{}/events'",
+        receiver.url
+    );
     let site = Site::new(receiver, &events, "endpoint_topic = 'disabled'");
     // What it misses must not wait for this rate.
     let endpoint = site.add("acme", "/gone", json!({ "rate": "1/h" }));
@@ -256,11 +258,10 @@ fn a_reply_that_drips_or_floods_ends_its_attempt() {
             });
         }
     });
-    let (app, receiver) = (App::new(), Receiver::ok());
+    let receiver = Receiver::ok();
     let file = config(&receiver, "timeout = '2s'\nretry.max_attempts = 1", "");
-    app.config(&file.replace("allow_hosts = [", &format!("allow_hosts = ['{address}', ")));
-    app.write("key", KEY);
-    let site = Site { api: listen(&app), app, receiver };
+    let file = file.replace("allow_hosts = [", &format!("allow_hosts = ['{address}', "));
+    let site = Site::on(App::new(), &file, receiver);
     for path in ["head", "body", "slow"] {
         site.call("POST acme/endpoints", json!({ "url": format!("http://{address}/{path}") }))
             .json(201);
