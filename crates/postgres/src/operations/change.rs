@@ -149,7 +149,10 @@ fn in_queue(old: &Queue, new: &Queue) -> Vec<Change> {
 
 /// The fields that differ, if any do.
 fn in_fields<T: Serialize>(old: &T, new: &T) -> Option<Vec<FieldChange>> {
-    let (old, new) = (flatten("", &json!(old)), flatten("", &json!(new)));
+    let (mut old, mut new) = (flatten("", &json!(old)), flatten("", &json!(new)));
+    // Some settings are left out while they have their defaults.
+    new.keys().for_each(|field| _ = old.entry(field.clone()).or_default());
+    old.keys().for_each(|field| _ = new.entry(field.clone()).or_default());
     let differing = old.into_iter().filter(|(field, value)| new[field] != *value);
     let change = |(field, old): (String, Value)| FieldChange {
         old: show(&field, &old),

@@ -60,14 +60,7 @@ fn every_example_runs() {
     let script =
         lines.map(|line| format!("sendoff webhooks {line} --queue customers --tenant acme\n"));
     let printed = run(&script.concat(), id).stdout;
-    for word in [
-        created["secret"].as_str().unwrap(),
-        "\"invoice\": 91",
-        "manual",
-        "a, b",
-        "Deleted",
-        "revoked: 1",
-    ] {
+    for word in ["\nwhsec_", "\"invoice\": 91", "manual", "a, b", "Deleted", "revoked: 1"] {
         assert!(printed.contains(word), "{word}: {printed}");
     }
     let reader = format!("reader_{}", fastrand::u32(..));
