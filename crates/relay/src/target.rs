@@ -14,8 +14,8 @@ pub enum QueueTarget {
     Endpoint(Endpoint),
     /// It runs handlers. The endpoint gives only their topics, time limit and reconciler.
     Handlers(Endpoint, Arc<dyn HandlerExecutor>),
-    /// It gives them to a caller who pulls them.
-    Source(Source),
+    /// It gives them to the workers that pull them, through any relay. A `Source` is one in this process.
+    Workers(Option<Source>),
     /// It sends nothing, and only applies operators' commands.
     CommandsOnly,
 }
@@ -30,9 +30,16 @@ impl QueueTarget {
         if let Self::Endpoint(it) | Self::Handlers(it, _) = self { Some(it) } else { None }
     }
 
-    /// How many messages it would take now, if no limit applied.
-    pub(crate) fn wanted(&self) -> usize {
-        if let Self::Source(source) = self { source.wanted() } else { usize::MAX }
+    pub(crate) fn source(&self) -> Option<&Source> {
+        if let Self::Workers(source) = self { source.as_ref() } else { None }
+    }
+
+    /// Whether the outcomes of its attempts come through the store.
+    pub(crate) fn makes_offers(&self) -> bool {
+        match self {
+            Self::Endpoint(endpoint) => !endpoint.destination.async_on().is_empty(),
+            _ => matches!(self, Self::Workers(_)),
+        }
     }
 }
 

@@ -10,14 +10,22 @@ use axum::{
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 
 use crate::Problem;
 
 /// The most bytes in a [`Body`].
 const MAX_BODY: usize = 1 << 20;
+/// The same for a batch, which must be small enough to be one SQL statement.
+const MAX_LARGE_BODY: usize = 4 << 20;
 /// How long a body may take to arrive.
 const BODY_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Bounds the memory that large bodies take in this process, with one permit for each byte.
+static BODY_MEMORY: Semaphore = Semaphore::const_new(64 << 20);
 
 /// The parameters in the path.
 pub(crate) struct Path<T>(pub(crate) T);
@@ -84,6 +92,16 @@ pub(crate) async fn receive(body: axum::body::Body, most: usize) -> Result<Bytes
             Err(Problem::new(StatusCode::REQUEST_TIMEOUT, why).about("body"))
         }
     }
+}
+
+/// Waits until there is memory for a body that may be large, and reads it. Keep the permit while its
+/// content is in use.
+pub(crate) async fn receive_large(
+    body: axum::body::Body,
+) -> Result<(Bytes, SemaphorePermit<'static>), Problem> {
+    let bytes = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_LARGE_BODY as u64);
+    let memory = BODY_MEMORY.acquire_many(bytes as u32).await.expect("it is never closed");
+    Ok((receive(body, MAX_LARGE_BODY).await?, memory))
 }
 
 /// Reads a JSON object.

@@ -16,6 +16,8 @@ pub const QUEUE: HeaderName = HeaderName::from_static("sendoff-queue");
 pub const TOPIC: HeaderName = HeaderName::from_static("sendoff-topic");
 /// The message's ordering key, if it has one.
 pub const ORDERING_KEY: HeaderName = HeaderName::from_static("sendoff-ordering-key");
+/// The token with which a receiver settles the message later, if its queue has `async_on`.
+pub const CLAIM: HeaderName = HeaderName::from_static("sendoff-claim");
 /// The message's tenant, if it has one.
 pub const TENANT: HeaderName = HeaderName::from_static("sendoff-tenant");
 /// Which attempt this is. It is 1 only if no earlier request can have arrived.

@@ -61,6 +61,7 @@ pub struct Http {
     format: Option<Format>,
     keep_reply: usize,
     rules: ReplyRules,
+    async_on: Vec<u16>,
 }
 
 impl Http {
@@ -85,6 +86,7 @@ impl Http {
             format: options.has_body().then_some(options.format),
             keep_reply: options.keep_reply.min(Reply::MAX_BODY),
             rules: ReplyRules::new(options),
+            async_on: options.async_on.clone(),
         })
     }
 
@@ -147,6 +149,10 @@ impl Destination for Http {
             }
             outcomes
         })
+    }
+
+    fn async_on(&self) -> &[u16] {
+        &self.async_on
     }
 
     fn connects_for_each_attempt(&self) -> bool {

@@ -111,13 +111,14 @@ impl Shared {
 }
 
 impl GroupState {
-    /// Adds the attempts of the next lane that can start any. A lane with handlers gets a runner instead.
+    /// Starts messages of the next lane that can start any, adds their attempts, and returns how many
+    /// it started. A lane with handlers gets a runner instead.
     pub(super) fn start_next(
         &mut self,
         shared: &Arc<Shared>,
         now: Time,
         attempts: &mut Vec<Attempt>,
-    ) {
+    ) -> usize {
         self.polling = false;
         self.lanes.start_next(now, |lane, driver, allowed| match &mut self.pools[lane] {
             Some(pool) => {
@@ -126,7 +127,7 @@ impl GroupState {
                 0
             }
             None => driver.start(lane, allowed, now, attempts),
-        });
+        })
     }
 
     /// When the group's task should next poll the runners.
@@ -144,8 +145,8 @@ impl GroupState {
             for (id, (sequence, began, watchdog)) in unwatched.extract_if(|_, it| is_slow(it.1)) {
                 let (sender, receiver) = oneshot::channel();
                 watched.insert(id, sender);
-                let end = watchdog(receiver)
-                    .map(|(outcome, reply)| (AttemptEnd::Sent(outcome, reply), None));
+                let end =
+                    watchdog(receiver).map(|(outcome, reply)| AttemptEnd::Sent(outcome, reply));
                 attempts.push(Attempt::external(lane, sequence, began, end));
             }
         }

@@ -27,6 +27,7 @@ pub(super) const KEYS: &[&str] = &[
     "headers",
     "dead_on",
     "unknown_on",
+    "async_on",
     "reconcile_url",
     "http2",
     "ca_file",
@@ -149,6 +150,7 @@ fn read_options(table: &Table) -> Result<Options> {
         keep_reply: table.read("keep_reply", read_reply_size)?.unwrap_or(default.keep_reply),
         dead_on,
         unknown_on: unknown_on.unwrap_or(default.unknown_on),
+        async_on: table.read("async_on", |node| node.list(read_success))?.unwrap_or_default(),
         ..default
     };
     match table.get("format") {
@@ -171,6 +173,10 @@ fn read_reply_size(node: Node) -> Result<usize> {
         return Err(node.bad_value("must be from 1B to 1MiB; remove the key to keep no reply"));
     }
     Ok(size)
+}
+
+fn read_success(node: Node) -> Result<u16> {
+    Ok(u16::try_from(node.number(200, 299)?).expect("it is at most 299"))
 }
 
 fn read_codes(node: Node, dead_on: &[u16]) -> Result<Vec<u16>> {

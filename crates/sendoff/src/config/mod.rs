@@ -152,14 +152,15 @@ impl Config {
         self.queues.iter().map(|config| config.queue.clone()).collect()
     }
 
-    /// Reads the secrets and certificates, and builds the endpoint of each queue that has one, as a
-    /// webhooks queue does not. It uses no network.
+    /// Reads the secrets and certificates, and builds the endpoint of each queue other than pulled and
+    /// webhooks queues. It uses no network.
     pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let (mut trust, mut brokers) = (Trust::default(), Brokers::default());
         let endpoint = |QueueConfig { queue, destination }: &QueueConfig| {
-            Ok(destination.connect(&mut trust, &mut brokers)?.map(|to| (queue.name.clone(), to)))
+            let endpoint = destination.connect(&mut trust, &mut brokers).transpose()?;
+            Some(endpoint.map(|endpoint| (queue.name.clone(), endpoint)))
         };
-        self.queues.iter().map(endpoint).filter_map(Result::transpose).collect()
+        self.queues.iter().filter_map(endpoint).collect()
     }
 
     /// Reads the keys of the webhooks queue with this name, if the file has one. It uses no network.
@@ -198,7 +199,8 @@ impl Config {
                 (DestinationConfig::Webhooks(config), _) => {
                     relay.webhooks(queue.clone(), &config.connect(database, &queue.name)?)
                 }
-                (_, to) => relay.deliver(queue.clone(), to.expect("every other queue has one")),
+                (_, Some(to)) => relay.deliver(queue.clone(), to),
+                (_, None) => relay.pull_by_workers(queue.clone()),
             })
         })
     }

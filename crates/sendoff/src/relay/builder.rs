@@ -58,7 +58,13 @@ impl RelayBuilder {
 
     /// Adds a queue whose messages go to whoever claims them from `source`.
     pub fn pull(mut self, queue: impl Into<QueueBuilder>, source: &Source) -> Self {
-        self.targets.push((queue.into(), QueueTarget::Source(source.clone())));
+        self.targets.push((queue.into(), QueueTarget::Workers(Some(source.clone()))));
+        self
+    }
+
+    /// Adds a queue whose messages go to the workers that claim them through the API.
+    pub fn pull_by_workers(mut self, queue: impl Into<QueueBuilder>) -> Self {
+        self.targets.push((queue.into(), QueueTarget::Workers(None)));
         self
     }
 
@@ -163,7 +169,9 @@ impl RelayBuilder {
             if let QueueTarget::Endpoint(endpoint) = target {
                 target = QueueTarget::Endpoint(traced(endpoint, tracer.clone()));
             }
-            queues.push((queue.or_topics_of(target.coverage()).build()?, target));
+            let mut queue = queue.or_topics_of(target.coverage()).build()?;
+            queue.policy.pull = matches!(target, QueueTarget::Workers(_));
+            queues.push((queue, target));
         }
         for (queue, handlers) in handlers {
             let queue = queue.or_topics_of(handlers.coverage()).build()?;
@@ -197,8 +205,8 @@ impl RelayBuilder {
             }
         }
 
-        let (declared, health, meter) = Default::default();
-        let relay = Relay(Arc::new(Inner { settings, queues, declared, health, meter }));
+        let (declared, health, meter, workers) = Default::default();
+        let relay = Relay(Arc::new(Inner { settings, queues, declared, health, meter, workers }));
         validate(&relay.declarations(), &relay.0.settings.limits)?;
         Ok(relay)
     }

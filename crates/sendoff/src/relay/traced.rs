@@ -61,6 +61,10 @@ impl Destination for Traced {
         self.0.connects_for_each_attempt()
     }
 
+    fn async_on(&self) -> &[u16] {
+        self.0.async_on()
+    }
+
     fn coverage(&self) -> Option<Coverage> {
         self.0.coverage()
     }

@@ -1,6 +1,7 @@
 //! The JSON API: its routes, and the role that each needs. `docs/api.md` is the guide.
 
 mod attention;
+mod claims;
 mod enqueue;
 mod installation;
 mod message_json;
@@ -33,7 +34,7 @@ pub use self::message_json::MessageJson;
 use crate::{Problem, Service, problem::throttled};
 
 const ROOT: &str = "/api/v1";
-/// How long a request may take in all.
+/// How long a request may take in all, besides a worker's wait.
 const DEADLINE: Duration = Duration::from_secs(30);
 
 type Routes = OpenApiRouter<Service>;
@@ -46,6 +47,10 @@ fn routes_for(role: Option<Role>) -> Routes {
         Some(Role::Enqueue) => {
             Routes::new().routes(routes!(enqueue::one)).routes(routes!(enqueue::batch))
         }
+        Some(Role::Worker) => Routes::new()
+            .routes(routes!(claims::claim))
+            .routes(routes!(claims::extend))
+            .routes(routes!(claims::settle)),
         Some(Role::Read) => Routes::new()
             .routes(routes!(installation::status))
             .routes(routes!(installation::audit))
@@ -128,12 +133,13 @@ async fn authorize(
     if let Some(Err(forbidden)) = role.map(|role| caller.require(role)) {
         return Problem::from(forbidden).into_response();
     }
-    // Enqueues have their own connections, so they are spared this copy.
-    if role != Some(Role::Enqueue) {
+    // Enqueues and workers have their own connections, so they are spared this copy.
+    if !matches!(role, Some(Role::Enqueue | Role::Worker)) {
         request.extensions_mut().insert(service.database_for(&caller).clone());
     }
     request.extensions_mut().insert(caller);
-    let answer = timeout(DEADLINE, next.run(request)).await.map_err(|_| {
+    let wait = if role == Some(Role::Worker) { claims::MAX_WAIT } else { Duration::ZERO };
+    let answer = timeout(DEADLINE + wait, next.run(request)).await.map_err(|_| {
         let why = "the request did not finish in time, and may have taken effect";
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, why)
     });

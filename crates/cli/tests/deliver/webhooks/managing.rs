@@ -51,6 +51,22 @@ fn no_id_or_cursor_reaches_another_tenant() {
 }
 
 #[test]
+fn a_confined_token_reaches_only_its_queues() {
+    let (app, receiver) = (App::new(), Receiver::ok());
+    let token = |name| {
+        app.write(name, format!("token-of-{name}"));
+        format!("[tokens.{name}]\nrole = 'webhooks'\nqueues = ['{name}']\nsecret.file = '{name}'\n")
+    };
+    let other = "[queues.other]\ntopics = 'other'\nwebhooks.encryption_key.file = 'key'\n";
+    let file =
+        [config(&receiver, "", ""), other.into(), token("customers"), token("other")].concat();
+    let site = Site::on(app, &file, receiver);
+    let list =
+        |token| site.api.send(token, "GET queues/customers/tenants/acme/endpoints", "", "").status;
+    assert_eq!(["token-of-customers", "token-of-other"].map(list), [200, 403]);
+}
+
+#[test]
 fn a_portal_link_opens_its_tenant_until_it_expires_or_is_revoked() {
     let site = Site::new(Receiver::ok(), "", "portal_url = 'https://hooks.example/'");
     let [mine, theirs] = ["mine", "theirs"].map(|name| site.add(name, "/", none()));
