@@ -37,6 +37,7 @@ mod variants;
 mod waiting_workers;
 mod wal;
 mod workers;
+mod webhooks;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -109,6 +110,9 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(TenantDrain::Handler),
         Box::new(TenantDrain::Http),
         Box::new(TenantDrain::Limits),
+        Box::new(webhooks::Webhooks::Drain),
+        Box::new(webhooks::Webhooks::Trouble),
+        Box::new(webhooks::Webhooks::Create),
         Box::new(tomorrow::Tomorrow),
         Box::new(replay::Replay),
         Box::new(schedules::Schedules),

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::{
     Envelope, Policy, Reply,
-    store::{AttemptState, Token},
+    store::{AttemptState, Flow, Token},
 };
 
 /// Where a queue's messages go.
@@ -116,6 +116,9 @@ pub struct Delivery {
     /// The token with which the receiver can extend and settle this attempt, if the destination has
     /// [`async_on`](Destination::async_on).
     pub claim: Option<Token>,
+    /// In a webhooks queue, the endpoint that it is for.
+    #[doc(hidden)]
+    pub endpoint: Option<Flow>,
 }
 
 impl Delivery {
@@ -145,7 +148,17 @@ impl Delivery {
             envelope.metadata.insert(Self::REPLAYED_AT.into(), format!("{began:.6}"));
         }
         let (in_doubt, traceparent, claim) = (past.in_doubt, None, None);
-        Self { envelope, queue, sequence, hold, in_doubt, timeout, traceparent, claim }
+        Self {
+            envelope,
+            queue,
+            sequence,
+            hold,
+            in_doubt,
+            timeout,
+            traceparent,
+            claim,
+            endpoint: None,
+        }
     }
 
     /// The attempt's number for the receiver. It is 1 only if nothing was sent before, even in an

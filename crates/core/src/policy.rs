@@ -80,6 +80,9 @@ pub struct Policy {
     /// Workers claim its messages, through any relay.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub pull: bool,
+    /// A message goes to each endpoint of its tenant, and `tenants` has each endpoint's limits.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub webhooks: bool,
 }
 
 impl Default for Policy {
@@ -101,6 +104,22 @@ impl Default for Policy {
             delivered_topic: None,
             delivered_payload: DeliveredPayload::Original,
             pull: false,
+            webhooks: false,
+        }
+    }
+}
+
+impl Policy {
+    /// The defaults of a webhooks queue. Some endpoints are always hanging, so it has many slots.
+    pub fn for_webhooks() -> Self {
+        Self {
+            webhooks: true,
+            concurrency: const { NonZeroU32::new(4096).unwrap() },
+            tenants: TenantLimits { concurrency: NonZeroU32::new(16), ..TenantLimits::default() },
+            timeout: Duration::from_secs(15),
+            on_dead: OnDead::Continue,
+            retry: Retry { min_backoff: Duration::from_secs(5), ..Retry::default() },
+            ..Self::default()
         }
     }
 }

@@ -12,19 +12,19 @@ macro_rules! files {
 /// The tables as they are now, with the types and functions that their stored data depends on.
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "offers" "commands" "amending" "leases" "jobs"
-    "retention" "samples" "inbox" "erase" "replies"
-    "schedules" "capture"
+    "retention" "samples" "inbox" "erase" "replies" "webhooks" "schedules" "capture"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
 const FUNCTIONS: &str = files!("functions":
-    "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "queues" "rounds"
+    "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "fan_out" "queues" "rounds"
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
     "amending" "leases" "asks" "settlements" "offers" "ownership" "declarations" "views" "replies" "unrouted"
     "selection" "operations" "erase"
     "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "cron" "ticks" "schedules" "captured_rows" "capture" "tail" "testing" "planning"
+    "endpoints" "endpoint_deliveries" "cron" "ticks" "schedules" "captured_rows" "capture" "tail" "testing"
+    "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

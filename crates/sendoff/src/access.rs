@@ -34,11 +34,14 @@ pub enum Role {
     Enqueue,
     /// Claiming messages, and extending and settling the claims.
     Worker,
+    /// Managing the endpoints of webhooks queues, and seeing their deliveries.
+    Webhooks,
 }
 
 impl Role {
     /// Every role.
-    pub const ALL: [Self; 4] = [Self::Operator, Self::Read, Self::Enqueue, Self::Worker];
+    pub const ALL: [Self; 5] =
+        [Self::Operator, Self::Read, Self::Enqueue, Self::Worker, Self::Webhooks];
 
     /// As the configuration file spells it.
     pub fn name(self) -> &'static str {
@@ -47,6 +50,7 @@ impl Role {
             Self::Read => "read",
             Self::Enqueue => "enqueue",
             Self::Worker => "worker",
+            Self::Webhooks => "webhooks",
         }
     }
 
@@ -57,6 +61,7 @@ impl Role {
             Self::Read => "SENDOFF_READ_TOKEN",
             Self::Enqueue => "SENDOFF_ENQUEUE_TOKEN",
             Self::Worker => "SENDOFF_WORKER_TOKEN",
+            Self::Webhooks => "SENDOFF_WEBHOOKS_TOKEN",
         }
     }
 
@@ -65,7 +70,7 @@ impl Role {
         match self {
             Self::Operator | Self::Read => None,
             Self::Enqueue => Some("topics"),
-            Self::Worker => Some("queues"),
+            Self::Worker | Self::Webhooks => Some("queues"),
         }
     }
 }

@@ -12,6 +12,7 @@ use sendoff::{
     access::{Denied, Forbidden},
     operate::OperateError,
     postgres::Error,
+    webhooks::WebhooksError,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -94,6 +95,26 @@ impl From<OperateError> for Problem {
     }
 }
 
+impl From<WebhooksError> for Problem {
+    fn from(error: WebhooksError) -> Self {
+        match error {
+            WebhooksError::Invalid { field, message } => Self::invalid(field, message),
+            WebhooksError::NotFound { field, message } => {
+                Self::new(StatusCode::NOT_FOUND, message).about(field)
+            }
+            WebhooksError::Conflict { field, message } => {
+                Self::new(StatusCode::CONFLICT, message).about(field)
+            }
+            WebhooksError::Overtaken => Self::new(StatusCode::CONFLICT, error).about("id"),
+            WebhooksError::TooFrequent(_) => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, error).about("tenant")
+            }
+            WebhooksError::Database(error) => error.into(),
+            _ => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+        }
+    }
+}
+
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
         let status = match refusal {
@@ -160,6 +181,7 @@ impl From<Error> for Problem {
                     "the queue no longer takes topic {topic:?}, so copies would not reach it: replay under the same ids"
                 ),
             ),
+            Error::CopiesFanOut => conflict("action", &error),
             Error::Timeout(_) => Self::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("{error}; a change may still have been made"),

@@ -16,6 +16,7 @@ mod serve;
 mod status;
 mod tail;
 mod tenants;
+mod webhooks;
 
 use miette::Result;
 
@@ -47,6 +48,9 @@ pub(crate) enum Command {
     /// List, pause, run and delete schedules.
     #[command(subcommand)]
     Schedules(schedules::Schedules),
+    /// List and manage the endpoints of webhooks queues.
+    #[command(subcommand)]
+    Webhooks(webhooks::Webhooks),
     /// Find messages, and replay, drop, erase or settle them.
     #[command(subcommand)]
     Messages(messages::Messages),
@@ -74,6 +78,7 @@ impl Command {
             Self::Queues(command) => command.run(globals).await,
             Self::Tenants(command) => command.run(globals).await,
             Self::Schedules(command) => command.run(globals).await,
+            Self::Webhooks(command) => command.run(globals).await,
             Self::Messages(command) => command.run(globals).await,
             Self::Tail(command) => command.run(globals).await,
             Self::Prune(command) => command.run(globals).await,

@@ -31,6 +31,7 @@ mod tailing;
 mod tenant_limits;
 mod tokens;
 mod unknown;
+mod webhooks;
 mod workers;
 
 use support::{checks, scale, traffic};

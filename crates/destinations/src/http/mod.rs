@@ -22,6 +22,7 @@ mod sender;
 mod status_line;
 mod url;
 mod url_template;
+pub mod webhooks;
 
 use std::{borrow::Cow, pin::Pin};
 

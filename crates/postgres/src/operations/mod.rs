@@ -6,6 +6,7 @@ mod audit;
 mod change;
 mod check;
 mod command;
+mod endpoints;
 mod enqueue;
 mod find;
 mod history;
@@ -29,6 +30,7 @@ mod tail;
 mod tasks;
 mod tenants;
 mod total;
+pub mod webhooks;
 
 use sendoff_core::State;
 use serde::{
@@ -47,6 +49,7 @@ pub use self::{
     change::{Change, FieldChange},
     check::{Finding, Readiness},
     command::{Erasure, Operation, Progress},
+    endpoints::{DisabledReason, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus},
     enqueue::Enqueuer,
     find::{Found, Hit, Matched, QueueState},
     history::{History, Percentiles, Point, Rates, Span},

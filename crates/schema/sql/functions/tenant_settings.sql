@@ -59,6 +59,11 @@ begin
         end if;
     end if;
 
+    -- Creating an endpoint locks this row too. So either that sees these settings, or the lanes read them after it.
+    insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
+    select now(), 0, q.id, tenant_name, 'changes' where q.policy @> '{"webhooks": true}'
+    on conflict (queue, tenant, kind) do update set count = u.count;
+
     insert into sendoff.tenant_settings as old (queue, tenant, version, rate, burst, concurrency, weight, paused)
     values (q.id, tenant_name, 0, wanted.rate, wanted.burst, wanted.concurrency, wanted.weight, wanted.paused is true)
     on conflict (queue, tenant) do update set
@@ -167,6 +172,7 @@ begin
         raise undefined_object using message = 'a queue was deleted while this transaction was changing its tenants';
     end if;
     update sendoff.tenant_settings set version = q.tenants_version where queue = q.id and version = 0;
+    update sendoff.webhook_endpoints set version = q.tenants_version where queue = q.id and version = 0;
     perform sendoff.check_tenant_lanes(q.name, (q.policy ->> 'lanes')::integer);
     delete from sendoff.tenant_changes where (transaction_id, queue, deletes) = (new.transaction_id, new.queue, new.deletes);
     return null;

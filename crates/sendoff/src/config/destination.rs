@@ -12,6 +12,7 @@ use super::{
     digest::Written,
     document::{Node, Table},
     http::HttpConfig,
+    webhooks::WebhooksConfig,
 };
 
 /// Workers take only what they can run, so the queue need not hold them back.
@@ -25,11 +26,22 @@ pub(super) enum DestinationConfig {
     /// Workers pull them.
     Pull,
     Broker(BrokerConfig),
+    Webhooks(Box<WebhooksConfig>),
 }
 
 impl DestinationConfig {
-    pub(super) const KEYS: &[&str] =
-        &["http", "stdout", "pull", "nats", "rabbitmq", "redis", "kafka", "sqs", "cloud_tasks"];
+    pub(super) const KEYS: &[&str] = &[
+        "http",
+        "stdout",
+        "pull",
+        "webhooks",
+        "nats",
+        "rabbitmq",
+        "redis",
+        "kafka",
+        "sqs",
+        "cloud_tasks",
+    ];
 
     pub(super) fn read(queue: Node, table: &Table, policy: &Policy) -> Result<Self> {
         let name = queue.key().escape_debug();
@@ -47,6 +59,7 @@ impl DestinationConfig {
                 "this destination gives no reply for delivered_payload to pass on; remove delivered_payload",
             )),
             [node] if node.key() == "stdout" => node.table(&[]).map(|_| Self::Stdout),
+            [node] if node.key() == "webhooks" => Ok(Self::Webhooks(WebhooksConfig::read(node)?.into())),
             [node] => BrokerConfig::read(node, policy).map(Self::Broker),
             [first, second, ..] => Err(second.bad_key(format!(
                 "queue \"{name}\" has two destinations, this and {}; \
@@ -80,6 +93,8 @@ impl DestinationConfig {
             Self::Http(http) => Some(http.connect(trust)?),
             Self::Stdout => Some(Stdout::shared().into()),
             Self::Pull => None,
+            // It is built with the database, so here its keys are only checked.
+            Self::Webhooks(config) => config.options().map(|_| None)?,
             Self::Broker(broker) => Some(broker.connect(brokers)?),
         })
     }

@@ -20,8 +20,10 @@ mod setting;
 mod tasks;
 mod tls;
 mod tokens;
+mod webhooks;
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -42,7 +44,7 @@ use self::{
     tokens::TokenConfig,
 };
 pub use self::{error::ConfigError, tasks::TasksConfig};
-use crate::{Relay, RelayBuilder, access::Tokens};
+use crate::{Relay, RelayBuilder, access::Tokens, webhooks::Webhooks};
 
 type Result<T, E = ConfigError> = std::result::Result<T, E>;
 
@@ -168,8 +170,8 @@ impl Config {
         self.queues.iter().map(|config| config.queue.clone()).collect()
     }
 
-    /// Reads the secrets and certificates, and builds the endpoint of each queue that is not pulled.
-    /// It uses no network.
+    /// Reads the secrets and certificates, and builds the endpoint of each queue other than pulled and
+    /// webhooks queues. It uses no network.
     pub fn endpoints(&self) -> Result<Vec<(String, Endpoint)>> {
         let (mut trust, mut brokers) = (Trust::default(), Brokers::default());
         let endpoint = |QueueConfig { queue, destination, .. }: &QueueConfig| {
@@ -177,6 +179,14 @@ impl Config {
             Some(endpoint.map(|endpoint| (queue.name.clone(), endpoint)))
         };
         self.queues.iter().filter_map(endpoint).collect()
+    }
+
+    /// Reads the keys of the webhooks queue with this name, if the file has one. It uses no network.
+    pub fn webhooks(&self, database: &Database, name: &str) -> Result<Option<Webhooks>> {
+        match self.queues.iter().find(|it| it.queue.name == name).map(|it| &it.destination) {
+            Some(DestinationConfig::Webhooks(config)) => config.connect(database, name).map(Some),
+            _ => Ok(None),
+        }
     }
 
     /// Reads the archive's secrets and builds it, if the file has one. It uses no network.
@@ -203,11 +213,16 @@ impl Config {
         let relay = self.schedules.iter().cloned().fold(relay, RelayBuilder::schedule);
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);
         let relay = self.archive()?.into_iter().fold(relay, RelayBuilder::archive);
-        let (pulled, pushed): (Vec<_>, Vec<_>) =
-            self.declarations().into_iter().partition(|queue| queue.policy.pull);
-        let relay = pulled.into_iter().fold(relay, RelayBuilder::pull_by_workers);
-        let queues = pushed.into_iter().zip(self.endpoints()?);
-        Ok(queues.fold(relay, |relay, (queue, (_, to))| relay.deliver(queue, to)))
+        let mut endpoints = BTreeMap::from_iter(self.endpoints()?);
+        self.queues.iter().try_fold(relay, |relay, QueueConfig { queue, destination }| {
+            Ok(match (destination, endpoints.remove(&queue.name)) {
+                (DestinationConfig::Webhooks(config), _) => {
+                    relay.webhooks(queue.clone(), &config.connect(database, &queue.name)?)
+                }
+                (_, Some(to)) => relay.deliver(queue.clone(), to),
+                (_, None) => relay.pull_by_workers(queue.clone()),
+            })
+        })
     }
 }
 

@@ -94,6 +94,8 @@ struct Settings {
     digests: BTreeMap<String, String>,
     /// By queue. They outlast a reload, so that new handlers wait for the old ones' stragglers.
     stragglers: BTreeMap<String, Arc<Stragglers>>,
+    #[cfg(feature = "webhooks")]
+    webhooks: Vec<crate::webhooks::Webhooks>,
 }
 
 impl Relay {
@@ -163,6 +165,12 @@ impl Relay {
     #[doc(hidden)]
     pub fn workers(&self) -> &Workers {
         &self.0.workers
+    }
+
+    /// Its webhooks queues, as last reloaded.
+    #[cfg(feature = "webhooks")]
+    pub fn webhooks(&self) -> Vec<crate::webhooks::Webhooks> {
+        self.configuration().settings.webhooks.clone()
     }
 
     /// An operator on its database, with its observer.

@@ -15,6 +15,7 @@ mod relays;
 mod schedules;
 mod selectors;
 mod tenants;
+mod webhooks;
 
 use std::time::Duration;
 
@@ -60,6 +61,7 @@ fn routes_for(role: Option<Role>) -> Routes {
             .routes(routes!(tenants::show))
             .routes(routes!(schedules::list))
             .routes(routes!(schedules::show))
+            .routes(routes!(webhooks::statuses))
             .routes(routes!(messages::list))
             .routes(routes!(messages::show))
             .routes(routes!(messages::search))
@@ -74,6 +76,7 @@ fn routes_for(role: Option<Role>) -> Routes {
             .routes(routes!(relays::lost))
             .routes(routes!(relays::lanes))
             .routes(routes!(operations::show)),
+        Some(Role::Webhooks) => webhooks::routes(),
         Some(Role::Operator) => Routes::new()
             .routes(routes!(installation::check))
             .routes(routes!(queues::pause))

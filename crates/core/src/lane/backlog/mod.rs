@@ -52,17 +52,20 @@ impl Backlog {
 
     /// Starts an attempt for a loaded head.
     pub(super) fn start(&mut self, sequence: Sequence, now: Time) -> Delivery {
+        let endpoint =
+            self.config.policy.webhooks.then(|| self.window[sequence].message.entry.flow);
         let (past, envelope) = self.window.start(sequence, now);
         self.journal.started(sequence, &envelope);
         let LaneConfig { queue, policy, .. } = &self.config;
-        Delivery::after(
+        let delivery = Delivery::after(
             past,
             envelope,
             queue.clone(),
             sequence,
             self.config.holds(),
             policy.timeout,
-        )
+        );
+        Delivery { endpoint, ..delivery }
     }
 
     /// Gives up the `chosen` flows' claims that have not started. Returns the heads among them, in order.

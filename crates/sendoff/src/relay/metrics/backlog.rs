@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use sendoff_core::{State, family};
 use sendoff_postgres::{
     Database, Error, HeldUp,
-    operations::{Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble},
+    operations::{EndpointState, Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble},
 };
 use tokio::time::Instant;
 
@@ -17,6 +17,7 @@ pub(super) struct Backlog {
     overview: Overview,
     held_up: Option<HeldUp>,
     schedules: ScheduleTrouble,
+    endpoints: Vec<(String, EndpointState, i64)>,
     pub(super) horizon_seen: Option<HorizonSeen>,
 }
 
@@ -31,6 +32,7 @@ impl Backlog {
     pub(super) async fn read(
         database: &Database,
         seen: Option<HorizonSeen>,
+        has_webhooks: bool,
     ) -> Result<Self, Error> {
         let began = Instant::now();
         let (overview, retention) = tokio::try_join!(database.overview(), database.retention())?;
@@ -40,7 +42,9 @@ impl Backlog {
             let earlier = seen.filter(|seen| seen.transaction_id == transaction_id);
             earlier.unwrap_or(HorizonSeen { transaction_id, first: overview.at })
         });
-        Ok(Self { began, overview, held_up: retention.held_up, schedules, horizon_seen })
+        let endpoints =
+            if has_webhooks { database.troubled_endpoints().await? } else { Vec::new() };
+        Ok(Self { began, overview, held_up: retention.held_up, schedules, endpoints, horizon_seen })
     }
 
     pub(super) fn write(&self, out: &mut Writer) -> fmt::Result {
@@ -66,6 +70,10 @@ impl Backlog {
         let known = began.into_iter().chain(self.horizon_seen.map(|seen| seen.first));
         let age = known.map(|since| at.seconds_since(since)).fold(0.0, f64::max);
         out.gauge("horizon_age_seconds", "The age of what holds back vacuum, at least.", age)?;
+        let endpoints = self.endpoints.iter().map(|(queue, state, count)| {
+            ([("queue", &**queue), ("state", state.name())], *count as f64)
+        });
+        out.gauges("endpoints", "Endpoints that are failing or disabled.", endpoints)?;
         self.write_queues(out)
     }
 
