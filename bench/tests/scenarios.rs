@@ -22,7 +22,7 @@ fn every_long_scenario_runs() {
 fn every_wide_input_runs() {
     let wide =
         "50-bytes 16-kib 1-mib scheduled idempotent failures fan-out idle-queues slow-receiver
-        far-database traced shared-limit inbox api create-queues adopt";
+        far-database traced shared-limit inbox api create-queues adopt mass-expiry debounce debounce-8";
     run(wide, "--messages 10 --only sendoff");
 }
 

@@ -7,9 +7,11 @@ mod bulk;
 mod cloud_tasks;
 mod console;
 mod cost;
+mod debounce;
 mod drain;
 mod due;
 mod endurance;
+mod expiry;
 mod http;
 mod inbox;
 mod kept;
@@ -101,6 +103,9 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(TenantDrain::Http),
         Box::new(TenantDrain::Limits),
         Box::new(tomorrow::Tomorrow),
+        Box::new(expiry::MassExpiry),
+        Box::new(debounce::Debounce { clients: 1 }),
+        Box::new(debounce::Debounce { clients: 8 }),
         Box::new(replay::Replay),
         Box::new(routing::CreateQueues),
         Box::new(routing::Adopt),

@@ -1,4 +1,4 @@
-//! A great many delivered messages expire at once, and are recycled under live producers.
+//! A great many delivered messages pass their retention at once, and are recycled under live producers.
 
 use std::{
     collections::BTreeMap,
@@ -20,7 +20,7 @@ use crate::{
     traffic::{Pace, Producers, Traffic, Written, millis},
 };
 
-/// How long the producers run before anything expires.
+/// How long the producers run before anything is pruned.
 const BEFORE: Duration = Duration::from_secs(10);
 /// The longest that the producers can run, in seconds.
 const LONGEST: usize = 1800;

@@ -63,6 +63,7 @@ struct Line {
     tenant: Option<String>,
     attempts: u32,
     available_at: Timestamp,
+    expires_at: Option<Timestamp>,
     created_at: Timestamp,
     content_type: String,
     position: i64,
@@ -87,6 +88,7 @@ pub(crate) fn parse(text: &[u8]) -> Result<Archived, String> {
     envelope.tenant = line.tenant;
     envelope.attempts = line.attempts;
     envelope.available_at = line.available_at;
+    envelope.expires_at = line.expires_at;
     envelope.content_type = line.content_type.into();
     Ok(Archived { envelope, position: line.position, history: line.history })
 }

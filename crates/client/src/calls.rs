@@ -1,12 +1,12 @@
 //! Builds the statements that call the schema's functions. Each names only the arguments that it
 //! uses.
 
-use std::{iter, mem};
+use std::{iter, mem, time::Duration};
 
 use sendoff_core::JSON;
 use sendoff_schema::Schema;
 
-use crate::{Checked, Due, IfDuplicate, NewMessage, Param, Statement};
+use crate::{Checked, Debounce, Due, IfDuplicate, NewMessage, Param, Statement};
 
 /// A statement ends at this many messages, or once it has this many bytes.
 const MAX_MESSAGES: usize = 2000;
@@ -17,13 +17,14 @@ const TEXT: &str = "?";
 const NUMBER: &str = "?::bigint";
 const OBJECT: &str = "?::jsonb";
 const TIME: &str = "sendoff.moment(?::bigint)";
+const INTERVAL: &str = "?::bigint * interval '1 microsecond'";
 const DUE: &str = "case when ? like '+%' then statement_timestamp() + ?::bigint * interval '1 microsecond' \
     else sendoff.moment(?::bigint) end";
 
 /// An optional argument: its name in `enqueue` and in `enqueue_many`, its conversion, and its value.
 type Field = (&'static str, &'static str, &'static str, fn(&mut NewMessage) -> Option<String>);
 
-const FIELDS: [Field; 10] = [
+const FIELDS: [Field; 11] = [
     ("ordering_key", "ordering_keys", TEXT, |m| m.ordering_key.take()),
     ("idempotency_key", "idempotency_keys", TEXT, |m| m.idempotency_key.take()),
     ("available_at", "available_ats", DUE, |m| m.available_at.map(due_text)),
@@ -39,6 +40,7 @@ const FIELDS: [Field; 10] = [
     ("created_at", "created_ats", TIME, |m| m.created_at.map(|time| time.0.to_string())),
     ("idempotency_scope", "idempotency_scopes", TEXT, |m| m.idempotency_scope.take()),
     ("tenant", "tenants", TEXT, |m| m.tenant.take()),
+    ("expires_at", "expires_ats", DUE, |m| m.expires_at.map(due_text)),
 ];
 
 /// Writes microseconds since 1970 or, after a plus sign, microseconds from now.
@@ -51,10 +53,26 @@ fn due_text(due: Due) -> String {
 
 /// The statement returns the message's id.
 pub(crate) fn enqueue(schema: &Schema, message: Checked) -> Statement {
-    let (choice, Checked(mut m)) = (choice(&message), message);
-    let (function, payload) = match m.content_type {
-        None => ("enqueue", Param::Text(Some(json_text(&mut m)))),
-        Some(_) => ("enqueue_bytes", Param::Bytes(Some(mem::take(&mut m.payload)))),
+    let (choice, (mut call, suffix)) = (choice(&message), one_message(message));
+    call.if_duplicate(choice);
+    call.select(schema, "", &format!("enqueue{suffix}"))
+}
+
+/// The statement returns the id of the burst's message.
+pub(crate) fn debounce(schema: &Schema, message: Checked, debounce: Debounce) -> Statement {
+    let (mut call, suffix) = one_message(message);
+    let micros = |time: Duration| time.as_micros().to_string();
+    call.text("key", TEXT, Some(debounce.key));
+    call.text("wait", INTERVAL, Some(micros(debounce.wait)));
+    call.text("max_wait", INTERVAL, debounce.max_wait.map(micros));
+    call.select(schema, "", &format!("debounce{suffix}"))
+}
+
+/// The arguments that describe a message, and how the name of a function for its payload ends.
+fn one_message(Checked(mut m): Checked) -> (Call, &'static str) {
+    let (suffix, payload) = match m.content_type {
+        None => ("", Param::Text(Some(json_text(&mut m)))),
+        Some(_) => ("_bytes", Param::Bytes(Some(mem::take(&mut m.payload)))),
     };
     let mut call = Call::default();
     call.text("topic", TEXT, Some(mem::take(&mut m.topic)));
@@ -62,8 +80,7 @@ pub(crate) fn enqueue(schema: &Schema, message: Checked) -> Statement {
     for (name, _, sql, text) in FIELDS {
         call.text(name, sql, text(&mut m));
     }
-    call.if_duplicate(choice);
-    call.select(schema, "", function)
+    (call, suffix)
 }
 
 /// Splits a batch into statements, each with the index of its first message. Their rows parse as

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use sendoff_schema::Schema;
 use serde::Serialize;
 
-use crate::{Checked, DriverError, Due, EnqueueError, Statement, Transaction, calls};
+use crate::{Checked, Debounce, DriverError, Due, EnqueueError, Statement, Transaction, calls};
 
 /// What a [`Producer`](crate::Producer) writes to: any driver's [`Transaction`], or a stand-in for
 /// tests. Code that takes `&mut impl Enqueue` works with all of them.
@@ -37,6 +37,16 @@ pub trait Enqueue: Send {
         id: &str,
         due: Option<Due>,
     ) -> impl Future<Output = Result<Amended, EnqueueError>> + Send;
+
+    /// Adds a call to a burst, and returns the id of the burst's message. By default it fails.
+    fn debounce(
+        &mut self,
+        _: &Schema,
+        _: Checked,
+        _: Debounce,
+    ) -> impl Future<Output = Result<String, EnqueueError>> + Send {
+        async { Err(DriverError::new("this `Enqueue` does not implement `debounce`", None).into()) }
+    }
 }
 
 #[diagnostic::do_not_recommend]
@@ -67,6 +77,15 @@ impl<T: Transaction> Enqueue for T {
         due: Option<Due>,
     ) -> Result<Amended, EnqueueError> {
         Ok(one_row(self, calls::amend(schema, id, due)).await?.parse()?)
+    }
+
+    async fn debounce(
+        &mut self,
+        schema: &Schema,
+        message: Checked,
+        debounce: Debounce,
+    ) -> Result<String, EnqueueError> {
+        Ok(one_row(self, calls::debounce(schema, message, debounce)).await?)
     }
 }
 

@@ -4,6 +4,7 @@
 //! That includes each driver's [`Transaction`], which only has to run a [`Statement`].
 
 mod calls;
+mod debounce;
 pub mod drivers;
 mod enqueue;
 mod error;
@@ -15,6 +16,7 @@ mod refusal;
 mod rules;
 mod transaction;
 
+pub use debounce::Debounce;
 pub use enqueue::{Amended, Enqueue, Enqueued};
 pub use error::{DriverError, EnqueueError};
 pub use message::{Due, IfDuplicate, IntoMessage, NewMessage};
@@ -26,3 +28,7 @@ pub use transaction::{Param, Statement, Transaction};
 #[cfg(all(doctest, feature = "diesel-async", feature = "sea-orm", feature = "tokio-postgres"))]
 #[doc = include_str!("../../../docs/producing.md")]
 mod producing {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/debounce.md")]
+mod debouncing {}

@@ -44,6 +44,8 @@ pub struct NewMessage {
     pub created_at: Option<Time>,
     /// Whose message it is. Tenants share a queue fairly, and each has keys of its own.
     pub tenant: Option<String>,
+    /// No attempt starts after this.
+    pub expires_at: Option<Due>,
 }
 
 /// What to do with a known idempotency key, whatever the payload.
@@ -55,7 +57,7 @@ pub enum IfDuplicate {
     Error,
 }
 
-/// When a message is due. It comes from a `Duration`, a `SystemTime` or a jiff `Timestamp`.
+/// When a message is due, or expires. It comes from a `Duration`, a `SystemTime` or a jiff `Timestamp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
     /// At this time.
@@ -152,6 +154,11 @@ impl NewMessage {
         self.available_at(delay)
     }
 
+    /// Lets no attempt start after this time, or after a `Duration` from now.
+    pub fn expires_at(self, time: impl Into<Due>) -> Self {
+        Self { expires_at: Some(time.into()), ..self }
+    }
+
     /// Sets when the message was created.
     pub fn created_at(self, time: Timestamp) -> Self {
         Self { created_at: Some(micros(time)), ..self }
@@ -180,6 +187,7 @@ impl From<Envelope> for NewMessage {
             idempotency_key: envelope.idempotency_key,
             tenant: envelope.tenant,
             available_at: Some(envelope.available_at.into()),
+            expires_at: envelope.expires_at.map(Due::from),
             created_at: Some(micros(envelope.created_at)),
             ..Self::default()
         }

@@ -8,7 +8,8 @@ use sendoff_schema::Schema;
 use uuid::Uuid;
 
 use crate::{
-    Amended, Checked, Due, Enqueue, EnqueueError, Enqueued, IntoMessage, Limits, Statement, calls,
+    Amended, Checked, Debounce, Due, Enqueue, EnqueueError, Enqueued, IntoMessage, Limits,
+    Statement, calls,
     message::micros,
     rules::{check_due, check_text},
 };
@@ -74,6 +75,21 @@ impl Producer {
         async move { transaction.write_many(&self.schema, messages?).await }
     }
 
+    /// Adds a call to a burst, which gives one message with the last call's content. Returns the id
+    /// of that message.
+    ///
+    /// The database gives the id and the times, so this uses neither a [`clock`](Self::clock) nor
+    /// [`ids`](Self::ids).
+    pub fn debounce(
+        &self,
+        transaction: &mut impl Enqueue,
+        message: impl IntoMessage,
+        debounce: Debounce,
+    ) -> impl Future<Output = Result<String, EnqueueError>> + Send {
+        let message = self.check_debounced(message, &debounce);
+        async move { transaction.debounce(&self.schema, message?, debounce).await }
+    }
+
     /// Keeps a message from being sent, if there is still time.
     pub async fn cancel(
         &self,
@@ -120,11 +136,31 @@ impl Producer {
         Ok(statements.map(|(_, statement)| statement).collect())
     }
 
+    /// What [`debounce`](Self::debounce) runs, for any other driver. Its one row is the id.
+    pub fn debounce_statement(
+        &self,
+        message: impl IntoMessage,
+        debounce: Debounce,
+    ) -> Result<Statement, EnqueueError> {
+        Ok(calls::debounce(&self.schema, self.check_debounced(message, &debounce)?, debounce))
+    }
+
+    fn check_debounced(
+        &self,
+        message: impl IntoMessage,
+        debounce: &Debounce,
+    ) -> Result<Checked, EnqueueError> {
+        let message = message.into_message()?;
+        debounce.check(&message, &self.limits)?;
+        Ok(self.limits.check(message)?)
+    }
+
     fn check(&self, message: impl IntoMessage) -> Result<Checked, EnqueueError> {
         let mut message = message.into_message()?;
         if let Some(now) = self.clock.as_ref().map(|now| micros(now())) {
             message.created_at.get_or_insert(now);
             message.available_at = message.available_at.map(|due| Due::At(due.time(now)));
+            message.expires_at = message.expires_at.map(|at| Due::At(at.time(now)));
         }
         if let Some(next) = &self.ids {
             message.id.get_or_insert_with(|| next());

@@ -44,7 +44,7 @@ pub enum Refusal {
     /// The idempotency scope is longer than a topic may be.
     #[error("idempotency_scope is over the limit of {limit} bytes. {}", raise("topic_bytes"))]
     IdempotencyScopeTooLong { limit: usize },
-    #[error("{}", id_length(*limit))]
+    #[error("{}", length("id", *limit, "id_bytes"))]
     IdLength { limit: usize },
     /// The due time is out of range.
     #[error("available_at must be in the years 1 to 9999")]
@@ -80,6 +80,19 @@ pub enum Refusal {
         "tenant is over the limit of {limit} bytes. Use a shorter name, such as the tenant's id."
     )]
     TenantTooLong { limit: usize },
+    /// The time of expiry is out of range.
+    #[error("expires_at must be in the years 1 to 9999")]
+    ExpiresAt,
+    /// A debounce's key is empty, or longer than an ordering key may be.
+    #[error("{}", length("key", *limit, "ordering_key_bytes"))]
+    DebounceKeyLength { limit: usize },
+    #[error("wait must be from 0 to 100 years")]
+    Wait,
+    #[error("max_wait must be at least wait, and at most 100 years")]
+    MaxWait,
+    /// A message to debounce has a field that `sendoff.debounce` has no parameter for.
+    #[error("{field} cannot be given to a debounce, which sets its message's id and times itself")]
+    NotDebounced { field: &'static str },
     #[error("{field} has a NUL character, which PostgreSQL cannot store in text")]
     Nul { field: &'static str },
 }
@@ -88,11 +101,11 @@ fn raise(limit: &str) -> String {
     format!("Shorten it, or raise {limit} with sendoff.set_limits and in a Rust producer's Limits.")
 }
 
-fn id_length(limit: usize) -> String {
+fn length(field: &str, limit: usize, name: &str) -> String {
     if limit == Limits::DATABASE.id_bytes {
-        return "id is empty".into();
+        return format!("{field} is empty");
     }
-    format!("id is empty, or over the limit of {limit} bytes. {}", raise("id_bytes"))
+    format!("{field} is empty, or over the limit of {limit} bytes. {}", raise(name))
 }
 
 impl Refusal {
@@ -122,6 +135,11 @@ impl Refusal {
             Self::ArrayLengths => "SD021",
             Self::SequenceBehind => "SD022",
             Self::TenantTooLong { .. } => "SD023",
+            Self::ExpiresAt => "SD075",
+            Self::DebounceKeyLength { .. } => "SD076",
+            Self::Wait => "SD077",
+            Self::MaxWait => "SD078",
+            Self::NotDebounced { .. } => "SD079",
             Self::Nul { .. } => "22021",
         }
     }
@@ -155,6 +173,10 @@ impl Refusal {
             Self::ArrayLengths,
             Self::SequenceBehind,
             Self::TenantTooLong { limit },
+            Self::ExpiresAt,
+            Self::DebounceKeyLength { limit },
+            Self::Wait,
+            Self::MaxWait,
         ];
         all.into_iter().find(|refusal| refusal.sqlstate() == sqlstate)
     }

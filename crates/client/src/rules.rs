@@ -93,13 +93,15 @@ impl Limits {
         require(metadata_bytes(&m) <= limit, Refusal::MetadataTooLarge { limit })?;
         let limit = TENANT_BYTES;
         require(size(&m.tenant) <= limit, Refusal::TenantTooLong { limit })?;
+        let is_storable = |due: Due| STORABLE.contains(&due.time(Time(0)));
+        require(m.expires_at.is_none_or(is_storable), Refusal::ExpiresAt)?;
         require(m.content_type.is_some() || is_json(&m.payload), Refusal::PayloadNotJson)?;
         texts(&m).try_for_each(|(field, text)| check_text(field, text))?;
         Ok(Checked(m))
     }
 }
 
-fn require(holds: bool, otherwise: Refusal) -> Result<(), Refusal> {
+pub(crate) fn require(holds: bool, otherwise: Refusal) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
@@ -158,6 +160,7 @@ impl Checked {
         envelope.idempotency_key = m.idempotency_key;
         envelope.tenant = m.tenant;
         envelope.available_at = m.available_at.map_or(created_at, |due| due.time(now)).timestamp();
+        envelope.expires_at = m.expires_at.map(|at| at.time(now).timestamp());
         envelope.content_type = m.content_type.unwrap_or(JSON.into());
         envelope
     }

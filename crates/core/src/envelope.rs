@@ -42,6 +42,9 @@ pub struct Envelope {
     /// The message is not delivered before this time.
     #[serde(serialize_with = "microseconds")]
     pub available_at: Timestamp,
+    /// No attempt starts after this time.
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "optional_microseconds")]
+    pub expires_at: Option<Timestamp>,
     /// When the message was enqueued.
     #[serde(serialize_with = "microseconds")]
     pub created_at: Timestamp,
@@ -69,6 +72,7 @@ impl Envelope {
             tenant: None,
             attempts: 0,
             available_at: created_at,
+            expires_at: None,
             created_at,
             content_type: JSON.into(),
         }
@@ -90,6 +94,16 @@ impl fmt::Debug for Envelope {
 
 fn base64<S: Serializer>(payload: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&Base64Display::new(payload, &BASE64_STANDARD))
+}
+
+fn optional_microseconds<S: Serializer>(
+    time: &Option<Timestamp>,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    match time {
+        Some(time) => microseconds(time, to),
+        None => to.serialize_none(),
+    }
 }
 
 pub(crate) fn microseconds<S: Serializer>(

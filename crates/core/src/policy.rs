@@ -5,6 +5,8 @@ use std::{num::NonZeroU32, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::{Envelope, Time};
+
 /// A subscription to topics, with a delivery policy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Queue {
@@ -62,6 +64,9 @@ pub struct Policy {
     pub lanes: NonZeroU32,
     /// How long one attempt may take.
     pub timeout: Duration,
+    /// No attempt starts this long after a message was enqueued or, if it is scheduled, fell due.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expire_after: Option<Duration>,
     /// What follows an unknown outcome.
     pub on_unknown: OnUnknown,
     /// Whether a dead message holds back its key.
@@ -86,12 +91,25 @@ impl Default for Policy {
             tenants: TenantLimits::default(),
             lanes: NonZeroU32::MIN,
             timeout: Duration::from_secs(30),
+            expire_after: None,
             on_unknown: OnUnknown::Retry,
             on_dead: OnDead::Block,
             retry: Retry::default(),
             dead_letter_topic: None,
             delivered_topic: None,
         }
+    }
+}
+
+impl Policy {
+    /// When a message expires in this queue, if it ever does.
+    #[inline]
+    pub fn expiry(&self, message: &Envelope) -> Option<Time> {
+        let time = |at: Timestamp| Time(at.as_microsecond());
+        let own = message.expires_at.map(time);
+        let Some(after) = self.expire_after else { return own };
+        let queues = time(message.available_at.max(message.created_at)) + after;
+        Some(own.map_or(queues, |own| own.min(queues)))
     }
 }
 

@@ -148,7 +148,7 @@ pub struct Archived {
     /// The message.
     #[serde(flatten)]
     pub envelope: Envelope,
-    /// Its position in the log. Messages expire out of order, so a reader sorts them by this.
+    /// Its position in the log. Messages are archived out of order, so a reader sorts them by this.
     pub position: i64,
     /// What each queue did with it.
     pub history: Vec<ArchivedDelivery>,

@@ -32,11 +32,13 @@ pub enum State {
     Cancelled,
     /// Its content has been removed.
     Erased,
+    /// Its time ran out before it was delivered.
+    Expired,
 }
 
 impl State {
     /// Every state, in the order in which counts are stored and shown.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Pending,
         Self::InFlight,
         Self::Scheduled,
@@ -48,6 +50,7 @@ impl State {
         Self::Discarded,
         Self::Cancelled,
         Self::Erased,
+        Self::Expired,
     ];
 
     /// The name used in SQL, JSON and on the command line.
@@ -64,6 +67,7 @@ impl State {
             Self::Discarded => "discarded",
             Self::Cancelled => "cancelled",
             Self::Erased => "erased",
+            Self::Expired => "expired",
         }
     }
 

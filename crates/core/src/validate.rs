@@ -201,10 +201,16 @@ fn check_tenants(Policy { tenants, lanes, .. }: &Policy) -> Result<(), Fault> {
     check_rate("tenants.rate", tenants.rate)
 }
 
-fn check_times(Policy { timeout, retry, .. }: &Policy) -> Result<(), Fault> {
+fn check_times(Policy { timeout, retry, expire_after, .. }: &Policy) -> Result<(), Fault> {
+    require!(
+        *expire_after != Some(Duration::ZERO),
+        "expire_after",
+        "must be more than zero, or nothing is sent; for no expiry, leave it out"
+    );
     require!(!timeout.is_zero(), "timeout", "must be more than zero");
     for (field, duration) in [
         ("timeout", *timeout),
+        ("expire_after", expire_after.unwrap_or_default()),
         ("retry.max_duration", retry.max_duration),
         ("retry.min_backoff", retry.min_backoff),
         ("retry.max_backoff", retry.max_backoff),

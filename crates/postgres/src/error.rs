@@ -140,6 +140,11 @@ pub enum Error {
         "retention has removed the payload of message {0:?}; if there is an archive, `sendoff enqueue` can read it back"
     )]
     Pruned(String),
+    /// A replay names a message that is past its expiry.
+    #[error(
+        "message {0:?} is past its expiry, so it is never sent again; to send a copy, replay it with --as-new"
+    )]
+    Expired(String),
     /// A message cannot be erased while its outcome is unknown.
     #[error(
         "message {id:?} is in state unknown in queue {queue:?}: settle it with `sendoff messages resolve`, and then erase it"

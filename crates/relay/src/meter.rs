@@ -17,6 +17,8 @@ pub struct Meter(Arc<Mutex<Totals>>);
 pub struct Totals {
     /// By the name that the relay was given, so a [`family`] has one entry for all its queues.
     pub queues: FxHashMap<Box<str>, Activity>,
+    /// How many messages have expired, by the same names. A queue with none has no entry.
+    pub expired: FxHashMap<Box<str>, u64>,
     /// Calls to the store that failed.
     pub store_errors: u64,
     /// How often the relay lost its lease.
@@ -35,6 +37,10 @@ impl Meter {
             Some(total) => *total += activity,
             None => _ = queues.insert(name.into(), activity.clone()),
         }
+    }
+
+    pub(crate) fn add_expired(&self, queue: &str, count: u64) {
+        *lock(&self.0).expired.entry(family(queue).unwrap_or(queue).into()).or_default() += count;
     }
 
     pub(crate) fn store_failed(&self) {

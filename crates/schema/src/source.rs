@@ -12,7 +12,7 @@ macro_rules! files {
 /// The tables as they are now, with the types and functions that their stored data depends on.
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "commands" "amending" "leases" "jobs"
-    "retention" "samples" "inbox" "erase"
+    "retention" "samples" "inbox" "erase" "expiry"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
@@ -20,9 +20,9 @@ const FUNCTIONS: &str = files!("functions":
     "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "queues" "rounds"
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
     "amending" "leases" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
-    "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
+    "prunable" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "planning"
+    "expiry" "debounce" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

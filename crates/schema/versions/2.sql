@@ -76,6 +76,9 @@ perform set_config('lock_timeout', least(upgrade_tries * 50, 400)::text, true);
 create index drops on sendoff.commands (lane, id) where verb in ('discard', 'cancel') and action is not null;
 drop trigger after_erase on sendoff.commands;
 
+-- Messages can be debounced.
+create sequence sendoff.interventions;
+
 -- A message has a tenant and an expiry. A column with no default rewrites no row.
 alter table sendoff.log add column tenant text, add column expires_at timestamptz;
 alter table sendoff.history add column tenant text, add column expires_at timestamptz;
@@ -87,6 +90,20 @@ for upgrade_object in
 loop
     execute format('alter function %s rename to %I', upgrade_object.signature, upgrade_object.proname || '_v1');
 end loop;
+
+-- Messages can expire. Until the upgrade commits, only the body of a PL/pgSQL function may name the new state.
+alter type sendoff.state add value 'expired';
+alter table sendoff.checkpoints alter counts set default '{0,0,0,0,0,0,0,0,0,0,0,0}';
+-- Some of a queue's messages, none of which expires before `at`. A timer is only a reminder: the log has the times.
+create table sendoff.expiry_timers (
+    id bigint generated always as identity,
+    at timestamptz not null,
+    lane integer not null references sendoff.lanes on delete cascade,
+    sequences int8multirange not null,
+    primary key (lane, at, id)
+);
+create index subscriptions_with_expiry_idx on sendoff.subscriptions (id) where policy ->> 'expire_after' is not null;
+drop function sendoff.unexpired;
 
 -- Version 1's join_relay does not check the version, and a call of it may be waiting for this upgrade. That call does
 -- not set this column, so without a default it fails.
@@ -375,7 +392,7 @@ begin
     end if;
 end $$;
 
--- Lets a role enqueue, cancel, reschedule and create tasks. It can read only the schema's version.
+-- Lets a role enqueue, debounce, cancel, reschedule and create tasks. It can read only the schema's version.
 create or replace function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -391,6 +408,7 @@ begin
         where pronamespace = sendoff.own_schema() and proname in (
             'enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule', 'create_task',
             'enqueue_as_owner', 'enqueue_many_as_owner', 'create_task_as_owner',
+            'debounce', 'debounce_bytes', 'debounce_as_owner',
             'enqueue_v1', 'enqueue_bytes_v1', 'enqueue_many_v1')
     loop
         execute format('grant execute on function %s to %I', signature, role);
@@ -669,7 +687,10 @@ begin
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without its newest value', null,
             'Run `select sendoff.repair()` as the schema''s owner.'),
         ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.'),
-        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.')
+        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.'),
+        ('SD076', 'key', 'is empty, or over the limit of %s bytes', 'ordering_key_bytes', null),
+        ('SD077', 'wait', 'must be from 0 to 100 years', null, null),
+        ('SD078', 'max_wait', 'must be at least wait, and at most 100 years', null, null)
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 
@@ -767,6 +788,11 @@ begin
     return first.id;
 end $$;
 
+-- The low 40 bits of the position that a generated id holds, given the id's 32 digits.
+create or replace function sendoff.position_bits(hex text) returns bigint
+language sql immutable parallel safe
+return (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28) | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+
 -- The position of the message for which this id was generated, or null.
 create or replace function sendoff.generated_position(wanted text) returns bigint
 language plpgsql as $$
@@ -778,8 +804,7 @@ begin
     if wanted collate "C" !~* '^[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}$' then
         return null;
     end if;
-    low_bits := (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28)
-        | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+    low_bits := sendoff.position_bits(hex);
     -- Naming the slot's table is quicker than a plan on the whole log, and locks no other slot.
     if low_bits <= sendoff.drawn() then
         execute format('
@@ -1181,7 +1206,7 @@ begin
     update sendoff.versions set routing = routing + 1, rerouted = case when only_adds then rerouted else routing + 1 end
     where single returning routing into version;
     perform from sendoff.lanes where id = 0 for no key update;
-    perform sendoff.signal('enqueued');
+    perform nextval('sendoff.interventions'), sendoff.signal('enqueued');
     return version;
 end $$;
 
@@ -1285,6 +1310,8 @@ begin
             set topics = new.topics, policy = new.policy,
                 former_topics = array(select unnest(former_topics || topics) except select unnest(new.topics))
             where id = old.id returning id into queue_id;
+            perform sendoff.watch_backlog(queue_id)
+            where new.policy ->> 'expire_after' <> coalesce(old.policy ->> 'expire_after', '');
         end if;
 
         if resized then
@@ -1382,11 +1409,12 @@ declare
             array_agg(available_at) filter (where available_at > now),
             array_agg(created_at) filter (where backfill),
             array_agg(position) filter (where tenant is not null),
-            string_agg(textsend(tenant), decode('00', 'hex')) filter (where tenant is not null)
-        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created, with_tenant, tenants
+            string_agg(textsend(tenant), decode('00', 'hex')) filter (where tenant is not null),
+            array_agg(position) filter (where expires_at is not null)
+        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created, with_tenant, tenants, expiring
         from (
             select head.* from unnest(lows, highs) gap (low, high), lateral (
-                select position, topic, ordering_key, tenant, created_at,
+                select position, topic, ordering_key, tenant, created_at, expires_at,
                     -- A cancelled or erased message is due at once, or it would hold its key until its time.
                     case when cancelled is not true and payload is not null then available_at end as available_at,
                     coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
@@ -1401,7 +1429,7 @@ begin
             out drawn bigint, out xmax bigint, out running bigint[], out xid bigint, out routing bigint,
             out now timestamptz, out low bigint, out positions bigint[], out sizes integer[], out topics bytea,
             out keys bytea, out scheduled bigint[], out dues timestamptz[], out created timestamptz[],
-            out with_tenant bigint[], out tenants bytea
+            out with_tenant bigint[], out tenants bytea, out expiring bigint[]
         )
         language plpgsql as $$
         declare
@@ -1468,7 +1496,8 @@ create or replace function sendoff.commit_round(
     lanes integer[], firsts bigint[], starts integer[], stops integer[],
     positions bigint[], sizes integer[], keys bigint[], dues bigint[], flows bigint[],
     unrouted_topics text[], unrouted_positions text[],
-    deferred_queues text[], adopted_patterns text[], caught_up_queue text, low bigint, through bigint, done boolean
+    deferred_queues text[], adopted_patterns text[], caught_up_queue text, low bigint, through bigint, done boolean,
+    expiring bigint[]
 ) returns bigint[]
 language plpgsql as $$
 declare
@@ -1508,6 +1537,9 @@ begin
             from unnest(lanes, firsts, starts, stops) m (lane, first, start, stop)
             offset 0) b;
 
+        if cardinality(expiring) > 0 or exists (select from sendoff.subscriptions where policy ->> 'expire_after' is not null) then
+            perform sendoff.watch_batches(lanes, firsts, expiring);
+        end if;
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches (topic, round, count, positions, whole_topic, span)
             select sendoff.indexable(topic), round_number, cardinality(batch_positions), batch_positions, topic,
@@ -2618,6 +2650,11 @@ begin
         perform sendoff.command(queue_id, waiting.verb, waiting.sequences, waiting.dues, waiting.action);
     end loop;
     delete from sendoff.commands where lane = any(old);
+    -- Each new lane looks through the messages that had timers, and sets new ones for its own.
+    with gone as (delete from sendoff.expiry_timers where lane = any(old) returning sequences)
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), unnest(new), int8multirange(span)
+    from (select int8range(min(lower(sequences)), max(upper(sequences))) from gone having count(*) > 0) timers (span);
 end $$;
 
 -- Puts a queue's old lanes in a ResizeStage. Returns false, and changes nothing, if the facts differ from those seen.
@@ -2674,6 +2711,7 @@ begin
     if not found then
         return 0;
     end if;
+    perform nextval('sendoff.interventions') where action_id is not null;
     with made as (
         insert into sendoff.commands (lane, verb, sequences, dues, action)
         select case when l.stage = 'retired' then sendoff.lane_of(e.lane, coalesce(e.key, e.pos)) else e.lane end,
@@ -2739,6 +2777,7 @@ declare
     waiting sendoff.commands;
     queue_id integer;
 begin
+    perform sendoff.fire_expiry_timers(of_lane);
     select * into waiting from sendoff.commands where lane = of_lane order by id limit 1;
     if not found then
         return;
@@ -2782,12 +2821,19 @@ end $$;
 create or replace function sendoff.finish_command(of_lane integer, command_id bigint, count bigint) returns void
 language plpgsql as $$
 declare
-    action_id bigint;
+    done sendoff.commands;
+    queue_id integer;
 begin
+    delete from sendoff.commands where lane = of_lane and id = command_id returning * into done;
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
-    delete from sendoff.commands where lane = of_lane and id = command_id
-    returning action, case when verb = 'erase' then cardinality(sequences) else count end into action_id, count;
-    update sendoff.actions set changed = changed + count where id = action_id;
+    update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
+    where id = done.action;
+    -- A replayed message has no timer left, and a rescheduled one may now expire before its timer.
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    if done.verb = 'replay' or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
+        perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
+        from sendoff.batch_entries(queue_id, done.sequences);
+    end if;
 end $$;
 
 -- Finding one message in the queues.
@@ -2917,7 +2963,8 @@ begin
     -- The first read misses a row that retention moves meanwhile, and the second finds it.
     for look in 1..2 loop
         -- xmin tells whether this transaction enqueued the message only if the row was never amended.
-        select topic, cancelled, payload is null as erased, age(xmin) <= 0 and cancelled is null as own
+        select topic, cancelled, created_at, available_at, expires_at, payload is null as erased,
+            age(xmin) <= 0 and cancelled is null as own
         into message from sendoff.log
         where sendoff.slot(position) = sendoff.slot(pos) and position = pos for no key update;
         exit when found;
@@ -2928,8 +2975,11 @@ begin
         -- Nothing is left to say whether a deleted queue delivered it.
         sendoff.was_in_deleted_queue(pos) as maybe_delivered,
         bool_or(state in ('pending', 'in_flight', 'scheduled', 'retrying', 'blocked')
-            and (parked).replayed is not true) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
-        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled')
+            and (parked).replayed is not true
+            -- Its lane may be about to mark it as expired.
+            and (new_time is null or (sendoff.expiry(message.expires_at, message.created_at, message.available_at,
+                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
+        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled', 'expired')
             and ((parked).doubt or (parked).replayed or (parked).forced and new_time is not null) is not true) as untouched
     into queued from sendoff.deliveries_of(pos);
 
@@ -2987,13 +3037,19 @@ language sql return sendoff.cancel(id::text);
 create or replace function sendoff.reschedule(id uuid, at timestamptz) returns text
 language sql return sendoff.reschedule(id::text, at);
 
--- Reads claimed messages again whose rows an amendment has locked. A row that is still locked is left out.
+-- Reads claimed messages again whose rows an amendment or a debounce has locked, in the columns that a lane reads. A row
+-- that is still locked is left out.
 create or replace function sendoff.reload_locked(positions bigint[])
-returns table (pos bigint, cancelled boolean, available_at timestamptz, erased boolean)
+returns table (
+    pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
+    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
+    expires_at timestamptz, cancelled boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return query
-    select m.position, m.cancelled, m.available_at, m.payload is null from sendoff.log m
+    select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled
+    from sendoff.log m
     where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)]))
         and m.position = any(positions)
     for share skip locked;
@@ -3146,7 +3202,7 @@ begin
         where l.accepting and clock_timestamp() - heard_at < least(lease / 2, '5 seconds') order by id);
     return query
     select clock_timestamp(), v.cluster_state, accepting,
-        array(select distinct lane from sendoff.commands),
+        array(select lane from sendoff.commands union select unnest(sendoff.lanes_to_expire())),
         exists (select from sendoff.lanes where stage = 'waiting'), sendoff.handover_candidates(accepting)
     from sendoff.versions v where single;
 end $$;
@@ -3395,11 +3451,13 @@ select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p
     p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
     coalesce(r.names, '{}') as served_by, q.created_at, q.pause_reason, coalesce(p.weight, 1) as weight,
     (p.tenants ->> 'rate')::float8 as tenant_rate, (p.tenants ->> 'burst')::bigint as tenant_burst,
-    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency
+    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency,
+    make_interval(secs => (p.expire_after ->> 'secs')::bigint + (p.expire_after ->> 'nanos')::bigint / 1e9) as expire_after
 from sendoff.subscriptions q
 cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
-    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb)
+    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb,
+    expire_after jsonb)
 left join (
     select served.name as queue, array_agg(relay.name order by relay.name) as names
     from sendoff.running_relays relay, unnest(relay.queues) listed (name) join (
@@ -3422,7 +3480,7 @@ select q.name as queue, q.paused,
     sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
     case when sum(s.counts[1] + s.given + s.counts[3] + s.counts[4]) > 0 then sendoff.oldest_pending_at(q.id) end
         as oldest_pending_at,
-    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until
+    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.counts[12]), 0)::bigint as expired
 from sendoff.subscriptions q
 join sendoff.lane_checkpoints s on s.queue = q.id
 where sendoff.without_jit()
@@ -3958,7 +4016,7 @@ begin
             'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(content_type, 'application/json'),
             'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
             'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
-            'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
+            'expires_at', sendoff.micros(expires_at), 'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
             'routing', case
                 when deliveries is not null then 'routed'
                 when sendoff.open_positions() @> pos then 'unsorted'
@@ -4091,7 +4149,7 @@ begin
         ('sendoff.parked'::regclass, 'queue', gone.queue), ('sendoff.outcomes', 'queue', gone.queue),
         ('sendoff.samples', 'queue', gone.queue), ('sendoff.lane_totals', 'lane', gone.id),
         ('sendoff.flow_states', 'lane', gone.id), ('sendoff.packed_through', 'lane', gone.id),
-        ('sendoff.tenant_settings', 'queue', gone.queue),
+        ('sendoff.tenant_settings', 'queue', gone.queue), ('sendoff.expiry_timers', 'lane', gone.id),
         ('sendoff.chunks', 'lane', gone.id), ('sendoff.checkpoints', 'lane', gone.id)) parts (relation, field, value)
     loop
         execute format('delete from %s where ctid = any(array(select ctid from %1$s where %I = $1 limit $2))',
@@ -4141,18 +4199,20 @@ create or replace function sendoff.command_page(action_id bigint, queue_id integ
 language plpgsql as $$
 declare
     targets bigint[] := case
-        when verb = 'replay' then sendoff.retain_for_replay(queue_id, sendoff.without_cancelled(queue_id, sequences)) else sequences end;
+        when verb = 'replay'
+        then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
+        else sequences end;
 begin
     perform sendoff.command(queue_id, verb, targets, null, action_id);
     update sendoff.actions set selected = selected + cardinality(sequences) where id = action_id;
 end $$;
 
--- Enqueues copies under new ids. A dead original is discarded, so that it stops holding its key.
+-- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.
 create or replace function sendoff.replay_as_new(action_id bigint, queue_id integer, sequences bigint[]) returns void
 language plpgsql as $$
 declare
     dead bigint[];
-    delivered bigint;
+    finished bigint;
     wanted bigint[];
     positions bigint[];
     sources bigint[];
@@ -4168,7 +4228,7 @@ begin
         order by 1);
     with originals as materialized (
         select d.sequence, d.state, m.*
-        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered}', '{}') d, lateral (
+        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered, expired}', '{}') d, lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(d.position) and position = d.position and payload is not null
             offset 0) m
@@ -4181,13 +4241,13 @@ begin
             coalesce(metadata, '{}') || jsonb_build_object('replay-of', coalesce(given_id, generated_id::text)), payload, tenant
         from drawn)
     select coalesce(array_agg(sequence order by sequence) filter (where state = 'dead'), '{}'),
-        count(*) filter (where state = 'delivered'), array_agg(pos), array_agg(position)
-    into dead, delivered, positions, sources from drawn;
+        count(*) filter (where state <> 'dead'), array_agg(pos), array_agg(position)
+    into dead, finished, positions, sources from drawn;
     perform sendoff.record_copies(positions, sources, replays => true);
     perform sendoff.wake_sorter();
     perform sendoff.command_page(action_id, queue_id, 'discard', dead);
     update sendoff.actions
-    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + delivered
+    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + finished
     where id = action_id;
 end $$;
 
@@ -4267,7 +4327,7 @@ begin
             or exists (select from sendoff.copies where position = pos and origin <> all(positions) offset 0)
             or exists (
                 select from sendoff.followed where position = pos and effect <> all(positions) offset 0)
-            -- The message has expired, and may be on its way to the archive.
+            -- The message is past retention, and may be on its way to the archive.
             or exists (
                 select from sendoff.envelopes
                 where slot = sendoff.slot(pos) and position = pos and created_at < since offset 0)
@@ -4340,7 +4400,7 @@ begin
     where id = action_id;
 end $$;
 
--- Which messages have expired, and what has become of them. Each function reads one snapshot.
+-- Which messages are past retention, and what has become of them. Each function reads one snapshot.
 
 -- One of the retention policy's periods. Null means for ever.
 create or replace function sendoff.period(name text) returns interval
@@ -4398,8 +4458,8 @@ begin
 end $$;
 
 -- Returns those of a lane's `wanted` sequences that are undelivered, have a command waiting, or were settled after
--- `since`. For discarded and cancelled messages, that time is `dropped_since`. It does not look in chunks.
-create or replace function sendoff.unexpired(
+-- `since`. For discarded, cancelled and expired ones, that time is `dropped_since`. It does not look in chunks.
+create or replace function sendoff.still_needed(
     queue_id integer, of_lane integer, wanted int8multirange, since timestamptz, dropped_since timestamptz
 ) returns bigint[]
 language plpgsql stable as $$
@@ -4464,9 +4524,9 @@ begin
     return page;
 end $$;
 
--- Returns the positions in a page of sorted messages that have expired in every queue and are not unrouted. A young
--- message has not expired even if its queues have been deleted.
-create or replace function sendoff.expired(source regclass, ranges int8multirange, since timestamptz, dropped_since timestamptz)
+-- Returns the positions in a page of sorted messages that are past retention in every queue and are not unrouted. A
+-- young message is kept even if its queues have been deleted.
+create or replace function sendoff.prunable(source regclass, ranges int8multirange, since timestamptz, dropped_since timestamptz)
 returns int8multirange
 language plpgsql stable as $$
 declare
@@ -4482,7 +4542,7 @@ begin
             select * from sendoff.sequence_ranges(ranges) s where exists (select from sendoff.subscriptions where id = s.queue offset 0))
         select e.pos
         from (select queue, lane, range_agg(sequences) as wanted from given group by queue, lane) l,
-            sendoff.lane_entries(l.lane, sendoff.unexpired(l.queue, l.lane, l.wanted, since, dropped_since)) e
+            sendoff.lane_entries(l.lane, sendoff.still_needed(l.queue, l.lane, l.wanted, since, dropped_since)) e
         union all
         -- Some may be in chunks. This asks once for each queue, since the answer takes a look at all its lanes.
         select d.position from (
@@ -4508,8 +4568,8 @@ begin
 end $$;
 
 -- The positions in a page whose payloads may be removed.
-create or replace function sendoff.content_expired(source regclass, ranges int8multirange) returns int8multirange
-language sql stable return sendoff.expired(source, ranges, sendoff.cutoff('delivered'), sendoff.cutoff('discarded'));
+create or replace function sendoff.content_prunable(source regclass, ranges int8multirange) returns int8multirange
+language sql stable return sendoff.prunable(source, ranges, sendoff.cutoff('delivered'), sendoff.cutoff('discarded'));
 
 -- What each queue did with some settled messages: a row for each attempt, or one if there was none.
 create or replace function sendoff.archive_attempts(positions bigint[])
@@ -4541,12 +4601,13 @@ end $$;
 create or replace function sendoff.archive_contents(positions bigint[])
 returns table (
     pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
-    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text)
+    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
+    expires_at timestamptz)
 language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 begin
     return query
     select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
-        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at
     from sendoff.log m
     where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)])) and m.position = any(positions)
     order by m.position;
@@ -4554,13 +4615,13 @@ end $$;
 
 -- Recycling the log. Each function is one short step, safe to repeat and for anyone to take.
 --
--- A slot of the ring is closed by a rotation, and goes once it has expired: what is still needed
+-- A slot of the ring is closed by a rotation, and goes once it is past retention: what is still needed
 -- moves to sendoff.kept, the rest is archived and written to the history, and the slot is truncated.
 
 create or replace function sendoff.slot_table(slot integer) returns regclass
 language sql stable return ('sendoff.log_' || slot)::regclass;
 
--- Each step takes this lock first, and so does anything that can make an expired message needed again.
+-- Each step takes this lock first, and so does anything that can make a prunable message needed again.
 create or replace function sendoff.lock_retention() returns void
 language sql return sendoff.take_lock('retention');
 
@@ -4631,7 +4692,7 @@ begin
     return hold;
 end $$;
 
--- Closes the current slot if it is due, or with `thorough` if it may hold anything expired. Returns whether it did, or
+-- Closes the current slot if it is due, or with `thorough` if it may hold anything prunable. Returns whether it did, or
 -- null if no other slot is empty.
 create or replace function sendoff.rotate(thorough boolean) returns boolean
 language plpgsql as $$
@@ -4676,8 +4737,8 @@ begin
     return true;
 end $$;
 
--- The slots to recycle, oldest first: those that have expired, with some time for their last
--- deliveries, or with `thorough` those that may hold anything expired.
+-- The slots to recycle, oldest first: those that are past retention, with some time for their last
+-- deliveries, or with `thorough` those that may hold anything prunable.
 create or replace function sendoff.due_slots(thorough boolean) returns integer[]
 language sql stable
 return array(
@@ -4686,7 +4747,7 @@ return array(
         or thorough and closed_at is not null and opened_at < sendoff.cutoff('delivered')
     order by closed_at);
 
--- Names a queue that is being backfilled, if there is one. Nothing expires meanwhile, since it may need any message.
+-- Names a queue that is being backfilled, if there is one. Nothing is pruned meanwhile, since it may need any message.
 create or replace function sendoff.catch_up_blocker() returns text
 language sql stable
 return (select format('queue "%s" is being given its history', min(name)) from sendoff.subscriptions
@@ -4723,7 +4784,7 @@ begin
         return;
     end if;
 
-    needed := sendoff.expand_ranges(page - sendoff.content_expired(source, page), null);
+    needed := sendoff.expand_ranges(page - sendoff.content_prunable(source, page), null);
     if needed <> '{}' then
         -- A producer's cancel can hold a row for long. The page is then left for another time.
         execute format('
@@ -4747,7 +4808,7 @@ begin
     update sendoff.used_slots set retained_through = upper(page) - 1 where slot = of_slot;
 end $$;
 
--- The next messages of a slot that have expired and are not in the history.
+-- The next messages of a slot that are prunable and are not in the history.
 create or replace function sendoff.to_retire(of_slot integer, max_count integer) returns bigint[]
 language sql stable
 return (
@@ -4850,20 +4911,20 @@ language sql as $$
     on conflict (name) do update set after = excluded.after, finished_at = excluded.finished_at
 $$;
 
--- The expired positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
-create or replace function sendoff.kept_page(max_count integer, out expired bigint[], out through bigint)
+-- The prunable positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
+create or replace function sendoff.kept_page(max_count integer, out prunable bigint[], out through bigint)
 language plpgsql stable as $$
 declare
     cursor bigint[] := sendoff.sweep_cursor('kept', 'delivered');
     page int8multirange := sendoff.next_page('sendoff.kept', cursor[1], 9223372036854775807, max_count);
 begin
     if cursor is not null and sendoff.catch_up_blocker() is null then
-        expired := sendoff.expand_ranges(sendoff.content_expired('sendoff.kept', page), null);
+        prunable := sendoff.expand_ranges(sendoff.content_prunable('sendoff.kept', page), null);
         through := upper(page) - 1;
     end if;
 end $$;
 
--- Moves up to `max_count` of those positions to the history, if they are still expired, and returns how many.
+-- Moves up to `max_count` of those positions to the history, if they are still prunable, and returns how many.
 create or replace function sendoff.retire_kept(positions bigint[], through bigint, archive text, max_count integer) returns bigint
 language plpgsql as $$
 begin
@@ -4872,7 +4933,7 @@ begin
         return 0;
     end if;
     through := case when cardinality(positions) > max_count then positions[max_count] else through end;
-    positions := sendoff.expand_ranges(sendoff.content_expired('sendoff.kept', sendoff.as_ranges(positions[1 : max_count])), null);
+    positions := sendoff.expand_ranges(sendoff.content_prunable('sendoff.kept', sendoff.as_ranges(positions[1 : max_count])), null);
     positions := array(select position from sendoff.kept where position = any(positions) order by position for update skip locked);
     perform sendoff.write_history('sendoff.kept', positions, archive);
     delete from sendoff.kept where position = any(positions);
@@ -4912,7 +4973,7 @@ language plpgsql as $$
 declare
     since timestamptz := sendoff.cutoff('history');
     page int8multirange := sendoff.next_page('sendoff.history', after[1], 9223372036854775807, max_count);
-    expired int8multirange;
+    aged int8multirange;
     slots bigint[] := sendoff.slots(lower(page), upper(page));
     one record;
 begin
@@ -4925,13 +4986,13 @@ begin
         return;
     end if;
     next := array[upper(page) - 1];
-    expired := sendoff.expired('sendoff.history', page, since, since) - sendoff.as_ranges(array(
+    aged := sendoff.prunable('sendoff.history', page, since, since) - sendoff.as_ranges(array(
         select position from unnest(page) part, lateral (
             select position from sendoff.log
             where sendoff.slot(position) = any(slots) and position >= lower(part) and position < upper(part) offset 0) m));
 
     for one in
-        select queue, lane, batch, range_agg(sequences) as gone from sendoff.sequence_ranges(expired) group by queue, lane, batch
+        select queue, lane, batch, range_agg(sequences) as gone from sendoff.sequence_ranges(aged) group by queue, lane, batch
     loop
         delete from sendoff.parked
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
@@ -4940,18 +5001,18 @@ begin
         perform sendoff.trim_batch(one.lane, one.batch, one.gone);
     end loop;
     delete from sendoff.deleted_batches b
-    where span && range_merge(expired) and not exists (
+    where span && range_merge(aged) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
-    delete from sendoff.followed where position >= lower(expired) and position < upper(expired) and expired @> position;
-    delete from sendoff.copies c where position >= lower(expired) and position < upper(expired) and expired @> position
+    delete from sendoff.followed where position >= lower(aged) and position < upper(aged) and aged @> position;
+    delete from sendoff.copies c where position >= lower(aged) and position < upper(aged) and aged @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);
-    delete from sendoff.reschedules where position >= lower(expired) and position < upper(expired) and expired @> position;
+    delete from sendoff.reschedules where position >= lower(aged) and position < upper(aged) and aged @> position;
     -- On a private topic an idempotency key only names its message, so it goes with the message.
     delete from sendoff.idempotency_keys k using sendoff.history h
-    where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
+    where h.position >= lower(aged) and h.position < upper(aged) and aged @> h.position
         and sendoff.is_private_topic(h.topic) and k.key = h.idempotency_key collate "C"
         and k.scope = sendoff.scoped(h.tenant, h.topic) collate "C" and k.id = h.generated_id::text;
-    delete from sendoff.history where position >= lower(expired) and position < upper(expired) and expired @> position;
+    delete from sendoff.history where position >= lower(aged) and position < upper(aged) and aged @> position;
     get diagnostics removed = row_count;
 end $$;
 
@@ -5120,17 +5181,17 @@ begin
             jsonb_to_recordset(messages) as (
                 id text, topic text, ordering_key text, idempotency_key text, metadata jsonb, content_type text,
                 payload_version integer, created_at bigint, available_at bigint, delivered_in text[], dead_in text[],
-                position bigint, tenant text),
+                position bigint, tenant text, expires_at bigint),
             unnest(payloads), unnest(results))
         with ordinality m (id, topic, ordering_key, idempotency_key, metadata, content_type, payload_version, created_at,
-            available_at, delivered_in, dead_in, position, tenant, payload, result, nth)
+            available_at, delivered_in, dead_in, position, tenant, expires_at, payload, result, nth)
         where result = 'enqueued' order by nth),
     drawn as materialized (
         select *, sendoff.draw() as pos from wanted, lateral (
             select coalesce(
                 sendoff.broken_rule(topic, payload, ordering_key, idempotency_key, sendoff.moment(available_at), metadata,
                     id, content_type, payload_version, sendoff.moment(created_at), null),
-                sendoff.broken_tenant_rule(tenant)) as rule
+                sendoff.broken_tenant_rule(tenant), sendoff.broken_expiry_rule(sendoff.moment(expires_at))) as rule
             offset 0) checked
         where case when rule is null then true else sendoff.refuse(rule, null, 'message ' || to_json(id)) is null end
         order by nth),
@@ -5148,13 +5209,13 @@ begin
     written as (
         insert into sendoff.live (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, metadata, payload, tenant)
+            idempotency_key, content_type, metadata, payload, tenant, expires_at)
         select pos, case when as_new then clock_timestamp() else sendoff.moment(created_at) end,
             sendoff.moment(nullif(available_at, created_at)), nullif(payload_version, 1),
             case when as_new then sendoff.generate_id(pos) end, case when not as_new then id end, topic,
             nullif(ordering_key, ''), case when not as_new then nullif(idempotency_key, '') end, content_type,
             nullif(case when as_new then metadata || jsonb_build_object('replay-of', id) else metadata end, '{}'), payload,
-            nullif(tenant, '')
+            nullif(tenant, ''), case when not as_new then sendoff.moment(expires_at) end
         from drawn)
     -- Finds each message's origin. An archived position may be another database's, so it counts only if something here
     -- confirms it.
@@ -7009,6 +7070,382 @@ create or replace function sendoff.inbox_accept_v1(
 ) returns text
 language plpgsql as $$ begin return sendoff.inbox_accept($1, $2, $3, $4, $5, $6); end $$;
 
+-- Expiry. A lane checks each message that it loads, so no attempt starts late. These functions find the expired messages
+-- that a lane is not about to load, and give them to it as commands.
+
+create or replace function sendoff.expire_after(queue_id integer) returns interval
+language sql stable
+return (
+    select make_interval(secs => (policy #>> '{expire_after, secs}')::bigint + (policy #>> '{expire_after, nanos}')::bigint / 1e9)
+    from sendoff.subscriptions where id = queue_id);
+
+-- When a message expires in a queue, or null for never. Policy::expiry in the core crate has the same rule.
+create or replace function sendoff.expiry(
+    expires_at timestamptz, created_at timestamptz, available_at timestamptz, expire_after interval
+) returns timestamptz
+language sql stable parallel safe return least(expires_at, greatest(created_at, available_at) + expire_after);
+
+-- The same for some of a queue's messages. It leaves out those that never expire.
+create or replace function sendoff.expiries(queue_id integer, sequences bigint[], positions bigint[])
+returns table (sequence bigint, at timestamptz)
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+declare
+    lifetime constant interval := sendoff.expire_after(queue_id);
+    slots constant bigint[] := array(select distinct sendoff.slot(unnest(positions)));
+begin
+    return query
+    with logged as materialized (
+        select position, case when lifetime is null or xmax = '0' then sendoff.expiry(expires_at, created_at, available_at, lifetime)
+            else coalesce((
+                select sendoff.expiry(expires_at, created_at, available_at, lifetime) from sendoff.log
+                where sendoff.slot(position) = any(slots) and position = m.position for share skip locked),
+                -- An open transaction may be making it due later, so the queue's limit waits for that to end.
+                sendoff.expiry(expires_at, greatest(created_at, available_at), clock_timestamp() + '1 second' - lifetime, lifetime))
+            end as expiry
+        from sendoff.log m
+        where sendoff.slot(position) = any(slots) and position = any(positions)
+            and (expires_at is not null or lifetime is not null))
+    -- Grouping cannot become a nested loop, which would take time in the square of the messages.
+    select max(m.sequence), max(m.expiry) from (
+        select position, null::bigint as sequence, expiry from logged
+        union all
+        select unnest(positions), unnest(sequences), null) m
+    group by position having max(m.expiry) is not null;
+end $$;
+
+-- Sets one timer for those of a lane's messages that can expire.
+create or replace function sendoff.watch_expiry(queue_id integer, of_lane integer, sequences bigint[], positions bigint[])
+returns void
+language plpgsql as $$
+begin
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select min(e.at), of_lane, sendoff.as_ranges(array_agg(e.sequence))
+    from sendoff.expiries(queue_id, watch_expiry.sequences, positions) e having count(*) > 0;
+end $$;
+
+-- Sets the timers for a round's new batches. `expiring` has the positions of the messages with an expires_at.
+create or replace function sendoff.watch_batches(lane_ids integer[], firsts bigint[], expiring bigint[]) returns void
+language plpgsql as $$
+declare
+    with_expiry constant int8multirange := sendoff.as_ranges(expiring);
+begin
+    perform sendoff.watch_expiry(b.queue, new.lane, m.sequences, m.positions)
+    from unnest(lane_ids, firsts) new (lane, first),
+    lateral (
+        select queue, span, positions, sendoff.expire_after(queue) is not null as all_expire from sendoff.batches
+        where lane = new.lane and last_sequence >= new.first order by last_sequence limit 1) b,
+    lateral (
+        select array_agg(new.first + nth - 1) as sequences, array_agg(pos) as positions
+        from unnest(b.positions) with ordinality e (pos, nth)
+        where (all_expire or with_expiry && b.span) and (all_expire or with_expiry @> pos) having count(*) > 0) m;
+end $$;
+
+-- Has each lane look through its whole backlog, after a change to the queue's expire_after.
+create or replace function sendoff.watch_backlog(queue_id integer) returns void
+language plpgsql as $$
+declare
+    newest constant bigint := (
+        select max((select max(last_sequence) from sendoff.batches where lane = l.id)) from sendoff.lanes l where queue = queue_id);
+begin
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), id, int8multirange(int8range(0, newest, '[]')) from sendoff.lanes
+    where queue = queue_id and stage <> 'retired' and newest is not null;
+end $$;
+
+-- The lanes whose first timer is due. It reads one row for each lane that has timers.
+create or replace function sendoff.lanes_to_expire() returns integer[]
+language plpgsql stable as $$
+begin
+    return array(
+        with recursive first (lane, at) as (
+            (select lane, at from sendoff.expiry_timers order by lane, at limit 1)
+            union all
+            select next.* from first, lateral (
+                select lane, at from sendoff.expiry_timers where lane > first.lane order by lane, at limit 1) next)
+        select lane from first where at <= now());
+end $$;
+
+-- The first of the `wanted` sequences that a lane may not have delivered. Ruling the others out costs nothing for each.
+create or replace function sendoff.maybe_undelivered(queue_id integer, of_lane integer, wanted int8multirange, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    chunked constant int8multirange := (
+        select wanted * int8multirange(int8range(min(sequences[1]), null)) from sendoff.chunks where lane = of_lane
+        having min(sequences[1]) is not null);
+begin
+    return array(
+        select unnest(sendoff.sequences_in_batches(of_lane, wanted * unread, max_count)) from sendoff.newest_checkpoint(of_lane)
+        union
+        (select p.sequence from unnest(wanted) part, lateral (
+            select sequence from sendoff.parked
+            where queue = queue_id and sequence >= lower(part) and sequence < upper(part) order by sequence limit max_count) p
+         limit max_count)
+        union
+        select unnest(sendoff.sequences_in_batches(id, chunked, max_count)) from sendoff.lanes
+        where queue = queue_id and (id = of_lane or stage = 'retired') and not isempty(chunked)
+        order by 1 limit max_count);
+end $$;
+
+-- Takes a page of the messages whose timers are due. It gives those that have expired to their lane as a command, and
+-- sets new timers for the rest. A lane gets one page at a time, so a flood delays neither an operator nor another lane.
+create or replace function sendoff.fire_expiry_timers(of_lane integer) returns void
+language plpgsql as $$
+declare
+    page_size constant integer := 1000;
+    queue_id integer;
+    timer record;
+    taken tid[];
+    size numeric := 0;
+    wanted int8multirange := '{}';
+    page bigint[];
+    expired bigint[];
+begin
+    if not exists (select from sendoff.expiry_timers where lane = of_lane and at <= now()) then
+        return;
+    end if;
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    -- This lock keeps sendoff.replace_lanes from retiring a lane that is being given a timer.
+    perform from sendoff.subscriptions where id = queue_id for key share;
+    if not found or exists (select from sendoff.commands where lane = of_lane and verb = 'expire') then
+        return;
+    end if;
+    for timer in
+        select ctid, sequences from sendoff.expiry_timers where lane = of_lane and at <= now()
+        order by at limit page_size for update skip locked
+    loop
+        taken := taken || timer.ctid;
+        wanted := wanted + timer.sequences;
+        size := size + (select sum(upper(part) - lower(part)) from unnest(timer.sequences) part);
+        exit when size >= page_size;
+    end loop;
+    delete from sendoff.expiry_timers where ctid = any(taken);
+
+    page := sendoff.maybe_undelivered(queue_id, of_lane, wanted, page_size);
+    wanted := wanted * int8multirange(int8range(page[page_size], null, '()'));
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), of_lane, wanted where cardinality(page) = page_size and not isempty(wanted);
+
+    with open as materialized (
+        select sequence, position, state from sendoff.deliveries_in_queue(queue_id, page) where state < 'dead' and lane = of_lane),
+    timed as materialized (
+        select e.sequence, e.at, e.sequence = any(busy) as is_busy
+        from (
+            select array_agg(sequence) as sequences, array_agg(position) as positions,
+                coalesce(array_agg(sequence) filter (where state in ('in_flight', 'unknown')), '{}') as busy
+            from open) m,
+        sendoff.expiries(queue_id, m.sequences, m.positions) e),
+    again as (
+        insert into sendoff.expiry_timers (at, lane, sequences)
+        select max(next), of_lane, sendoff.as_ranges(array_agg(sequence)) from (
+            -- An attempt may yet fail, and an unknown outcome be retried. Those are looked at less and less often.
+            select sequence, case when at > now() then at
+                else now() + least(greatest((now() - at) / 8, '1 second'), '1 minute') end as next
+            from timed where at > now() or is_busy) waiting
+        group by date_trunc('second', next))
+    select array_agg(sequence order by sequence) into expired from timed where at <= now() and not is_busy;
+
+    -- A command with no messages makes the lane come back for the next page.
+    if expired is not null or exists (select from sendoff.expiry_timers where lane = of_lane and at <= now() and taken is not null) then
+        insert into sendoff.commands (lane, verb, sequences) values (of_lane, 'expire', coalesce(expired, '{}'));
+    end if;
+end $$;
+
+-- Leaves out of `sequences` the messages that are past their expiry, which no replay may send.
+create or replace function sendoff.without_expired(queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql as $$
+begin
+    return array(
+        select unnest(sequences)
+        except
+        select e.sequence
+        from (select array_agg(sequence) as wanted, array_agg(pos) as positions from sendoff.batch_entries(queue_id, sequences)) m,
+            sendoff.expiries(queue_id, m.wanted, m.positions) e
+        where e.at <= clock_timestamp()
+        order by 1);
+end $$;
+
+-- Debounce. A burst is one scheduled message, which an idempotency key names. Each call gives that message its payload
+-- and a later time, and tells no lane: a lane that claims it too early finds the new time as it loads it.
+--
+-- A call changes the message only if it is not yet due once the call has locked its row. A lane sends it only if it was
+-- due before the lane read that row, and the row was not locked. So one of the two always sees the other.
+
+-- A lane budgets its memory by the size that a message had when it was sorted, so a message may only grow within its class.
+create or replace function sendoff.size_class(payload_bytes integer, metadata jsonb) returns float8
+language sql immutable parallel safe
+return floor(ln(greatest(payload_bytes + coalesce(octet_length(metadata::text), 0), 2048)::float8) / ln(2::float8));
+
+-- Changes whenever something that a message's row does not show may have sent it early, dropped it, or left it out of a
+-- queue. A restart counts, since a failover can set the clock back. A debounce's key has this in place of a digest.
+create or replace function sendoff.burst_stamp() returns bytea
+language sql
+return int8send(coalesce(pg_sequence_last_value('sendoff.interventions'), 0)) || int8send(sendoff.server_stamp());
+
+-- Makes sendoff.join_burst, which gives a call's content to the message of its burst if it can. `began` is null if that
+-- burst is over. As in sendoff.scan, each slot has its own copy of the statements.
+do $make$
+declare
+    read_it constant text := $read$
+        select created_at, available_at, cancelled, kept, m.ordering_key, sendoff.size_class(octet_length(payload), metadata) as size,
+            case when xmin = pg_current_xact_id()::xid then (payload, metadata, m.content_type, payload_version)
+                is not distinct from (bytes, meta, join_burst.content_type, version) end as repeats
+        into old from %s m
+        where position = pos and generated_id = id and available_at > clock_timestamp() and cancelled is not true and payload is not null
+        for no key update;
+    $read$;
+    change_it constant text := $change$
+        update %s set available_at = due, payload = bytes, metadata = meta, content_type = join_burst.content_type,
+            payload_version = version
+        where position = pos;
+    $change$;
+    branches constant text[] := array(
+        select string_agg(format('when %s then ', slot) || format(statement, 'sendoff.log_' || slot), '' order by slot)
+        from unnest(array[read_it, change_it]) with ordinality s (statement, nth), generate_series(0, 15) slot
+        group by nth order by nth);
+begin
+    execute format($create$
+        create or replace function sendoff.join_burst(
+            id uuid, stamp bytea, bytes bytea, meta jsonb, ordering_key text, content_type text, version integer,
+            wait interval, max_wait interval, out joined boolean, out began timestamptz
+        )
+        language plpgsql as $$
+        declare
+            drawn constant bigint := sendoff.drawn();
+            pos constant bigint := drawn - ((drawn - sendoff.position_bits(replace(id::text, '-', ''))) & 1099511627775);
+            old record;
+            due timestamptz;
+        begin
+            case sendoff.slot(pos) %s end case;
+            if not found then
+                %s
+            end if;
+            if not found or old.available_at <= clock_timestamp() then
+                return;
+            end if;
+            began := old.created_at;
+            due := least(clock_timestamp() + wait, began + max_wait);
+            -- A message that was rescheduled may have been tried before that. No lane would notice an earlier time.
+            joined := stamp = sendoff.burst_stamp() and old.cancelled is null and due >= old.available_at
+                and old.ordering_key is not distinct from ordering_key and sendoff.size_class(octet_length(bytes), meta) <= old.size;
+            -- Each version of a row slows its transaction's next call, as when a trigger calls for every row of a statement.
+            if joined and (old.repeats and due < old.available_at + wait / 100) is not true then
+                case (case when old.kept is null then sendoff.slot(pos) end) %s else %s end case;
+            end if;
+        end $$
+    $create$, branches[1], format(read_it, 'sendoff.kept'), branches[2], format(change_it, 'sendoff.kept'));
+end $make$;
+
+create or replace function sendoff.debounce_as_owner(
+    topic text, bytes bytea, new_key text, wait interval, max_wait interval, metadata text, tenant text, ordering_key text,
+    content_type text, payload_version bigint, is_text boolean
+) returns text
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    meta constant jsonb := sendoff.read_metadata(metadata);
+    rule text := case
+        when (octet_length(new_key) between 1 and sendoff.envelope_limit('ordering_key_bytes')) is not true then 'SD076'
+        when (wait between '0' and '36525 days') is not true then 'SD077'
+        when max_wait not between wait and '36525 days' then 'SD078'
+        else coalesce(sendoff.broken_rule(topic, bytes, ordering_key, null, null, meta, null, content_type, payload_version, null, null),
+            sendoff.broken_tenant_rule(tenant)) end;
+    -- The prefix keeps these keys apart from those of sendoff.enqueue.
+    new_scope constant text collate "C" := sendoff.indexable(sendoff.scoped(tenant, chr(30) || topic));
+    first record;
+    burst record;
+    began timestamptz;
+    pos bigint;
+    generated uuid;
+    made_at timestamptz;
+begin
+    if is_text and rule is null and content_type is null and sendoff.first_not_json(array[convert_from(bytes, 'UTF8')]) = 1 then
+        rule := 'SD005';
+    end if;
+    if rule is not null or not sendoff.sequence_is_checked() or sendoff.is_open_to_public() then
+        perform sendoff.check_grant('debounce_as_owner') where sendoff.is_open_to_public();
+        perform sendoff.refuse(rule) where rule is not null;
+        perform sendoff.check_sequence();
+    end if;
+    ordering_key := nullif(coalesce(ordering_key, new_key), '');
+    new_key := sendoff.indexable(new_key);
+
+    -- Calls with one key take turns by its row. The loop runs again only if another call has just made that row.
+    loop
+        select id, payload_digest into first from sendoff.idempotency_keys
+        where key = new_key collate "C" and scope = new_scope for no key update;
+        if found then
+            burst := sendoff.join_burst(first.id::uuid, first.payload_digest, bytes, meta, ordering_key, content_type,
+                nullif(payload_version, 1)::integer, wait, max_wait);
+            if burst.joined then
+                return first.id;
+            elsif burst.began is not null then
+                -- A new message takes over the burst. That loses nothing, whatever has become of the old one.
+                began := burst.began;
+                perform sendoff.amend(first.id, null, 'cancelled');
+            end if;
+        end if;
+        pos := sendoff.draw();
+        generated := sendoff.generate_id(pos);
+        if first.id is null then
+            insert into sendoff.idempotency_keys (key, scope, id, payload_digest)
+            values (new_key, new_scope, generated, sendoff.burst_stamp()) on conflict (key, scope) do nothing;
+        else
+            update sendoff.idempotency_keys set id = generated, payload_digest = sendoff.burst_stamp(), created_at = now()
+            where key = new_key collate "C" and scope = new_scope;
+        end if;
+        exit when found;
+    end loop;
+
+    made_at := clock_timestamp();
+    insert into sendoff.live (
+        position, created_at, available_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
+    values (
+        pos, coalesce(began, made_at), least(made_at + wait, coalesce(began, made_at) + max_wait), nullif(payload_version, 1),
+        generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''));
+    if sendoff.sorter_sleeps() then
+        rule := sendoff.signal('enqueued');
+    end if;
+    return generated;
+end $$;
+
+-- As with sendoff.enqueue, there is one function for each type of payload.
+
+create or replace function sendoff.debounce(
+    topic text, payload text, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, true)
+$$;
+
+create or replace function sendoff.debounce(
+    topic text, payload json, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, false)
+$$;
+
+create or replace function sendoff.debounce(
+    topic text, payload jsonb, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, false)
+$$;
+
+create or replace function sendoff.debounce_bytes(
+    topic text, payload bytea, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, $2, $3, $4, $5, $6::text, $7, $8, coalesce($9, 'application/octet-stream'), $10, false)
+$$;
+
 -- Planner settings. The tables that these functions read go from empty to huge between two ANALYZEs, so each read is
 -- written to follow one index, whatever the statistics say. The functions that only the sorter and the lanes call get
 -- these settings from their connections.
@@ -7032,6 +7469,7 @@ begin
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',
+            'lanes_to_expire', 'expiries', 'watch_backlog', 'without_expired', 'debounce_as_owner',
             'pack_page')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off
@@ -7077,6 +7515,11 @@ with stale as (
         offset 0)
     returning position, due)
 insert into sendoff.notices (position) select position from stale where due > sendoff.micros(now());
+
+-- Whoever could enqueue can debounce.
+perform sendoff.copy_grants(old.proacl, 'function ' || p.oid::regprocedure)
+from pg_proc p join pg_proc old on old.pronamespace = p.pronamespace and old.proname = 'enqueue_as_owner'
+where p.pronamespace = sendoff.own_schema() and p.proname in ('debounce', 'debounce_bytes', 'debounce_as_owner');
 
 -- Version 1 kept no record of copies. Finding them means reading the log, which sendoff.find_old_copies does later.
 insert into sendoff.sweeps (name, after) select 'copies', '{0}' where sendoff.drawn() > sendoff.first_position();

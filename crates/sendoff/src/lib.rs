@@ -89,8 +89,8 @@ pub use relay::OpenFiles;
 #[cfg(feature = "relay")]
 pub use relay::{Checks, Ended, Once, QueueBuilder, Relay, RelayBuilder, RelayError, Report};
 pub use sendoff_client::{
-    Amended, DriverError, Due, Enqueue, EnqueueError, Enqueued, IfDuplicate, Limits, NewMessage,
-    Producer, Refusal, Transaction, inbox,
+    Amended, Debounce, DriverError, Due, Enqueue, EnqueueError, Enqueued, IfDuplicate, Limits,
+    NewMessage, Producer, Refusal, Transaction, inbox,
 };
 pub use sendoff_core::{
     Archive, Archived, ArchivedAttempt, ArchivedDelivery, Counts, Coverage, DecodeError, Delivery,

@@ -12,7 +12,7 @@ use crate::operate::command_engine;
 /// prevent.
 const SORT_TIME_SLICE: Duration = Duration::from_secs(1);
 
-/// Removes everything that has expired, and frees its space. It can be dropped midway.
+/// Removes everything that is past retention, and frees its space. It can be dropped midway.
 ///
 /// It first declares `retention`, if there is one, with `archive` as its archive. That shortens no
 /// period that has been declared before, which only [`Database::apply_retention`] does. If the archive

@@ -137,6 +137,10 @@ impl From<Error> for Problem {
             Error::NotInQueue(_) => conflict("queue", &error),
             Error::WrongState { .. } | Error::Unresolved { .. } => conflict("state", &error),
             Error::Pruned(_) => conflict("id", &error),
+            Error::Expired(id) => conflict(
+                "id",
+                &format!("message {id:?} is past its expiry: to send a copy, replay it as new"),
+            ),
             Error::NothingSelected => conflict("filter", &"no message matches"),
             Error::Undelivered { queue, count } => conflict(
                 "force",

@@ -5,7 +5,7 @@ select json_build_object(
     'payload', replace(encode(payload, 'base64'), chr(10), ''), 'payload_version', coalesce(payload_version, 1),
     'metadata', coalesce(metadata, '{}'), 'ordering_key', ordering_key, 'idempotency_key', idempotency_key,
     'available_at', sendoff.micros(coalesce(available_at, created_at)), 'created_at', sendoff.micros(created_at),
-    'content_type', content_type, 'tenant', tenant)::text
+    'content_type', content_type, 'tenant', tenant, 'expires_at', sendoff.micros(expires_at))::text
 from sendoff.log m,
     lateral (select pg_current_xact_id_if_assigned()::text::bigint as own) t,
     lateral (select (m.xmin::text::bigint - own) & 4294967295 as later) w

@@ -35,6 +35,7 @@ struct Row {
     idempotency_key: Option<String>,
     tenant: Option<String>,
     available_at: i64,
+    expires_at: Option<i64>,
     created_at: i64,
     content_type: Option<String>,
 }
@@ -49,6 +50,7 @@ fn read(json: &str) -> Result<Envelope, Box<dyn Error + Send + Sync>> {
     envelope.idempotency_key = row.idempotency_key;
     envelope.tenant = row.tenant;
     envelope.available_at = Time(row.available_at).timestamp();
+    envelope.expires_at = row.expires_at.map(|at| Time(at).timestamp());
     envelope.content_type = row.content_type.map_or(JSON.into(), Into::into);
     Ok(envelope)
 }

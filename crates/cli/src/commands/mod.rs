@@ -4,6 +4,7 @@ mod apply;
 mod audit;
 mod check;
 mod completions;
+mod debounce;
 mod dev;
 mod enqueue;
 mod messages;
@@ -35,6 +36,8 @@ pub(crate) enum Command {
     Check(check::Check),
     /// Enqueue one message, or a JSON Lines file.
     Enqueue(enqueue::Enqueue),
+    /// Add a call to a burst, which gives one message with the last call's payload.
+    Debounce(debounce::Debounce),
     /// Count each queue's messages by state.
     Status,
     /// List, pause, slow, purge and delete queues.
@@ -45,7 +48,7 @@ pub(crate) enum Command {
     /// Find messages, and replay, drop, erase or settle them.
     #[command(subcommand)]
     Messages(messages::Messages),
-    /// Remove what has expired now, and free its space. Relays also do this by themselves.
+    /// Remove what is past retention now, and free its space. Relays also do this by themselves.
     Prune(prune::Prune),
     /// Show what operators have done, newest first.
     Audit(audit::Audit),
@@ -63,6 +66,7 @@ impl Command {
             Self::Apply(command) => command.run(globals).await,
             Self::Check(command) => command.run(globals).await,
             Self::Enqueue(command) => command.run(globals).await,
+            Self::Debounce(command) => command.run(globals).await,
             Self::Status => status::run(globals).await,
             Self::Queues(command) => command.run(globals).await,
             Self::Tenants(command) => command.run(globals).await,

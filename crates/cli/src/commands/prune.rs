@@ -59,7 +59,7 @@ impl Prune {
 fn summary(pruned: &Pruned) -> String {
     let counts = [
         ("messages archived", pruned.archived),
-        ("payloads expired", pruned.expired),
+        ("payloads removed", pruned.expired),
         ("messages kept, as still needed", pruned.kept),
         ("histories removed", pruned.forgotten),
         ("dedupe keys removed", pruned.dedupe_keys),

@@ -27,7 +27,7 @@ fn every_state_is_counted_listed_shown_and_in_the_view() {
         "outage": false, "quiet_until": null,
         "slowdowns": { "waits_for": null, "no_tenant": null, "tenants": {} },
         "pending": 1, "in_flight": 1, "scheduled": 1, "retrying": 1, "blocked": 1, "unknown": 1,
-        "dead": 1, "delivered": 1, "discarded": 0, "cancelled": 0, "erased": 0,
+        "dead": 1, "delivered": 1, "discarded": 0, "cancelled": 0, "erased": 0, "expired": 0,
     }]});
     // The horizon belongs to the server, which other tests share.
     let counted = || {

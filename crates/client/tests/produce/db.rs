@@ -30,7 +30,8 @@ impl Db {
     pub(crate) async fn log(&self) -> Vec<Envelope> {
         let sql = "select coalesce(given_id, generated_id::text), topic, payload,
                 coalesce(payload_version, 1), coalesce(metadata, '{}'), ordering_key, idempotency_key,
-                coalesce(available_at, created_at), created_at, coalesce(content_type, 'application/json'), tenant
+                coalesce(available_at, created_at), created_at, coalesce(content_type, 'application/json'), tenant,
+                expires_at
             from sendoff.log order by position";
         let rows = self.client.query(&*self.schema.sql(sql), &[]).await.unwrap();
         let envelopes = rows.iter().map(|row| {
@@ -41,6 +42,7 @@ impl Db {
             envelope.ordering_key = row.get(5);
             envelope.idempotency_key = row.get(6);
             envelope.tenant = row.get(10);
+            envelope.expires_at = row.get(11);
             envelope.available_at = row.get(7);
             envelope.content_type = row.get::<_, String>(9).into();
             envelope

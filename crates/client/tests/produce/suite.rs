@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sendoff::{
-    Amended, Enqueue, EnqueueError, Enqueued, Envelope, IfDuplicate, Limits, NewMessage, Producer,
-    Refusal, Schema, client::Statement,
+    Amended, Debounce, Enqueue, EnqueueError, Enqueued, Envelope, IfDuplicate, Limits, NewMessage,
+    Producer, Refusal, Schema, client::Statement,
 };
 use sendoff_devdb::testing::{PgBouncer, shared};
 
@@ -40,6 +40,7 @@ for_each_driver!(
     a_repeat_follows_its_scope_and_its_choice,
     a_large_batch_keeps_its_order_and_names_its_fault,
     messages_are_cancelled_and_rescheduled,
+    a_burst_gives_one_message,
     other_errors_keep_their_sqlstate_and_source,
     it_works_behind_pgbouncer_in_transaction_mode,
 );
@@ -84,7 +85,11 @@ async fn every_field_is_stored_alone_and_in_a_batch<D: Driver>() -> Outcome {
         let messages = [
             NewMessage::text(awkward, r#"{ "b":1.10,  "a":"\u0000" }"#),
             number(1).ordering_key(awkward).idempotency_key(round).tenant(awkward).delay(HOUR),
-            number(2).metadata(awkward, "").metadata("", awkward).payload_version(65535),
+            number(2)
+                .metadata(awkward, "")
+                .metadata("", awkward)
+                .payload_version(65535)
+                .expires_at(HOUR),
             number(3)
                 .available_at(Timestamp::UNIX_EPOCH)
                 .created_at(now + HOUR)
@@ -218,6 +223,38 @@ async fn messages_are_cancelled_and_rescheduled<D: Driver>() -> Outcome {
     // An older snapshot cannot show what a relay has started.
     let mut tx = serializable::<D>(&db).await;
     assert_eq!(producer.cancel(&mut tx, id(0)).await?, Requested);
+    Ok(())
+}
+
+async fn a_burst_gives_one_message<D: Driver>() -> Outcome {
+    let (db, producer) = (Db::new().await, Producer::new());
+    let burst = || Debounce::new("k", HOUR).max_wait(HOUR);
+    let last = NewMessage::bytes("numbers", [0, 255]).metadata("a", "b").tenant("acme");
+    let mut ids = Vec::new();
+    for (message, commit) in [(number(1), true), (last, true), (number(3), false)] {
+        let mut tx = D::begin(&db.url).await;
+        ids.push(sendable(producer.debounce(&mut tx, message.tenant("acme"), burst())).await?);
+        tx.end(commit).await;
+    }
+    let [stored] = &db.log().await[..] else { panic!("there is not one message") };
+    assert_eq!(ids, [&*stored.id; 3]);
+    assert_eq!((&*stored.payload, &*stored.metadata["a"]), (&[0, 255][..], "b"));
+    assert_eq!(stored.available_at, stored.created_at + HOUR);
+
+    let mut tx = D::begin(&db.url).await;
+    let trusting = Producer::new().limits(Limits::DATABASE);
+    for (message, burst, refusal) in [
+        (number(1).delay(HOUR), burst(), Refusal::NotDebounced { field: "available_at" }),
+        (number(1), burst().max_wait(HOUR / 2), Refusal::MaxWait),
+        (number(1), Debounce::new("k", Duration::MAX), Refusal::Wait),
+        (
+            number(1),
+            Debounce::new("k".repeat(256), HOUR),
+            Refusal::DebounceKeyLength { limit: 255 },
+        ),
+    ] {
+        assert_eq!(refused(trusting.debounce(&mut tx, message, burst).await).1, refusal);
+    }
     Ok(())
 }
 

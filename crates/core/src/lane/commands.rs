@@ -110,6 +110,7 @@ pub(super) fn apply(
     let transition = match action {
         Action::Discard => Transition::to(State::Discarded),
         Action::Cancel => Transition::to(State::Cancelled),
+        Action::Expire => Transition::to(State::Expired),
         Action::Erase => Transition::to(State::Erased),
         // The store gives its batch or chunk with the new time in it.
         Action::Reschedule if unread => return,

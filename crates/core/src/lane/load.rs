@@ -5,6 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use super::{
     backlog::{Backlog, window::Stage},
     commands::{self, Commands},
+    expiry::Expiries,
     unhandled::{Refusal, Unhandled},
 };
 use crate::{
@@ -26,6 +27,8 @@ pub struct Load {
     sequences: Vec<Sequence>,
     /// The checkpoint that claimed them. With none, they are read only for their topics.
     checkpoint: Option<i64>,
+    /// They are read after this time. A debounce can still change one that was not due by then.
+    asked_at: Time,
 }
 
 /// Why a loaded message is not sent.
@@ -35,10 +38,14 @@ enum Withheld {
 }
 
 impl Load {
-    pub(super) fn of(mut list: Vec<(Position, Sequence)>, checkpoint: Option<i64>) -> Option<Self> {
+    pub(super) fn of(
+        mut list: Vec<(Position, Sequence)>,
+        checkpoint: Option<i64>,
+        asked_at: Time,
+    ) -> Option<Self> {
         list.sort_unstable();
         let (positions, sequences): (Vec<_>, _) = list.into_iter().unzip();
-        (!positions.is_empty()).then_some(Self { positions, sequences, checkpoint })
+        (!positions.is_empty()).then_some(Self { positions, sequences, checkpoint, asked_at })
     }
 
     pub(super) fn is_small(&self, backlog: &Backlog) -> bool {
@@ -53,6 +60,7 @@ impl Load {
         backlog: &mut Backlog,
         commands: &mut Commands,
         unhandled: &mut Unhandled,
+        expiries: &mut Expiries,
         now: Time,
     ) {
         let mut withheld = Vec::new();
@@ -75,6 +83,7 @@ impl Load {
                 continue;
             };
             let wait_until = |due| Some(Withheld::Amended(Action::Reschedule, Some(due)));
+            let expiry = backlog.config.policy.expiry(&envelope);
             let cause = match loaded.amendment {
                 // It is kept from the reconciler too, since a command skips a message in flight.
                 Some(Amendment::Commanded) => {
@@ -85,17 +94,23 @@ impl Load {
                 Some(Amendment::Cancelled) if !past.replayed => {
                     Some(Withheld::Amended(Action::Cancel, None))
                 }
+                Some(Amendment::Undecided) if !past.replayed => wait_until(now + RECHECK_DELAY),
+                _ if expiry.is_some_and(|at| at <= now) => {
+                    Some(Withheld::Amended(Action::Expire, None))
+                }
                 Some(Amendment::Rescheduled(due))
-                    if due > now && !past.forced && !past.replayed =>
+                    if due > self.asked_at && !past.forced && !past.replayed =>
                 {
                     wait_until(due)
                 }
-                Some(Amendment::Undecided) if !past.replayed => wait_until(now + RECHECK_DELAY),
                 _ => unhandled.refusal(message, &envelope.topic).map(Withheld::Unhandled),
             };
             match cause {
                 Some(cause) => withheld.push((sequence, cause)),
-                None => backlog.window.mark_loaded(sequence, envelope, now),
+                None => {
+                    expiry.into_iter().for_each(|at| expiries.watch(sequence, at, backlog));
+                    backlog.window.mark_loaded(sequence, envelope, now);
+                }
             }
         }
         if self.checkpoint.is_none() {

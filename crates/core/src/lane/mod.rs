@@ -7,14 +7,15 @@
 //! 3. `load` checks each claimed message a last time.
 //! 4. `outcomes` decides what follows an attempt.
 //!
-//! `commands`, `unhandled` and `congestion` take a message off that path. [`Lane`] passes each input
-//! to the part that needs it, and no part refers back to `Lane`.
+//! `commands`, `expiry`, `unhandled` and `congestion` take a message off that path. [`Lane`] passes
+//! each input to the part that needs it, and no part refers back to `Lane`.
 
 mod attempt;
 mod backlog;
 mod commands;
 mod config;
 mod congestion;
+mod expiry;
 mod intake;
 mod journal;
 mod load;
@@ -32,6 +33,7 @@ use backlog::Backlog;
 use commands::Commands;
 pub use config::LaneConfig;
 use congestion::Congestion;
+use expiry::Expiries;
 use intake::Intake;
 pub use journal::{CheckpointEvents, EndedAttempt, Journal, MessageRef};
 pub use load::Load;
@@ -85,6 +87,7 @@ pub struct Lane {
     commands: Commands,
     unhandled: Unhandled,
     congestion: Congestion,
+    expiries: Expiries,
     requests: VecDeque<Request>,
     /// The step's reads, while its commit is under way.
     after_commit: Option<Vec<Request>>,
@@ -111,6 +114,7 @@ impl Lane {
             intake: Intake::new(&spilled),
             commands: Commands::unchecked(),
             congestion: Congestion::default(),
+            expiries: Expiries::default(),
             requests: VecDeque::new(),
             after_commit: None,
             fetching: false,
@@ -208,12 +212,14 @@ impl Lane {
 
     /// Whether [`poll_start`](Self::poll_start) would give something.
     pub fn can_start(&mut self, now: Time) -> bool {
+        self.expire(now);
         self.update(now);
         self.scheduler.can_start(&self.backlog, now)
     }
 
     /// The next attempt to make, for at most `most` messages.
     pub fn poll_start(&mut self, most: usize, now: Time) -> Option<Dispatch> {
+        self.expire(now);
         self.update(now);
         let dispatch = self.scheduler.start(&mut self.backlog, most, now);
         self.update(now);
@@ -222,6 +228,7 @@ impl Lane {
 
     /// The next call to make on the store.
     pub fn poll_request(&mut self, budget: ClaimBudget, now: Time) -> Option<Request> {
+        self.expire(now);
         self.update(now);
         if self.between_steps() {
             self.step(budget, now);
@@ -303,7 +310,7 @@ impl Lane {
 
     /// Takes in something that has happened to messages in memory.
     pub fn handle(&mut self, input: Input, now: Time) {
-        let Self { backlog, commands, unhandled, scheduler, .. } = self;
+        let Self { backlog, commands, unhandled, scheduler, expiries, .. } = self;
         match (&mut self.deferred, input) {
             (Some(deferred), input) => deferred.push(input),
             (None, Input::Loaded(load, messages)) => {
@@ -311,7 +318,7 @@ impl Lane {
                 if scheduler.tenants().expect(version) {
                     self.early_loads.push(Input::Loaded(load, messages));
                 } else {
-                    load.finish(messages, backlog, commands, unhandled, now);
+                    load.finish(messages, backlog, commands, unhandled, expiries, now);
                 }
             }
             (None, Input::Ended(sequence, end)) => {
@@ -329,6 +336,16 @@ impl Lane {
         let refills = &mut self.intake.refills;
         let changed = |backlog: &Backlog, id| refills.handle_changed(&backlog.window.flows[id]);
         self.scheduler.update(&mut self.backlog, changed, now);
+    }
+
+    #[inline]
+    fn expire(&mut self, now: Time) {
+        if !self.expiries.is_empty() {
+            self.expiries.stop_overdue(&mut self.backlog, now);
+            if self.deferred.is_none() {
+                self.expiries.record_overdue(&mut self.backlog, now);
+            }
+        }
     }
 
     fn between_steps(&self) -> bool {
@@ -359,12 +376,13 @@ impl Lane {
             true => Vec::new(),
             false => self.scheduler.claim(&mut self.backlog, budget, flushes, now),
         };
-        let load = Load::of(claims, Some(self.backlog.ledger.next_checkpoint()));
+        let load = Load::of(claims, Some(self.backlog.ledger.next_checkpoint()), now);
         let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(budget));
         let fetch = fetches.then(|| self.fetch(now));
         self.fetching = fetches;
 
-        let screening = Load::of(self.unhandled.start_screening(&mut self.backlog, stopped), None);
+        let screening =
+            Load::of(self.unhandled.start_screening(&mut self.backlog, stopped), None, now);
         let loads = load.into_iter().chain(screening).map(Request::Load);
         let reads = loads.chain(fetch.map(Request::Fetch));
         match checkpoint {

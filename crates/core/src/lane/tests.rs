@@ -75,7 +75,7 @@ fn a_suspect_is_not_claimed_along_with_the_head_of_its_key() {
     let fetch = lane.fetch(NOW);
     lane.handle_fetched(&fetch, Fetched { key_queues: lines, ..Fetched::default() }, NOW);
     let claims = lane.scheduler.claim(&mut lane.backlog, BUDGET, true, NOW);
-    assert_eq!(Load::of(claims, None).unwrap().positions, [1, 2]);
+    assert_eq!(Load::of(claims, None, NOW).unwrap().positions, [1, 2]);
 }
 
 #[test]

@@ -202,6 +202,7 @@ impl Sorter {
             closed,
             open: whole.then(|| self.gaps.open().clone()),
             batches: routed.batches(&self.router.routes, first, want),
+            expiring: scanned.expiring.clone(),
             unrouted: Vec::new(),
             deferred: Vec::new(),
             backfill: None,

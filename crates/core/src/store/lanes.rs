@@ -384,6 +384,9 @@ pub enum Action {
     Reschedule,
     /// Settles an unknown outcome.
     Resolve(Resolution),
+    /// Ends the wait of a message that is past its [expiry](crate::Policy::expiry). The store gives
+    /// this command itself, a page at a time.
+    Expire,
 }
 
 impl Action {
@@ -394,7 +397,7 @@ impl Action {
             Self::Discard => state.is_waiting() || matches!(state, State::Dead | State::Unknown),
             // It may have died of the attempt that was in flight when it was cancelled.
             Self::Cancel => state.is_waiting() || state == State::Dead,
-            Self::Reschedule => state.is_waiting(),
+            Self::Reschedule | Self::Expire => state.is_waiting(),
             Self::Run => matches!(state, State::Scheduled | State::Retrying | State::Blocked),
             Self::Erase => state != State::Erased,
             Self::Resolve(_) => state == State::Unknown,

@@ -93,6 +93,8 @@ pub struct Scanned {
     pub xid: Option<Xid>,
     /// The messages found, lowest position first.
     pub messages: Vec<ScannedMessage>,
+    /// The positions of those that have an `expires_at`.
+    pub expiring: Vec<Position>,
     /// The topics that `messages` refer to.
     pub topics: Vec<String>,
     /// The routing version, in the same snapshot.
@@ -190,6 +192,8 @@ pub struct Round {
     pub open: Option<RangeSet>,
     /// At most one for each lane.
     pub batches: Vec<Batch>,
+    /// The scan's [`expiring`](Scanned::expiring) positions, so that the store can watch them.
+    pub expiring: Vec<Position>,
     /// The messages that no queue takes, by topic.
     pub unrouted: Vec<(String, Vec<Position>)>,
     /// The queues that it left out because unrouted messages must reach them first. Each gets a

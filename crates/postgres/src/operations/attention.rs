@@ -27,7 +27,7 @@ pub struct Attention {
     pub slowed: Vec<SlowedQueue>,
     /// The queues whose messages are not getting through, the longest stalled first.
     pub stalled: Vec<StalledQueue>,
-    /// Why something that has expired is still there.
+    /// Why something past retention is still there.
     pub retention: Option<HeldUp>,
     /// How many messages are dead.
     pub dead_messages: i64,

@@ -1,7 +1,7 @@
 //! Enqueueing any number of messages in one transaction.
 
 use sendoff_client::{
-    DriverError, Enqueued, Limits, NewMessage, Producer, Statement, Transaction, drivers,
+    Debounce, DriverError, Enqueued, Limits, NewMessage, Producer, Statement, Transaction, drivers,
 };
 
 use crate::{
@@ -42,12 +42,20 @@ impl Database {
             let (enqueuer, enqueued) = self.enqueuer().await?.add(batch).await?;
             return enqueuer.commit().await.map(|()| enqueued);
         };
-        let failed = |error: DriverError| Error::Enqueue(error.into());
+        let parse = |row: &String| row.parse().map_err(|it: DriverError| Error::Enqueue(it.into()));
+        self.produce(statement).await?.iter().map(parse).collect()
+    }
+
+    /// Adds a call to a burst, in a transaction of its own. Returns the id of the burst's message.
+    pub async fn debounce(&self, message: NewMessage, debounce: Debounce) -> Result<String, Error> {
+        let statement = self.producer().debounce_statement(message, debounce)?;
+        Ok(self.produce(&statement).await?.concat())
+    }
+
+    async fn produce(&self, statement: &Statement) -> Result<Vec<String>, Error> {
         match self.pool.query(&statement.sql, &drivers::tokio_postgres::params(statement)).await {
-            Ok(rows) => {
-                rows.iter().map(|row| row.get::<_, &str>(0).parse().map_err(failed)).collect()
-            }
-            Err(Error::Statement(error)) => Err(failed(error.into())),
+            Ok(rows) => Ok(rows.iter().map(|row| row.get(0)).collect()),
+            Err(Error::Statement(error)) => Err(Error::Enqueue(DriverError::from(error).into())),
             Err(error) => Err(error),
         }
     }

@@ -121,6 +121,8 @@ pub struct Message {
     pub created_at: Moment,
     /// It is not delivered before this time.
     pub available_at: Moment,
+    /// No attempt starts after this time. A queue's `expire_after` can end its wait sooner.
+    pub expires_at: Option<Moment>,
     /// Its producer has asked to cancel it, or an operator has discarded it while it was unrouted.
     pub cancelled: bool,
     /// Its content has been removed.

@@ -48,6 +48,8 @@ pub struct QueueSettings {
     pub lanes: u32,
     /// How long one attempt may take.
     pub timeout_seconds: f64,
+    /// How long after it is due a message expires.
+    pub expire_after_seconds: Option<f64>,
     /// What follows an unknown outcome.
     pub on_unknown: OnUnknown,
     /// Whether a dead message holds back its key.

@@ -82,7 +82,7 @@ pub enum Selector {
 pub enum Verb {
     /// Sends dead or delivered messages again, under their own ids.
     Replay,
-    /// Enqueues copies of dead or delivered messages under new ids, and discards the dead ones.
+    /// Enqueues copies of dead, delivered or expired messages under new ids, and discards the dead ones.
     ReplayAsNew {
         /// A copy goes to every queue that takes its topic. Without this, there must be no other.
         all_queues: bool,
@@ -152,6 +152,7 @@ impl Verb {
             _ if self == Self::Erase => true,
             // Only the lane knows whether a claimed message has started.
             State::InFlight => self.action().applies_to(State::Pending),
+            State::Expired => matches!(self, Self::ReplayAsNew { .. }),
             // An operator discards a dead message.
             State::Dead if self == Self::Cancel => false,
             _ => self.action().applies_to(state),

@@ -89,6 +89,7 @@ fn record(Archived { envelope, position, history }: &Archived) -> Value {
         "payload_version": envelope.payload_version,
         "created_at": envelope.created_at.as_microsecond(),
         "available_at": envelope.available_at.as_microsecond(),
+        "expires_at": envelope.expires_at.map(|at| at.as_microsecond()),
         "delivered_in": queues_where(|delivery| delivery.state == "delivered"),
         "dead_in": dead_in,
     })

@@ -178,6 +178,9 @@ impl Database {
         ids: &[String],
     ) -> Result<(Vec<i64>, Vec<i64>), Error> {
         let mut found = self.locate(queue, ids).await?;
+        if let (Verb::Replay, Some(queue)) = (verb, queue) {
+            self.check_unexpired(queue, &found).await?;
+        }
         for Located { id, pruned, state, .. } in &found {
             if *pruned && verb.action() == Action::Replay {
                 return Err(Error::Pruned(id.clone()));
@@ -192,6 +195,22 @@ impl Database {
         }
         let sequences = found.iter().filter_map(|it| it.sequence).collect();
         Ok((sequences, found.iter().map(|it| it.position).collect()))
+    }
+
+    async fn check_unexpired(&self, queue: i32, messages: &[Located]) -> Result<(), Error> {
+        let settled = messages.iter().filter(|it| !it.pruned && it.state >= Some(State::Dead));
+        for page in Vec::from_iter(settled).chunks(PAGE) {
+            let wanted: BTreeSet<_> = page.iter().filter_map(|it| it.sequence).collect();
+            let params = params![queue => INT4, Vec::from_iter(wanted) => INT8_ARRAY];
+            let sql = "select sendoff.without_expired($1, $2)";
+            let unexpired: Vec<Option<i64>> = self.pool.query_one(sql, params).await?.get(0);
+            if let Some(late) =
+                page.iter().find(|it| unexpired.binary_search(&it.sequence).is_err())
+            {
+                return Err(Error::Expired(late.id.clone()));
+            }
+        }
+        Ok(())
     }
 
     async fn check_can_run(&self, queue: i32, messages: &[Located]) -> Result<(), Error> {
@@ -247,7 +266,7 @@ impl Database {
             (states, _) => names(states),
         };
         let mut selector = json!(filter);
-        if verb.action() == Action::Replay && filter.states.contains(&State::Delivered) {
+        if verb.action() == Action::Replay && filter.states.iter().any(|&it| it > State::Dead) {
             selector["pruned"] = false.into();
         } else if verb == Verb::Run {
             selector["can_run"] = true.into();

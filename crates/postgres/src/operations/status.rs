@@ -31,7 +31,7 @@ pub struct StatusReport {
     /// The counts.
     #[serde(flatten)]
     pub status: Status,
-    /// Why something that has expired is still there.
+    /// Why something past retention is still there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention_held_up: Option<HeldUp>,
 }

@@ -1,4 +1,4 @@
-//! Reading expired messages with their attempts, and handing them to an archive.
+//! Reading prunable messages with their attempts, and handing them to an archive.
 
 use std::{panic::AssertUnwindSafe, time::Duration};
 

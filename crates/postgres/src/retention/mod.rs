@@ -31,7 +31,7 @@ const ARCHIVE_SILENCE: Duration = Duration::from_secs(3);
 /// How long a pass that has been stopped may take to record that.
 const RECORD_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// Removes what has expired under the database's [`Retention`], in short transactions. Any of its
+/// Removes what is past the database's [`Retention`], in short transactions. Any of its
 /// calls can be dropped midway, and the next goes on from there.
 #[derive(Clone)]
 pub struct Pruner {
@@ -46,7 +46,8 @@ pub struct Pruner {
 pub struct Pruned {
     /// Messages whose content went to the archive.
     pub archived: u64,
-    /// Expired messages that were written to the history. Their content goes with their slot.
+    /// Messages past retention that were written to the history, whatever their state. Their content
+    /// goes with their slot.
     pub expired: u64,
     /// Messages that are still needed, and were moved out of a slot so that it could go.
     pub kept: u64,
@@ -60,7 +61,7 @@ pub struct Pruned {
     pub dedupe_keys: u64,
     /// Small records of sorting and delivery that were packed into larger ones.
     pub packed: u64,
-    /// Why something that has expired is still there.
+    /// Why something past retention is still there.
     pub held_up: Option<HeldUp>,
 }
 
@@ -113,7 +114,7 @@ impl Pruner {
     }
 
     /// Does the work that is due, unless another pruner is doing it, and ends early if `stop` does.
-    /// A slot is due once the whole of it has expired.
+    /// A slot is due once the whole of it is past retention.
     pub async fn prune_due(&self, stop: impl Future<Output = ()>) -> Result<Pruned, Error> {
         let mut progress = Progress::default();
         let held_up = tokio::select! {
@@ -123,7 +124,7 @@ impl Pruner {
         Ok(Pruned { held_up, ..progress.pruned })
     }
 
-    /// Removes everything that has expired, and copies aside whatever shares a slot with it.
+    /// Removes everything that is past retention, and copies aside whatever shares a slot with it.
     ///
     /// It first closes the current slot. That leaves a gap which only a sorter can prove empty, so
     /// it calls `sort` whenever it waits: where no relay may be running, that should run one briefly.

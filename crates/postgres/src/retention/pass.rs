@@ -21,7 +21,7 @@ const REASON: usize = 500;
 pub(super) struct Pass<'a> {
     pruner: &'a Pruner,
     policy: &'a Retention,
-    /// Whether to take every slot that may hold something expired, with no pause between steps.
+    /// Whether to take every slot that may hold something prunable, with no pause between steps.
     thorough: bool,
     progress: &'a mut Progress,
     page: i32,
@@ -188,7 +188,9 @@ impl<'a> Pass<'a> {
         self.page = FIRST_PAGE;
         loop {
             let page = self.step("select * from sendoff.kept_page($1)", &[]).await?;
-            let Some(positions) = page.get::<_, Option<Vec<i64>>>("expired") else { return Ok(()) };
+            let Some(positions) = page.get::<_, Option<Vec<i64>>>("prunable") else {
+                return Ok(());
+            };
             self.archive(&positions).await?;
 
             let (through, archive) = (page.get::<_, Option<i64>>("through"), &self.policy.archive);
@@ -220,7 +222,7 @@ impl<'a> Pass<'a> {
         };
         let Some(archive) = self.pruner.archive.as_ref().filter(|ours| ours.name() == *name) else {
             return Err(Stop::Held(HeldUp::failing(format!(
-                "expired messages must go to the archive {name}, which is not configured where \
+                "messages past retention must go to the archive {name}, which is not configured where \
                  retention runs: configure it, or remove it with `sendoff apply --force`"
             ))));
         };

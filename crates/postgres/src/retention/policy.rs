@@ -19,11 +19,11 @@ pub struct RetentionStatus {
     pub policy: Retention,
     /// Whether someone chose its periods. Otherwise they are the defaults.
     pub declared: bool,
-    /// Why something that has expired is still there.
+    /// Why something past retention is still there.
     pub held_up: Option<HeldUp>,
 }
 
-/// Why something that has expired is still there.
+/// Why something past retention is still there.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct HeldUp {
@@ -45,7 +45,7 @@ impl HeldUp {
     pub(super) fn disk_full(needed: i64, size: i64) -> Self {
         let megabytes = |bytes: i64| bytes / 1_000_000 + 1;
         Self::failing(format!(
-            "the database's disk is full, and retention needs about {} MB for the history of expired \
+            "the database's disk is full, and retention needs about {} MB for the history of old \
              messages before it can free their {} MB: enlarge the disk, or drop or truncate another \
              table, and then run `sendoff prune`",
             megabytes(needed + needed / 10) + 1,

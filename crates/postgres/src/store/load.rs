@@ -63,8 +63,9 @@ pub(super) async fn load(
         let sql = "select * from sendoff.reload_locked($1)";
         for row in rows(pool, sql, params![locked => INT8_ARRAY]).await? {
             let content = &mut contents[positions.partition_point(|&other| other < row.get("pos"))];
-            content.amendment = amendment(row.get("cancelled"), row.get("available_at"));
-            content.envelope.take_if(|_| row.get("erased"));
+            let cancelled = row.get::<_, Option<bool>>("cancelled") == Some(true);
+            content.amendment = amendment(cancelled, row.get("available_at"));
+            content.envelope = envelope(&row);
         }
     }
     if commanded {
@@ -131,18 +132,18 @@ fn statement(partition: &str, wanted: &str) -> String {
 
 fn found(row: Row) -> Found {
     let flags = row.get::<_, Option<i64>>(14).unwrap_or(0);
-    let (envelope, amendment) = (envelope(&row), amendment(row.get(13), row.get(11)));
-    let content = LoadedMessage { envelope, amendment, tenants_version: flags >> 2 };
+    let (envelope, amendment) = (envelope(&row), amendment(flags & 4 != 0, row.get(11)));
+    let content = LoadedMessage { envelope, amendment, tenants_version: flags >> 3 };
     Found { position: row.get(0), content, locked: flags & 1 != 0, commanded: flags & 2 != 0 }
 }
 
 /// A reschedule changes `available_at` in place, so any that is set may be a new one.
-fn amendment(cancelled: Option<bool>, available_at: Option<Moment>) -> Option<Amendment> {
+fn amendment(cancelled: bool, available_at: Option<Moment>) -> Option<Amendment> {
     let rescheduled = available_at.map(|at| Amendment::Rescheduled(at.0));
-    if cancelled == Some(true) { Some(Amendment::Cancelled) } else { rescheduled }
+    if cancelled { Some(Amendment::Cancelled) } else { rescheduled }
 }
 
-/// Reads the first thirteen columns of `load.sql`.
+/// Reads the first fourteen columns of `load.sql`.
 pub(crate) fn envelope(row: &Row) -> Option<Box<Envelope>> {
     let time = |at: Moment| at.0.timestamp();
     let created_at = time(row.get(10));
@@ -157,5 +158,6 @@ pub(crate) fn envelope(row: &Row) -> Option<Box<Envelope>> {
     envelope.content_type = row.get::<_, Option<String>>(8).map_or(Cow::Borrowed(JSON), Cow::Owned);
     envelope.payload_version = row.get::<_, Option<i32>>(9).map_or(1, |version| version as u16);
     envelope.available_at = row.get::<_, Option<_>>(11).map_or(created_at, time);
+    envelope.expires_at = row.get::<_, Option<_>>(13).map(time);
     Some(Box::new(envelope))
 }

@@ -53,6 +53,7 @@ pub(super) async fn scan(pool: &Pool, scan: &Scan) -> Result<Scanned> {
         drawn: row.get("drawn"),
         snapshot: Snapshot { xmax: required(&row, "xmax")?, running: required(&row, "running")? },
         xid: row.get("xid"),
+        expiring: list(&row, "expiring"),
         routing: required(&row, "routing")?,
         now: row.get::<_, Moment>("now").0,
         ..Scanned::default()
@@ -160,8 +161,9 @@ pub(super) async fn commit(pool: &Pool, round: &Round) -> Result<Vec<i64>> {
         low => INT8,
         progress.map(|progress| progress.through) => INT8,
         progress.map(|progress| progress.done) => BOOL,
+        round.expiring => INT8_ARRAY,
     ];
     let sql = "select sendoff.commit_round($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, \
-        $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26)";
+        $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26, $27)";
     required(&row(pool, sql, params).await?, "commit_round")
 }

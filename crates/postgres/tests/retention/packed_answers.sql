@@ -33,7 +33,7 @@ select * from sendoff.archive_attempts(array(select position from sendoff.log or
 select share, queue, lane, range_agg(sequences) from generate_series(0, 6) share,
     sendoff.sequence_ranges(sendoff.as_ranges(array(select position from sendoff.remembered where position / 3 % 7 = share)))
 group by 1, 2, 3 order by 1, 2, 3;
-select at, sendoff.expired('sendoff.log', (select sendoff.as_ranges(array_agg(position)) from sendoff.log), at, at)
+select at, sendoff.prunable('sendoff.log', (select sendoff.as_ranges(array_agg(position)) from sendoff.log), at, at)
 from moments order by at;
 select queue, depth, dead, delivered, read_through, array(select unnest(activity) order by 1)
 from sendoff.new_samples('2200-01-01') order by queue;

@@ -307,11 +307,11 @@ async fn retention_does_not_search_every_lane_for_each_lane() {
 
     let all = "array(select position from sendoff.log order by 1)";
     let archived = format!("select count(*) from sendoff.archive_attempts({all})");
-    let expired = format!(
+    let prunable = format!(
         "select cardinality(sendoff.expand_ranges(
-            sendoff.expired('sendoff.log', sendoff.as_ranges({all}), now(), now()), null))"
+            sendoff.prunable('sendoff.log', sendoff.as_ranges({all}), now(), now()), null))"
     );
-    for (sql, count) in [(archived, "130"), (expired, "128")] {
+    for (sql, count) in [(archived, "130"), (prunable, "128")] {
         let pruner =
             shop.session("begin; set enable_seqscan = off; set enable_bitmapscan = off").await;
         assert_eq!(pruner.text(&sql).await, count);

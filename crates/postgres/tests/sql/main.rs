@@ -1,6 +1,7 @@
 //! The SQL that producers call, and installing it, on a real server.
 
 mod db;
+mod debounce;
 mod docs;
 mod drivers;
 mod idempotency;

@@ -26,6 +26,7 @@ async fn a_callers_cast_or_check_never_runs_as_the_owner() {
             "enqueue('t', '1'::json, metadata => $)",
             "enqueue('t', '1'::jsonb, metadata => $)",
             "enqueue_bytes('t', '1', metadata => $)",
+            "debounce('t', '1', 'k', '1s', metadata => $)",
             "enqueue_many('{t}', array[$])",
             "create_task('projects/p/locations/l/queues/q', 'http://localhost', $)",
             "inbox_accept('c', $, now())",

@@ -6,6 +6,7 @@ mod copies;
 mod costs;
 #[path = "../sql/db.rs"]
 mod db;
+mod debounce_live;
 mod gaps;
 mod handlers;
 mod lanes;

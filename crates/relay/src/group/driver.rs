@@ -224,6 +224,9 @@ impl LaneDriver {
 
         let queue = &self.lane.config().queue;
         self.context.monitor.meter.add(queue, &checkpoint.changes.activity);
+        if change[State::Expired] > 0 {
+            self.context.monitor.meter.add_expired(queue, change[State::Expired].unsigned_abs());
+        }
         let mut rows = checkpoint.changes.rows.iter().filter(|(_, reason)| reason.is_some());
         let troubled = [State::Retrying, State::Dead, State::Unknown];
         let trouble = rows.find(|(row, _)| troubled.contains(&row.state));

@@ -250,6 +250,7 @@ impl Database {
         ];
         message.metadata.extend(cause.map(|(name, value)| (format!("cause-{name}"), value)));
         (message.idempotency_key, message.available_at) = (None, timestamp(self.now));
+        message.expires_at = None;
         self.enqueue(*message);
     }
 }

@@ -39,7 +39,10 @@ impl Database {
 
         let accepts =
             |it: &RelayLease| it.accepting && !it.void && now.since(it.heard) < it.info.lease / 2;
-        let commanded = self.lanes.iter().filter(|(_, lane)| !lane.commands.is_empty());
+        let commanded = self
+            .lanes
+            .iter()
+            .filter(|&(&id, lane)| !lane.commands.is_empty() || !self.overdue(id).is_empty());
         let accepting = self.relays_that(accepts);
         Ok(HeartbeatReply {
             now,

@@ -1,6 +1,6 @@
 //! The log, and transactions that become visible as PostgreSQL's do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sendoff_core::{Envelope, Time, store::*};
 
@@ -10,6 +10,8 @@ use super::{Database, MemoryStore, commands::Request, timestamp};
 pub(super) struct Log {
     /// The messages that have committed.
     pub(super) messages: BTreeMap<Position, Message>,
+    /// Those that have an `expires_at`.
+    pub(super) expiring: BTreeSet<Position>,
     pub(super) drawn: Position,
     pub(super) wake_until: Time,
     ids: BTreeMap<String, Position>,
@@ -29,6 +31,12 @@ pub(super) struct Message {
 }
 
 impl Message {
+    /// Whether nothing but a debounce has changed it.
+    fn is_as_written(&self) -> bool {
+        let due = Time(self.envelope.available_at.as_microsecond());
+        !self.erased && self.amendment.is_none_or(|it| it == Amendment::Rescheduled(due))
+    }
+
     /// Whether it is cancelled or erased. It then has no due time, which would hold its key.
     fn is_withdrawn(&self) -> bool {
         self.erased || self.amendment == Some(Amendment::Cancelled)
@@ -42,6 +50,8 @@ struct Writes {
     serial: i64,
     messages: Vec<(Position, Envelope)>,
     amendments: Vec<(Position, Amendment)>,
+    /// The new envelopes of debounced messages.
+    replacements: BTreeMap<Position, Envelope>,
     wakes_sorter: bool,
 }
 
@@ -81,6 +91,24 @@ impl Transaction {
     /// Gives a new due time to a message that is committed, or its own.
     pub fn reschedule(&mut self, id: &str, due: Time) {
         self.amend(id, Amendment::Rescheduled(due));
+    }
+
+    /// Gives a new envelope to the message with the same id, as a debounce does, and tells no lane.
+    /// Returns false, and changes nothing, if that message is due, withdrawn or due later than this.
+    pub fn replace(&mut self, new: Envelope) -> bool {
+        let replaced = self.if_open(|Database { log, now, .. }| {
+            let writes = log.running.get_mut(&self.xid)?;
+            let is_open = |old: &Envelope| {
+                old.available_at > timestamp(*now) && old.available_at <= new.available_at
+            };
+            if let Some((_, own)) = writes.messages.iter_mut().find(|(_, own)| own.id == new.id) {
+                return is_open(own).then(|| *own = new);
+            }
+            let position = *log.ids.get(&new.id)?;
+            let old = log.messages.get(&position).filter(|it| it.is_as_written())?;
+            is_open(&old.envelope).then(|| drop(writes.replacements.insert(position, new)))
+        });
+        replaced.flatten().is_some()
     }
 
     /// Commits, and returns true unless the store has been restored meanwhile.
@@ -129,9 +157,12 @@ impl Log {
     pub(super) fn load(&self, position: Position) -> LoadedMessage {
         let Some(message) = self.messages.get(&position) else { return LoadedMessage::default() };
         let mut open = self.running.values().flat_map(|writes| &writes.amendments);
-        let undecided = open.any(|&(amended, _)| amended == position);
+        let undecided = open.any(|&(amended, _)| amended == position)
+            || self.running.values().any(|writes| writes.replacements.contains_key(&position));
+        let mut envelope = Box::new(message.envelope.clone());
+        envelope.available_at = self.rescheduled(position).map_or(envelope.available_at, timestamp);
         LoadedMessage {
-            envelope: (!message.erased).then(|| message.envelope.clone().into()),
+            envelope: (!message.erased).then_some(envelope),
             amendment: if undecided { Some(Amendment::Undecided) } else { message.amendment },
             tenants_version: 0,
         }
@@ -186,7 +217,18 @@ impl Database {
             });
         }
         let (drawn, snapshot) = (log.drawn, Snapshot { xmax, running });
-        Scanned { drawn, snapshot, xid, messages: scanned, topics, routing: self.routing, now }
+        let expiring =
+            scanned.iter().map(|it| it.position).filter(|at| log.expiring.contains(at)).collect();
+        Scanned {
+            drawn,
+            snapshot,
+            xid,
+            messages: scanned,
+            expiring,
+            topics,
+            routing: self.routing,
+            now,
+        }
     }
 
     /// Turns the amendments of sorted messages into commands.
@@ -213,7 +255,15 @@ impl Database {
         let writes = log.end(xid);
         for (position, envelope) in writes.messages {
             assert!(log.ids.insert(envelope.id.clone(), position).is_none(), "id given twice");
+            log.expiring.extend(envelope.expires_at.map(|_| position));
             log.messages.insert(position, Message { envelope, amendment: None, erased: false });
+        }
+        for (position, envelope) in writes.replacements {
+            if let Some(message) = log.messages.get_mut(&position).filter(|it| !it.is_withdrawn()) {
+                let due = Time(envelope.available_at.as_microsecond());
+                (message.envelope, message.amendment) =
+                    (envelope, Some(Amendment::Rescheduled(due)));
+            }
         }
         for (position, amendment) in writes.amendments {
             let message = log.messages.get_mut(&position);

@@ -27,6 +27,7 @@
 
 mod chunks;
 mod commands;
+mod expiry;
 mod lanes;
 mod leases;
 mod log;
@@ -74,6 +75,8 @@ pub struct Status {
     pub reason: Option<String>,
     /// When it is next looked at, if it is waiting for a time.
     pub due: Option<Time>,
+    /// When it expires in this queue, if it ever does.
+    pub expiry: Option<Time>,
 }
 
 /// A copy of all that had committed at one moment.
@@ -196,7 +199,10 @@ impl MemoryStore {
     pub fn command(&self, queue: &str, action: Action, ids: &[impl AsRef<str>]) {
         let mut database = self.open();
         let positions = ids.iter().filter_map(|id| database.log.position(id.as_ref()));
-        let positions = positions.collect();
+        let has_time = |&at: &_| {
+            database.expiry(&database.queues[queue], at).is_none_or(|at| at > database.now)
+        };
+        let positions = positions.filter(|at| action != Action::Replay || has_time(at)).collect();
         database.command(queue, Request::operator(action), positions);
     }
 

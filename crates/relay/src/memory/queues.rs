@@ -141,20 +141,26 @@ impl Database {
         Some((message, &self.lanes[&lane]))
     }
 
-    pub(super) fn status(&self, queue: &StoredQueue, at: Position) -> Option<Status> {
-        let (message, lane @ Lane { cursor, .. }) = self.find(queue, at)?;
+    pub(super) fn state(&self, queue: &StoredQueue, at: Position) -> Option<State> {
+        let (message, Lane { cursor, .. }) = self.find(queue, at)?;
         let sequence = message.entry.sequence;
-        let state = match message.place {
+        Some(match message.place {
             _ if cursor.claimed.contains(sequence) => State::InFlight,
             Place::Batch if !cursor.unread.contains(sequence) => State::Delivered,
             _ => message.state,
-        };
+        })
+    }
+
+    pub(super) fn status(&self, queue: &StoredQueue, at: Position) -> Option<Status> {
+        let ((message, lane), state) = (self.find(queue, at)?, self.state(queue, at)?);
+        let sequence = message.entry.sequence;
         Some(Status {
             id: self.log.messages[&at].envelope.id.clone(),
             sequence,
             state,
             past: message.past,
             due: message.wakes_at().filter(|_| state.is_waiting() || state == State::Unknown),
+            expiry: self.expiry(queue, at),
             reason: lane.rows.get(&sequence).and_then(|row| row.reason.clone()),
         })
     }

@@ -100,8 +100,12 @@ impl Store for MemoryStore {
     }
 
     async fn fetch(&self, lease: Lease, fetch: &Fetch) -> Result<Fetched> {
-        let database = self.open();
-        database.check_token(lease).map(|_| database.fetch(lease.lane, fetch))
+        let mut database = self.open();
+        database.check_token(lease)?;
+        if fetch.command {
+            database.command_expiry(lease.lane);
+        }
+        Ok(database.fetch(lease.lane, fetch))
     }
 
     async fn load(&self, lease: Lease, positions: &[Position]) -> Result<Vec<LoadedMessage>> {

@@ -90,6 +90,10 @@ fn is_far(world: &World, truth: &Truth, id: &str) -> bool {
     truth.messages.get(id).is_some_and(|it| it.due > world.store.now() + FAR / 2 && waits(it))
 }
 
+fn has_expired(world: &World, status: &Status) -> bool {
+    status.expiry.is_some_and(|at| at <= world.store.now())
+}
+
 /// Checks the counts, and looks for a message that waits for no good reason.
 fn restless(world: &World, queue: &Queue) -> Option<String> {
     let (truth, mut stopped) = (world.truth(), Vec::new());
@@ -106,7 +110,10 @@ fn restless(world: &World, queue: &Queue) -> Option<String> {
         let stops = match status.state {
             State::Dead => truth.ever(&queue.name, |policy| policy.on_dead == OnDead::Block),
             State::Unknown if !world.settings.reconciles => true,
-            State::Delivered | State::Discarded | State::Cancelled | State::Erased => false,
+            state if state >= State::Delivered => false,
+            state if state.is_waiting() && has_expired(world, &status) => {
+                return Some(format!("{} has not expired {status:?}", queue.name));
+            }
             State::Scheduled | State::Retrying if is_far(world, &truth, &status.id) => true,
             state if behind && state != State::InFlight => false,
             _ => return Some(format!("{} still has {status:?} of key {key:?}", queue.name)),
@@ -120,10 +127,11 @@ fn restless(world: &World, queue: &Queue) -> Option<String> {
 fn clear(world: &World, queue: &Queue) -> bool {
     let mut messages = world.store.messages(&queue.name);
     messages.retain(|message| Action::Discard.applies_to(message.state));
-    for Status { id, state, .. } in &messages {
+    for status @ Status { id, state, .. } in &messages {
         let poison = world.truth().messages[id].envelope.payload == POISON;
         let action = match state {
             _ if poison || chance(0.1) => Action::Discard,
+            State::Dead if has_expired(world, status) => Action::Discard,
             State::Dead => Action::Replay,
             State::Unknown => Action::Resolve(pick(&[Resolution::Delivered, Resolution::Retry])),
             _ if is_far(world, &world.truth(), id) => Action::Run,
@@ -172,6 +180,10 @@ fn check_states(world: &World, Queue { name, .. }: &Queue, bystanders_live: bool
             }
             State::Cancelled => told(Action::Cancel),
             State::Erased => told(Action::Erase),
+            State::Expired => {
+                let message = truth.messages.get(id);
+                message.is_some_and(|it| it.may_expire_by(world.store.now(), &policy))
+            }
             State::Unknown => truth.ever(name, |policy| policy.on_unknown == OnUnknown::Hold),
             State::Dead => {
                 heard(|o| matches!(o, Outcome::Rejected(_)))

@@ -99,6 +99,12 @@ impl Truth {
 }
 
 impl Message {
+    /// Whether it could have expired by then, however it has been rescheduled.
+    pub(crate) fn may_expire_by(&self, time: Time, policy: &Policy) -> bool {
+        let queues = policy.expire_after.map(|after| self.envelope.created_at + after);
+        queues.into_iter().chain(self.envelope.expires_at).any(|at| at <= time.timestamp())
+    }
+
     /// Promise 4's "comes before".
     fn precedes(&self, other: &Self) -> bool {
         let together = self.transaction == other.transaction && self.enqueued < other.enqueued;
@@ -145,7 +151,7 @@ impl World {
     }
 
     /// How far behind the store's clock a relay's may be.
-    fn skew(&self) -> Duration {
+    pub(crate) fn skew(&self) -> Duration {
         ms(self.settings.weather.latency + 1)
     }
 
@@ -217,6 +223,8 @@ impl World {
                     for earlier in line[..place].iter().rev().take(64) {
                         let other = known.entry(earlier).or_default();
                         let (goes, last) = (other.passed || other.excused, other.last);
+                        let goes =
+                            goes || truth.messages[*earlier].may_expire_by(visit.start, policy);
                         assert!(goes, "{visit:?} skips {earlier}, last seen as {last:?}");
                     }
                     let known = known.entry(id).or_default();

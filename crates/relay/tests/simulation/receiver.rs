@@ -93,10 +93,15 @@ impl Receiver {
             let wanted = (policy.timeout, policy.on_unknown == OnUnknown::Hold);
             world.store.now().since(*since) > HEARD && (*timeout, *hold) != wanted
         });
+        let after = newest.and_then(|(_, policy)| policy.expire_after);
+        let expiry = after.map(|after| envelope.available_at.max(envelope.created_at) + after);
+        let latest = (world.store.now() - world.skew()).timestamp();
         if message.is_some_and(|message| message.committed.is_none()) {
             Some("was sent, and has not committed")
         } else if message.is_some_and(|message| message.envelope.payload != envelope.payload) {
             Some("has another payload")
+        } else if expiry.into_iter().chain(envelope.expires_at).any(|at| at < latest) {
+            Some("started after its expiry")
         } else if outdated {
             Some("was sent under an old policy")
         } else if trusts && truth.dropped.contains_key(&(queue.to_string(), envelope.id.clone())) {

@@ -175,6 +175,7 @@ pub(crate) fn some_queue(world: &World, name: &str, topics: &[&str], start: Star
         policy.tenants.concurrency = pick(&[None, NonZeroU32::new(4)]);
     }
     policy.timeout = ms(pick(&[700, 4000]));
+    policy.expire_after = chance(0.15).then(|| ms(pick(&[300, 4000])));
     policy.on_unknown = pick(&[OnUnknown::Retry, OnUnknown::Retry, OnUnknown::Hold]);
     policy.on_dead = pick(&[OnDead::Block, OnDead::Continue]);
     policy.retry = Retry {
@@ -237,6 +238,7 @@ fn some_due_time(world: &World) -> Time {
 
 async fn produce(world: &World, keys: usize, tenants: &[&str], pace: u64, end: Instant) {
     let (scheduled, lingers) = (pick(&[0.0, 0.0, 0.1]), pick(&[1, 10, 60]));
+    let expiring = pick(&[0.0, 0.0, 0.1, 0.7]);
     while pause(pace, end).await {
         let usual = pick(tenants);
         let message = |_| {
@@ -250,6 +252,10 @@ async fn produce(world: &World, keys: usize, tenants: &[&str], pace: u64, end: I
             message.tenant = (!tenant.is_empty()).then(|| tenant.into());
             if chance(scheduled) {
                 message.available_at = timestamp(some_due_time(world));
+            }
+            if chance(expiring) {
+                let life = ms(fastrand::u64(..pick(&[50, 1000, 10_000])));
+                message.expires_at = Some(timestamp(world.store.now() + life));
             }
             (message, ms(fastrand::u64(..if chance(0.01) { 6000 } else { lingers })))
         };

@@ -35,7 +35,7 @@ begin
     end if;
 end $$;
 
--- Lets a role enqueue, cancel, reschedule and create tasks. It can read only the schema's version.
+-- Lets a role enqueue, debounce, cancel, reschedule and create tasks. It can read only the schema's version.
 create or replace function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -51,6 +51,7 @@ begin
         where pronamespace = sendoff.own_schema() and proname in (
             'enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule', 'create_task',
             'enqueue_as_owner', 'enqueue_many_as_owner', 'create_task_as_owner',
+            'debounce', 'debounce_bytes', 'debounce_as_owner',
             'enqueue_v1', 'enqueue_bytes_v1', 'enqueue_many_v1')
     loop
         execute format('grant execute on function %s to %I', signature, role);

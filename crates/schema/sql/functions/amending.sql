@@ -75,7 +75,8 @@ begin
     -- The first read misses a row that retention moves meanwhile, and the second finds it.
     for look in 1..2 loop
         -- xmin tells whether this transaction enqueued the message only if the row was never amended.
-        select topic, cancelled, payload is null as erased, age(xmin) <= 0 and cancelled is null as own
+        select topic, cancelled, created_at, available_at, expires_at, payload is null as erased,
+            age(xmin) <= 0 and cancelled is null as own
         into message from sendoff.log
         where sendoff.slot(position) = sendoff.slot(pos) and position = pos for no key update;
         exit when found;
@@ -86,8 +87,11 @@ begin
         -- Nothing is left to say whether a deleted queue delivered it.
         sendoff.was_in_deleted_queue(pos) as maybe_delivered,
         bool_or(state in ('pending', 'in_flight', 'scheduled', 'retrying', 'blocked')
-            and (parked).replayed is not true) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
-        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled')
+            and (parked).replayed is not true
+            -- Its lane may be about to mark it as expired.
+            and (new_time is null or (sendoff.expiry(message.expires_at, message.created_at, message.available_at,
+                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
+        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled', 'expired')
             and ((parked).doubt or (parked).replayed or (parked).forced and new_time is not null) is not true) as untouched
     into queued from sendoff.deliveries_of(pos);
 
@@ -145,13 +149,19 @@ language sql return sendoff.cancel(id::text);
 create or replace function sendoff.reschedule(id uuid, at timestamptz) returns text
 language sql return sendoff.reschedule(id::text, at);
 
--- Reads claimed messages again whose rows an amendment has locked. A row that is still locked is left out.
+-- Reads claimed messages again whose rows an amendment or a debounce has locked, in the columns that a lane reads. A row
+-- that is still locked is left out.
 create or replace function sendoff.reload_locked(positions bigint[])
-returns table (pos bigint, cancelled boolean, available_at timestamptz, erased boolean)
+returns table (
+    pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
+    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
+    expires_at timestamptz, cancelled boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return query
-    select m.position, m.cancelled, m.available_at, m.payload is null from sendoff.log m
+    select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled
+    from sendoff.log m
     where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)]))
         and m.position = any(positions)
     for share skip locked;

@@ -14,6 +14,7 @@ begin
     if not found then
         return 0;
     end if;
+    perform nextval('sendoff.interventions') where action_id is not null;
     with made as (
         insert into sendoff.commands (lane, verb, sequences, dues, action)
         select case when l.stage = 'retired' then sendoff.lane_of(e.lane, coalesce(e.key, e.pos)) else e.lane end,
@@ -79,6 +80,7 @@ declare
     waiting sendoff.commands;
     queue_id integer;
 begin
+    perform sendoff.fire_expiry_timers(of_lane);
     select * into waiting from sendoff.commands where lane = of_lane order by id limit 1;
     if not found then
         return;
@@ -122,10 +124,17 @@ end $$;
 create or replace function sendoff.finish_command(of_lane integer, command_id bigint, count bigint) returns void
 language plpgsql as $$
 declare
-    action_id bigint;
+    done sendoff.commands;
+    queue_id integer;
 begin
+    delete from sendoff.commands where lane = of_lane and id = command_id returning * into done;
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
-    delete from sendoff.commands where lane = of_lane and id = command_id
-    returning action, case when verb = 'erase' then cardinality(sequences) else count end into action_id, count;
-    update sendoff.actions set changed = changed + count where id = action_id;
+    update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
+    where id = done.action;
+    -- A replayed message has no timer left, and a rescheduled one may now expire before its timer.
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    if done.verb = 'replay' or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
+        perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
+        from sendoff.batch_entries(queue_id, done.sequences);
+    end if;
 end $$;

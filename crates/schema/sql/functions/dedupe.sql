@@ -56,6 +56,11 @@ begin
     return first.id;
 end $$;
 
+-- The low 40 bits of the position that a generated id holds, given the id's 32 digits.
+create or replace function sendoff.position_bits(hex text) returns bigint
+language sql immutable parallel safe
+return (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28) | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+
 -- The position of the message for which this id was generated, or null.
 create or replace function sendoff.generated_position(wanted text) returns bigint
 language plpgsql as $$
@@ -67,8 +72,7 @@ begin
     if wanted collate "C" !~* '^[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}$' then
         return null;
     end if;
-    low_bits := (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28)
-        | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+    low_bits := sendoff.position_bits(hex);
     -- Naming the slot's table is quicker than a plan on the whole log, and locks no other slot.
     if low_bits <= sendoff.drawn() then
         execute format('

@@ -120,7 +120,10 @@ begin
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without its newest value', null,
             'Run `select sendoff.repair()` as the schema''s owner.'),
         ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.'),
-        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.')
+        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.'),
+        ('SD076', 'key', 'is empty, or over the limit of %s bytes', 'ordering_key_bytes', null),
+        ('SD077', 'wait', 'must be from 0 to 100 years', null, null),
+        ('SD078', 'max_wait', 'must be at least wait, and at most 100 years', null, null)
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 

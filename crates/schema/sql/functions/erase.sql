@@ -74,7 +74,7 @@ begin
             or exists (select from sendoff.copies where position = pos and origin <> all(positions) offset 0)
             or exists (
                 select from sendoff.followed where position = pos and effect <> all(positions) offset 0)
-            -- The message has expired, and may be on its way to the archive.
+            -- The message is past retention, and may be on its way to the archive.
             or exists (
                 select from sendoff.envelopes
                 where slot = sendoff.slot(pos) and position = pos and created_at < since offset 0)

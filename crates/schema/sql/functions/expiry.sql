@@ -1,211 +1,194 @@
--- Which messages have expired, and what has become of them. Each function reads one snapshot.
+-- Expiry. A lane checks each message that it loads, so no attempt starts late. These functions find the expired messages
+-- that a lane is not about to load, and give them to it as commands.
 
--- One of the retention policy's periods. Null means for ever.
-create or replace function sendoff.period(name text) returns interval
+create or replace function sendoff.expire_after(queue_id integer) returns interval
 language sql stable
 return (
-    select make_interval(secs => (policy #>> array[name, 'secs'])::bigint + (policy #>> array[name, 'nanos'])::bigint / 1e9)
-    from sendoff.retention);
+    select make_interval(secs => (policy #>> '{expire_after, secs}')::bigint + (policy #>> '{expire_after, nanos}')::bigint / 1e9)
+    from sendoff.subscriptions where id = queue_id);
 
--- Retention keeps what has happened since this time. Only dedupe keys can go before the `delivered` period is up.
-create or replace function sendoff.cutoff(name text) returns timestamptz
-language sql stable
-return least(coalesce(now() - sendoff.period(name), '-infinity'),
-    case when name <> 'dedupe' then coalesce(now() - sendoff.period('delivered'), '-infinity') end);
+-- When a message expires in a queue, or null for never. Policy::expiry in the core crate has the same rule.
+create or replace function sendoff.expiry(
+    expires_at timestamptz, created_at timestamptz, available_at timestamptz, expire_after interval
+) returns timestamptz
+language sql stable parallel safe return least(expires_at, greatest(created_at, available_at) + expire_after);
 
-create or replace function sendoff.as_ranges(numbers bigint[]) returns int8multirange
-language sql immutable
-return (select coalesce(range_agg(int8range(n, n + 1)), '{}') from unnest(numbers) n);
-
--- The sequences that some positions have in each batch. Only in a packed batch can positions be out of order.
-create or replace function sendoff.sequence_ranges(ranges int8multirange)
-returns table (queue integer, lane integer, batch bigint, sequences int8range)
-language sql stable as $$
-    select b.* from unnest(ranges) part, lateral (
-        select queue, lane, last_sequence, int8range(first_sequence + width_bucket(lower(part) - 1, positions),
-            first_sequence + width_bucket(upper(part) - 1, positions)) as sequences
-        from sendoff.batches b where span && part and b.sequences is null offset 0) b
-    where not isempty(b.sequences)
-    union all
-    select queue, lane, last_sequence, int8range(e.sequence, e.sequence + 1)
-    from sendoff.batches b, unnest(b.sequences, b.positions) e (sequence, pos)
-    -- Each quiet lane has a batch that spans the ranges, so the `any` passes over those that have none of them.
-    where span && ranges and b.sequences is not null and ranges @> any(b.positions) and ranges @> e.pos
-$$;
-
--- A lane's last checkpoint before a time, by bisection, or null.
-create or replace function sendoff.checkpoint_at(of_lane integer, moment timestamptz) returns bigint
-language plpgsql stable as $$
+-- The same for some of a queue's messages. It leaves out those that never expire.
+create or replace function sendoff.expiries(queue_id integer, sequences bigint[], positions bigint[])
+returns table (sequence bigint, at timestamptz)
+language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
-    low bigint := 0;
-    high bigint := (select max(number) from sendoff.checkpoints where lane = of_lane);
-    probe record;
-    last bigint;
-begin
-    while low <= high loop
-        select number, committed_at into probe from sendoff.checkpoints
-        where lane = of_lane and number >= (low + high) / 2 order by number limit 1;
-        if probe.committed_at <= moment then
-            last := probe.number;
-            low := last + 1;
-        else
-            high := (low + high) / 2 - 1;
-        end if;
-    end loop;
-    return last;
-end $$;
-
--- Returns those of a lane's `wanted` sequences that are undelivered, have a command waiting, or were settled after
--- `since`. For discarded and cancelled messages, that time is `dropped_since`. It does not look in chunks.
-create or replace function sendoff.unexpired(
-    queue_id integer, of_lane integer, wanted int8multirange, since timestamptz, dropped_since timestamptz
-) returns bigint[]
-language plpgsql stable as $$
-declare
-    last_before constant bigint := coalesce(sendoff.checkpoint_at(of_lane, since), -1);
-    -- The first checkpoint after that time, or else the newest. A packed one can have deliveries from before it too.
-    next constant bigint := coalesce(
-        (select min(number) from sendoff.checkpoints where lane = of_lane and number > last_before), last_before);
-    unread_next int8multirange := (select unread from sendoff.checkpoints where lane = of_lane and number = next);
-    served integer[] := array(select id from sendoff.lanes where queue = queue_id and stage <> 'retired');
-begin
-    return array(
-        select unnest(sendoff.expand_ranges(coalesce(wanted * unread_next, wanted), null))
-        union
-        select sequence from sendoff.first_attempts
-        where lane = of_lane and checkpoint = next and next > last_before and part && wanted and wanted @> sequence
-            and ended_at > since
-        union
-        select sequence from unnest(wanted) part, lateral (
-            select sequence from sendoff.parked
-            where queue = queue_id and sequence >= lower(part) and sequence < upper(part)
-                and (state <= 'dead' or changed_at > case when state = 'erased' then since else dropped_since end)
-            union all
-            select sequence from sendoff.outcomes
-            where queue = queue_id and sequence >= lower(part) and sequence < upper(part)
-                and sendoff.moment(ended_at) > since
-            offset 0) recent
-        union
-        select sequence from sendoff.commands c, unnest(c.sequences) sequence
-        where c.lane = any(served) and c.sequences[1] < upper(wanted) and wanted @> sequence
-        order by 1);
-end $$;
-
--- The positions of the next page of a slot, sendoff.kept or the history. It has at most `max_count` messages and about
--- 16 MiB of content, and is smaller where the messages have many queues or attempts.
-create or replace function sendoff.next_page(source regclass, after bigint, upto bigint, max_count integer) returns int8multirange
-language plpgsql stable as $$
-declare
-    page int8multirange;
-    allowed constant bigint := max_count * 2;
-    records bigint;
-begin
-    loop
-        execute format('
-            select range_agg(run) from (
-                select int8range(min(position), max(position) + 1) as run from (
-                    select position, position - row_number() over so_far as shift, sum(size) over so_far - size as before
-                    from (
-                        select position, coalesce(octet_length(payload), 0) + coalesce(pg_column_size(metadata), 0) as size
-                        from %s where position > $1 and position <= $2 order by position limit $3) m
-                    window so_far as (order by position rows unbounded preceding)) running
-                where before < 16777216 group by shift) runs', source)
-        into page using after, upto, max_count;
-        exit when max_count = 1;
-        select coalesce(sum(upper(sequences) - lower(sequences) + (
-            select count(*) from sendoff.outcomes o
-            where o.queue = s.queue and sequence >= lower(sequences) and sequence < upper(sequences))), 0)
-        into records from (select * from sendoff.sequence_ranges(page) limit allowed * 8) s;
-        exit when records <= allowed;
-        max_count := greatest(max_count * allowed / records * 3 / 4, 1);
-    end loop;
-    return page;
-end $$;
-
--- Returns the positions in a page of sorted messages that have expired in every queue and are not unrouted. A young
--- message has not expired even if its queues have been deleted.
-create or replace function sendoff.expired(source regclass, ranges int8multirange, since timestamptz, dropped_since timestamptz)
-returns int8multirange
-language plpgsql stable as $$
-declare
-    needed bigint[];
-    unrouted bigint[];
-begin
-    execute format('
-        select array_agg(position) from %s
-        where position >= lower($1) and position < upper($1) and created_at between $2 and now()', source)
-    into needed using ranges, since;
-    needed := needed || array(
-        with given as (
-            select * from sendoff.sequence_ranges(ranges) s where exists (select from sendoff.subscriptions where id = s.queue offset 0))
-        select e.pos
-        from (select queue, lane, range_agg(sequences) as wanted from given group by queue, lane) l,
-            sendoff.lane_entries(l.lane, sendoff.unexpired(l.queue, l.lane, l.wanted, since, dropped_since)) e
-        union all
-        -- Some may be in chunks. This asks once for each queue, since the answer takes a look at all its lanes.
-        select d.position from (
-            select queue, wanted from (select queue, range_agg(sequences) as wanted from given group by queue) q
-            where exists (
-                select from sendoff.lanes l
-                where l.queue = q.queue and (select min(sequences[1]) from sendoff.chunks where lane = l.id) < upper(wanted) offset 0)
-            offset 0) chunked,
-        sendoff.deliveries_in_queue(chunked.queue, sendoff.expand_ranges(chunked.wanted, null)) d
-        where d.state <= 'dead');
-    unrouted := array(
-        select unnest(positions) from sendoff.unrouted_batches where ctid = any(array(
-            select u.ctid from unnest(ranges) part, lateral (
-                select ctid from sendoff.unrouted_batches where span && part offset 0) u)));
-    -- Version 1 left cancelled and erased messages among the unrouted.
-    if unrouted <> '{}' then
-        execute format('
-            select $1 || array(select unnest($2) except select position from %s
-                where position >= lower($3) and position < upper($3) and (cancelled or payload is null))', source)
-        into needed using needed, unrouted, ranges;
-    end if;
-    return coalesce(ranges, '{}') - sendoff.as_ranges(needed);
-end $$;
-
--- The positions in a page whose payloads may be removed.
-create or replace function sendoff.content_expired(source regclass, ranges int8multirange) returns int8multirange
-language sql stable return sendoff.expired(source, ranges, sendoff.cutoff('delivered'), sendoff.cutoff('discarded'));
-
--- What each queue did with some settled messages: a row for each attempt, or one if there was none.
-create or replace function sendoff.archive_attempts(positions bigint[])
-returns table (
-    pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer)
-language plpgsql stable as $$
-declare
-    ranges int8multirange := sendoff.as_ranges(positions);
-    one record;
-begin
-    for one in
-        select q.id, q.name, range_agg(s.sequences) as wanted, array_agg(s.lane) as lanes, array_agg(s.sequences) as parts
-        from sendoff.sequence_ranges(ranges) s join sendoff.subscriptions q on q.id = s.queue
-        group by q.id order by q.name
-    loop
-        return query
-        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status
-        from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
-        full join (
-            select tried.*
-            from (select lane, range_agg(part) as wanted from unnest(one.lanes, one.parts) p (lane, part) group by lane) l,
-                sendoff.attempts_of(one.id, l.lane, l.wanted) tried) a using (sequence)
-        order by d.position, a.ended_at;
-    end loop;
-end $$;
-
--- Messages for the archive, in the columns that a lane reads.
-create or replace function sendoff.archive_contents(positions bigint[])
-returns table (
-    pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
-    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text)
-language plpgsql stable set plan_cache_mode = force_custom_plan as $$
+    lifetime constant interval := sendoff.expire_after(queue_id);
+    slots constant bigint[] := array(select distinct sendoff.slot(unnest(positions)));
 begin
     return query
-    select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
-        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant
-    from sendoff.log m
-    where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)])) and m.position = any(positions)
-    order by m.position;
+    with logged as materialized (
+        select position, case when lifetime is null or xmax = '0' then sendoff.expiry(expires_at, created_at, available_at, lifetime)
+            else coalesce((
+                select sendoff.expiry(expires_at, created_at, available_at, lifetime) from sendoff.log
+                where sendoff.slot(position) = any(slots) and position = m.position for share skip locked),
+                -- An open transaction may be making it due later, so the queue's limit waits for that to end.
+                sendoff.expiry(expires_at, greatest(created_at, available_at), clock_timestamp() + '1 second' - lifetime, lifetime))
+            end as expiry
+        from sendoff.log m
+        where sendoff.slot(position) = any(slots) and position = any(positions)
+            and (expires_at is not null or lifetime is not null))
+    -- Grouping cannot become a nested loop, which would take time in the square of the messages.
+    select max(m.sequence), max(m.expiry) from (
+        select position, null::bigint as sequence, expiry from logged
+        union all
+        select unnest(positions), unnest(sequences), null) m
+    group by position having max(m.expiry) is not null;
+end $$;
+
+-- Sets one timer for those of a lane's messages that can expire.
+create or replace function sendoff.watch_expiry(queue_id integer, of_lane integer, sequences bigint[], positions bigint[])
+returns void
+language plpgsql as $$
+begin
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select min(e.at), of_lane, sendoff.as_ranges(array_agg(e.sequence))
+    from sendoff.expiries(queue_id, watch_expiry.sequences, positions) e having count(*) > 0;
+end $$;
+
+-- Sets the timers for a round's new batches. `expiring` has the positions of the messages with an expires_at.
+create or replace function sendoff.watch_batches(lane_ids integer[], firsts bigint[], expiring bigint[]) returns void
+language plpgsql as $$
+declare
+    with_expiry constant int8multirange := sendoff.as_ranges(expiring);
+begin
+    perform sendoff.watch_expiry(b.queue, new.lane, m.sequences, m.positions)
+    from unnest(lane_ids, firsts) new (lane, first),
+    lateral (
+        select queue, span, positions, sendoff.expire_after(queue) is not null as all_expire from sendoff.batches
+        where lane = new.lane and last_sequence >= new.first order by last_sequence limit 1) b,
+    lateral (
+        select array_agg(new.first + nth - 1) as sequences, array_agg(pos) as positions
+        from unnest(b.positions) with ordinality e (pos, nth)
+        where (all_expire or with_expiry && b.span) and (all_expire or with_expiry @> pos) having count(*) > 0) m;
+end $$;
+
+-- Has each lane look through its whole backlog, after a change to the queue's expire_after.
+create or replace function sendoff.watch_backlog(queue_id integer) returns void
+language plpgsql as $$
+declare
+    newest constant bigint := (
+        select max((select max(last_sequence) from sendoff.batches where lane = l.id)) from sendoff.lanes l where queue = queue_id);
+begin
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), id, int8multirange(int8range(0, newest, '[]')) from sendoff.lanes
+    where queue = queue_id and stage <> 'retired' and newest is not null;
+end $$;
+
+-- The lanes whose first timer is due. It reads one row for each lane that has timers.
+create or replace function sendoff.lanes_to_expire() returns integer[]
+language plpgsql stable as $$
+begin
+    return array(
+        with recursive first (lane, at) as (
+            (select lane, at from sendoff.expiry_timers order by lane, at limit 1)
+            union all
+            select next.* from first, lateral (
+                select lane, at from sendoff.expiry_timers where lane > first.lane order by lane, at limit 1) next)
+        select lane from first where at <= now());
+end $$;
+
+-- The first of the `wanted` sequences that a lane may not have delivered. Ruling the others out costs nothing for each.
+create or replace function sendoff.maybe_undelivered(queue_id integer, of_lane integer, wanted int8multirange, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    chunked constant int8multirange := (
+        select wanted * int8multirange(int8range(min(sequences[1]), null)) from sendoff.chunks where lane = of_lane
+        having min(sequences[1]) is not null);
+begin
+    return array(
+        select unnest(sendoff.sequences_in_batches(of_lane, wanted * unread, max_count)) from sendoff.newest_checkpoint(of_lane)
+        union
+        (select p.sequence from unnest(wanted) part, lateral (
+            select sequence from sendoff.parked
+            where queue = queue_id and sequence >= lower(part) and sequence < upper(part) order by sequence limit max_count) p
+         limit max_count)
+        union
+        select unnest(sendoff.sequences_in_batches(id, chunked, max_count)) from sendoff.lanes
+        where queue = queue_id and (id = of_lane or stage = 'retired') and not isempty(chunked)
+        order by 1 limit max_count);
+end $$;
+
+-- Takes a page of the messages whose timers are due. It gives those that have expired to their lane as a command, and
+-- sets new timers for the rest. A lane gets one page at a time, so a flood delays neither an operator nor another lane.
+create or replace function sendoff.fire_expiry_timers(of_lane integer) returns void
+language plpgsql as $$
+declare
+    page_size constant integer := 1000;
+    queue_id integer;
+    timer record;
+    taken tid[];
+    size numeric := 0;
+    wanted int8multirange := '{}';
+    page bigint[];
+    expired bigint[];
+begin
+    if not exists (select from sendoff.expiry_timers where lane = of_lane and at <= now()) then
+        return;
+    end if;
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    -- This lock keeps sendoff.replace_lanes from retiring a lane that is being given a timer.
+    perform from sendoff.subscriptions where id = queue_id for key share;
+    if not found or exists (select from sendoff.commands where lane = of_lane and verb = 'expire') then
+        return;
+    end if;
+    for timer in
+        select ctid, sequences from sendoff.expiry_timers where lane = of_lane and at <= now()
+        order by at limit page_size for update skip locked
+    loop
+        taken := taken || timer.ctid;
+        wanted := wanted + timer.sequences;
+        size := size + (select sum(upper(part) - lower(part)) from unnest(timer.sequences) part);
+        exit when size >= page_size;
+    end loop;
+    delete from sendoff.expiry_timers where ctid = any(taken);
+
+    page := sendoff.maybe_undelivered(queue_id, of_lane, wanted, page_size);
+    wanted := wanted * int8multirange(int8range(page[page_size], null, '()'));
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), of_lane, wanted where cardinality(page) = page_size and not isempty(wanted);
+
+    with open as materialized (
+        select sequence, position, state from sendoff.deliveries_in_queue(queue_id, page) where state < 'dead' and lane = of_lane),
+    timed as materialized (
+        select e.sequence, e.at, e.sequence = any(busy) as is_busy
+        from (
+            select array_agg(sequence) as sequences, array_agg(position) as positions,
+                coalesce(array_agg(sequence) filter (where state in ('in_flight', 'unknown')), '{}') as busy
+            from open) m,
+        sendoff.expiries(queue_id, m.sequences, m.positions) e),
+    again as (
+        insert into sendoff.expiry_timers (at, lane, sequences)
+        select max(next), of_lane, sendoff.as_ranges(array_agg(sequence)) from (
+            -- An attempt may yet fail, and an unknown outcome be retried. Those are looked at less and less often.
+            select sequence, case when at > now() then at
+                else now() + least(greatest((now() - at) / 8, '1 second'), '1 minute') end as next
+            from timed where at > now() or is_busy) waiting
+        group by date_trunc('second', next))
+    select array_agg(sequence order by sequence) into expired from timed where at <= now() and not is_busy;
+
+    -- A command with no messages makes the lane come back for the next page.
+    if expired is not null or exists (select from sendoff.expiry_timers where lane = of_lane and at <= now() and taken is not null) then
+        insert into sendoff.commands (lane, verb, sequences) values (of_lane, 'expire', coalesce(expired, '{}'));
+    end if;
+end $$;
+
+-- Leaves out of `sequences` the messages that are past their expiry, which no replay may send.
+create or replace function sendoff.without_expired(queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql as $$
+begin
+    return array(
+        select unnest(sequences)
+        except
+        select e.sequence
+        from (select array_agg(sequence) as wanted, array_agg(pos) as positions from sendoff.batch_entries(queue_id, sequences)) m,
+            sendoff.expiries(queue_id, m.wanted, m.positions) e
+        where e.at <= clock_timestamp()
+        order by 1);
 end $$;

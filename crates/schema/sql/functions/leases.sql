@@ -145,7 +145,7 @@ begin
         where l.accepting and clock_timestamp() - heard_at < least(lease / 2, '5 seconds') order by id);
     return query
     select clock_timestamp(), v.cluster_state, accepting,
-        array(select distinct lane from sendoff.commands),
+        array(select lane from sendoff.commands union select unnest(sendoff.lanes_to_expire())),
         exists (select from sendoff.lanes where stage = 'waiting'), sendoff.handover_candidates(accepting)
     from sendoff.versions v where single;
 end $$;

@@ -106,7 +106,7 @@ begin
         ('sendoff.parked'::regclass, 'queue', gone.queue), ('sendoff.outcomes', 'queue', gone.queue),
         ('sendoff.samples', 'queue', gone.queue), ('sendoff.lane_totals', 'lane', gone.id),
         ('sendoff.flow_states', 'lane', gone.id), ('sendoff.packed_through', 'lane', gone.id),
-        ('sendoff.tenant_settings', 'queue', gone.queue),
+        ('sendoff.tenant_settings', 'queue', gone.queue), ('sendoff.expiry_timers', 'lane', gone.id),
         ('sendoff.chunks', 'lane', gone.id), ('sendoff.checkpoints', 'lane', gone.id)) parts (relation, field, value)
     loop
         execute format('delete from %s where ctid = any(array(select ctid from %1$s where %I = $1 limit $2))',
@@ -156,18 +156,20 @@ create or replace function sendoff.command_page(action_id bigint, queue_id integ
 language plpgsql as $$
 declare
     targets bigint[] := case
-        when verb = 'replay' then sendoff.retain_for_replay(queue_id, sendoff.without_cancelled(queue_id, sequences)) else sequences end;
+        when verb = 'replay'
+        then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
+        else sequences end;
 begin
     perform sendoff.command(queue_id, verb, targets, null, action_id);
     update sendoff.actions set selected = selected + cardinality(sequences) where id = action_id;
 end $$;
 
--- Enqueues copies under new ids. A dead original is discarded, so that it stops holding its key.
+-- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.
 create or replace function sendoff.replay_as_new(action_id bigint, queue_id integer, sequences bigint[]) returns void
 language plpgsql as $$
 declare
     dead bigint[];
-    delivered bigint;
+    finished bigint;
     wanted bigint[];
     positions bigint[];
     sources bigint[];
@@ -183,7 +185,7 @@ begin
         order by 1);
     with originals as materialized (
         select d.sequence, d.state, m.*
-        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered}', '{}') d, lateral (
+        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered, expired}', '{}') d, lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(d.position) and position = d.position and payload is not null
             offset 0) m
@@ -196,12 +198,12 @@ begin
             coalesce(metadata, '{}') || jsonb_build_object('replay-of', coalesce(given_id, generated_id::text)), payload, tenant
         from drawn)
     select coalesce(array_agg(sequence order by sequence) filter (where state = 'dead'), '{}'),
-        count(*) filter (where state = 'delivered'), array_agg(pos), array_agg(position)
-    into dead, delivered, positions, sources from drawn;
+        count(*) filter (where state <> 'dead'), array_agg(pos), array_agg(position)
+    into dead, finished, positions, sources from drawn;
     perform sendoff.record_copies(positions, sources, replays => true);
     perform sendoff.wake_sorter();
     perform sendoff.command_page(action_id, queue_id, 'discard', dead);
     update sendoff.actions
-    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + delivered
+    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + finished
     where id = action_id;
 end $$;

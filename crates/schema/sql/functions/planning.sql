@@ -21,6 +21,7 @@ begin
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',
+            'lanes_to_expire', 'expiries', 'watch_backlog', 'without_expired', 'debounce_as_owner',
             'pack_page')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off

@@ -30,7 +30,7 @@ language plpgsql as $$
 declare
     since timestamptz := sendoff.cutoff('history');
     page int8multirange := sendoff.next_page('sendoff.history', after[1], 9223372036854775807, max_count);
-    expired int8multirange;
+    aged int8multirange;
     slots bigint[] := sendoff.slots(lower(page), upper(page));
     one record;
 begin
@@ -43,13 +43,13 @@ begin
         return;
     end if;
     next := array[upper(page) - 1];
-    expired := sendoff.expired('sendoff.history', page, since, since) - sendoff.as_ranges(array(
+    aged := sendoff.prunable('sendoff.history', page, since, since) - sendoff.as_ranges(array(
         select position from unnest(page) part, lateral (
             select position from sendoff.log
             where sendoff.slot(position) = any(slots) and position >= lower(part) and position < upper(part) offset 0) m));
 
     for one in
-        select queue, lane, batch, range_agg(sequences) as gone from sendoff.sequence_ranges(expired) group by queue, lane, batch
+        select queue, lane, batch, range_agg(sequences) as gone from sendoff.sequence_ranges(aged) group by queue, lane, batch
     loop
         delete from sendoff.parked
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
@@ -58,18 +58,18 @@ begin
         perform sendoff.trim_batch(one.lane, one.batch, one.gone);
     end loop;
     delete from sendoff.deleted_batches b
-    where span && range_merge(expired) and not exists (
+    where span && range_merge(aged) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
-    delete from sendoff.followed where position >= lower(expired) and position < upper(expired) and expired @> position;
-    delete from sendoff.copies c where position >= lower(expired) and position < upper(expired) and expired @> position
+    delete from sendoff.followed where position >= lower(aged) and position < upper(aged) and aged @> position;
+    delete from sendoff.copies c where position >= lower(aged) and position < upper(aged) and aged @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);
-    delete from sendoff.reschedules where position >= lower(expired) and position < upper(expired) and expired @> position;
+    delete from sendoff.reschedules where position >= lower(aged) and position < upper(aged) and aged @> position;
     -- On a private topic an idempotency key only names its message, so it goes with the message.
     delete from sendoff.idempotency_keys k using sendoff.history h
-    where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
+    where h.position >= lower(aged) and h.position < upper(aged) and aged @> h.position
         and sendoff.is_private_topic(h.topic) and k.key = h.idempotency_key collate "C"
         and k.scope = sendoff.scoped(h.tenant, h.topic) collate "C" and k.id = h.generated_id::text;
-    delete from sendoff.history where position >= lower(expired) and position < upper(expired) and expired @> position;
+    delete from sendoff.history where position >= lower(aged) and position < upper(aged) and aged @> position;
     get diagnostics removed = row_count;
 end $$;
 

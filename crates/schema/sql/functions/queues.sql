@@ -31,7 +31,7 @@ begin
     update sendoff.versions set routing = routing + 1, rerouted = case when only_adds then rerouted else routing + 1 end
     where single returning routing into version;
     perform from sendoff.lanes where id = 0 for no key update;
-    perform sendoff.signal('enqueued');
+    perform nextval('sendoff.interventions'), sendoff.signal('enqueued');
     return version;
 end $$;
 
@@ -135,6 +135,8 @@ begin
             set topics = new.topics, policy = new.policy,
                 former_topics = array(select unnest(former_topics || topics) except select unnest(new.topics))
             where id = old.id returning id into queue_id;
+            perform sendoff.watch_backlog(queue_id)
+            where new.policy ->> 'expire_after' <> coalesce(old.policy ->> 'expire_after', '');
         end if;
 
         if resized then

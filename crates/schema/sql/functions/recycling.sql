@@ -1,12 +1,12 @@
 -- Recycling the log. Each function is one short step, safe to repeat and for anyone to take.
 --
--- A slot of the ring is closed by a rotation, and goes once it has expired: what is still needed
+-- A slot of the ring is closed by a rotation, and goes once it is past retention: what is still needed
 -- moves to sendoff.kept, the rest is archived and written to the history, and the slot is truncated.
 
 create or replace function sendoff.slot_table(slot integer) returns regclass
 language sql stable return ('sendoff.log_' || slot)::regclass;
 
--- Each step takes this lock first, and so does anything that can make an expired message needed again.
+-- Each step takes this lock first, and so does anything that can make a prunable message needed again.
 create or replace function sendoff.lock_retention() returns void
 language sql return sendoff.take_lock('retention');
 
@@ -77,7 +77,7 @@ begin
     return hold;
 end $$;
 
--- Closes the current slot if it is due, or with `thorough` if it may hold anything expired. Returns whether it did, or
+-- Closes the current slot if it is due, or with `thorough` if it may hold anything prunable. Returns whether it did, or
 -- null if no other slot is empty.
 create or replace function sendoff.rotate(thorough boolean) returns boolean
 language plpgsql as $$
@@ -122,8 +122,8 @@ begin
     return true;
 end $$;
 
--- The slots to recycle, oldest first: those that have expired, with some time for their last
--- deliveries, or with `thorough` those that may hold anything expired.
+-- The slots to recycle, oldest first: those that are past retention, with some time for their last
+-- deliveries, or with `thorough` those that may hold anything prunable.
 create or replace function sendoff.due_slots(thorough boolean) returns integer[]
 language sql stable
 return array(
@@ -132,7 +132,7 @@ return array(
         or thorough and closed_at is not null and opened_at < sendoff.cutoff('delivered')
     order by closed_at);
 
--- Names a queue that is being backfilled, if there is one. Nothing expires meanwhile, since it may need any message.
+-- Names a queue that is being backfilled, if there is one. Nothing is pruned meanwhile, since it may need any message.
 create or replace function sendoff.catch_up_blocker() returns text
 language sql stable
 return (select format('queue "%s" is being given its history', min(name)) from sendoff.subscriptions
@@ -169,7 +169,7 @@ begin
         return;
     end if;
 
-    needed := sendoff.expand_ranges(page - sendoff.content_expired(source, page), null);
+    needed := sendoff.expand_ranges(page - sendoff.content_prunable(source, page), null);
     if needed <> '{}' then
         -- A producer's cancel can hold a row for long. The page is then left for another time.
         execute format('
@@ -193,7 +193,7 @@ begin
     update sendoff.used_slots set retained_through = upper(page) - 1 where slot = of_slot;
 end $$;
 
--- The next messages of a slot that have expired and are not in the history.
+-- The next messages of a slot that are prunable and are not in the history.
 create or replace function sendoff.to_retire(of_slot integer, max_count integer) returns bigint[]
 language sql stable
 return (
@@ -296,20 +296,20 @@ language sql as $$
     on conflict (name) do update set after = excluded.after, finished_at = excluded.finished_at
 $$;
 
--- The expired positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
-create or replace function sendoff.kept_page(max_count integer, out expired bigint[], out through bigint)
+-- The prunable positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
+create or replace function sendoff.kept_page(max_count integer, out prunable bigint[], out through bigint)
 language plpgsql stable as $$
 declare
     cursor bigint[] := sendoff.sweep_cursor('kept', 'delivered');
     page int8multirange := sendoff.next_page('sendoff.kept', cursor[1], 9223372036854775807, max_count);
 begin
     if cursor is not null and sendoff.catch_up_blocker() is null then
-        expired := sendoff.expand_ranges(sendoff.content_expired('sendoff.kept', page), null);
+        prunable := sendoff.expand_ranges(sendoff.content_prunable('sendoff.kept', page), null);
         through := upper(page) - 1;
     end if;
 end $$;
 
--- Moves up to `max_count` of those positions to the history, if they are still expired, and returns how many.
+-- Moves up to `max_count` of those positions to the history, if they are still prunable, and returns how many.
 create or replace function sendoff.retire_kept(positions bigint[], through bigint, archive text, max_count integer) returns bigint
 language plpgsql as $$
 begin
@@ -318,7 +318,7 @@ begin
         return 0;
     end if;
     through := case when cardinality(positions) > max_count then positions[max_count] else through end;
-    positions := sendoff.expand_ranges(sendoff.content_expired('sendoff.kept', sendoff.as_ranges(positions[1 : max_count])), null);
+    positions := sendoff.expand_ranges(sendoff.content_prunable('sendoff.kept', sendoff.as_ranges(positions[1 : max_count])), null);
     positions := array(select position from sendoff.kept where position = any(positions) order by position for update skip locked);
     perform sendoff.write_history('sendoff.kept', positions, archive);
     delete from sendoff.kept where position = any(positions);

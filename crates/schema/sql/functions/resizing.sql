@@ -43,6 +43,11 @@ begin
         perform sendoff.command(queue_id, waiting.verb, waiting.sequences, waiting.dues, waiting.action);
     end loop;
     delete from sendoff.commands where lane = any(old);
+    -- Each new lane looks through the messages that had timers, and sets new ones for its own.
+    with gone as (delete from sendoff.expiry_timers where lane = any(old) returning sequences)
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), unnest(new), int8multirange(span)
+    from (select int8range(min(lower(sequences)), max(upper(sequences))) from gone having count(*) > 0) timers (span);
 end $$;
 
 -- Puts a queue's old lanes in a ResizeStage. Returns false, and changes nothing, if the facts differ from those seen.

@@ -63,17 +63,17 @@ begin
             jsonb_to_recordset(messages) as (
                 id text, topic text, ordering_key text, idempotency_key text, metadata jsonb, content_type text,
                 payload_version integer, created_at bigint, available_at bigint, delivered_in text[], dead_in text[],
-                position bigint, tenant text),
+                position bigint, tenant text, expires_at bigint),
             unnest(payloads), unnest(results))
         with ordinality m (id, topic, ordering_key, idempotency_key, metadata, content_type, payload_version, created_at,
-            available_at, delivered_in, dead_in, position, tenant, payload, result, nth)
+            available_at, delivered_in, dead_in, position, tenant, expires_at, payload, result, nth)
         where result = 'enqueued' order by nth),
     drawn as materialized (
         select *, sendoff.draw() as pos from wanted, lateral (
             select coalesce(
                 sendoff.broken_rule(topic, payload, ordering_key, idempotency_key, sendoff.moment(available_at), metadata,
                     id, content_type, payload_version, sendoff.moment(created_at), null),
-                sendoff.broken_tenant_rule(tenant)) as rule
+                sendoff.broken_tenant_rule(tenant), sendoff.broken_expiry_rule(sendoff.moment(expires_at))) as rule
             offset 0) checked
         where case when rule is null then true else sendoff.refuse(rule, null, 'message ' || to_json(id)) is null end
         order by nth),
@@ -91,13 +91,13 @@ begin
     written as (
         insert into sendoff.live (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, metadata, payload, tenant)
+            idempotency_key, content_type, metadata, payload, tenant, expires_at)
         select pos, case when as_new then clock_timestamp() else sendoff.moment(created_at) end,
             sendoff.moment(nullif(available_at, created_at)), nullif(payload_version, 1),
             case when as_new then sendoff.generate_id(pos) end, case when not as_new then id end, topic,
             nullif(ordering_key, ''), case when not as_new then nullif(idempotency_key, '') end, content_type,
             nullif(case when as_new then metadata || jsonb_build_object('replay-of', id) else metadata end, '{}'), payload,
-            nullif(tenant, '')
+            nullif(tenant, ''), case when not as_new then sendoff.moment(expires_at) end
         from drawn)
     -- Finds each message's origin. An archived position may be another database's, so it counts only if something here
     -- confirms it.

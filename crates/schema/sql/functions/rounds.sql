@@ -65,11 +65,12 @@ declare
             array_agg(available_at) filter (where available_at > now),
             array_agg(created_at) filter (where backfill),
             array_agg(position) filter (where tenant is not null),
-            string_agg(textsend(tenant), decode('00', 'hex')) filter (where tenant is not null)
-        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created, with_tenant, tenants
+            string_agg(textsend(tenant), decode('00', 'hex')) filter (where tenant is not null),
+            array_agg(position) filter (where expires_at is not null)
+        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created, with_tenant, tenants, expiring
         from (
             select head.* from unnest(lows, highs) gap (low, high), lateral (
-                select position, topic, ordering_key, tenant, created_at,
+                select position, topic, ordering_key, tenant, created_at, expires_at,
                     -- A cancelled or erased message is due at once, or it would hold its key until its time.
                     case when cancelled is not true and payload is not null then available_at end as available_at,
                     coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
@@ -84,7 +85,7 @@ begin
             out drawn bigint, out xmax bigint, out running bigint[], out xid bigint, out routing bigint,
             out now timestamptz, out low bigint, out positions bigint[], out sizes integer[], out topics bytea,
             out keys bytea, out scheduled bigint[], out dues timestamptz[], out created timestamptz[],
-            out with_tenant bigint[], out tenants bytea
+            out with_tenant bigint[], out tenants bytea, out expiring bigint[]
         )
         language plpgsql as $$
         declare
@@ -151,7 +152,8 @@ create or replace function sendoff.commit_round(
     lanes integer[], firsts bigint[], starts integer[], stops integer[],
     positions bigint[], sizes integer[], keys bigint[], dues bigint[], flows bigint[],
     unrouted_topics text[], unrouted_positions text[],
-    deferred_queues text[], adopted_patterns text[], caught_up_queue text, low bigint, through bigint, done boolean
+    deferred_queues text[], adopted_patterns text[], caught_up_queue text, low bigint, through bigint, done boolean,
+    expiring bigint[]
 ) returns bigint[]
 language plpgsql as $$
 declare
@@ -191,6 +193,9 @@ begin
             from unnest(lanes, firsts, starts, stops) m (lane, first, start, stop)
             offset 0) b;
 
+        if cardinality(expiring) > 0 or exists (select from sendoff.subscriptions where policy ->> 'expire_after' is not null) then
+            perform sendoff.watch_batches(lanes, firsts, expiring);
+        end if;
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches (topic, round, count, positions, whole_topic, span)
             select sendoff.indexable(topic), round_number, cardinality(batch_positions), batch_positions, topic,

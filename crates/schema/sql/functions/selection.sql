@@ -274,7 +274,7 @@ begin
             'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(content_type, 'application/json'),
             'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
             'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
-            'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
+            'expires_at', sendoff.micros(expires_at), 'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
             'routing', case
                 when deliveries is not null then 'routed'
                 when sendoff.open_positions() @> pos then 'unsorted'

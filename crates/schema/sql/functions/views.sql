@@ -133,11 +133,13 @@ select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p
     p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
     coalesce(r.names, '{}') as served_by, q.created_at, q.pause_reason, coalesce(p.weight, 1) as weight,
     (p.tenants ->> 'rate')::float8 as tenant_rate, (p.tenants ->> 'burst')::bigint as tenant_burst,
-    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency
+    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency,
+    make_interval(secs => (p.expire_after ->> 'secs')::bigint + (p.expire_after ->> 'nanos')::bigint / 1e9) as expire_after
 from sendoff.subscriptions q
 cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
-    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb)
+    on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb,
+    expire_after jsonb)
 left join (
     select served.name as queue, array_agg(relay.name order by relay.name) as names
     from sendoff.running_relays relay, unnest(relay.queues) listed (name) join (
@@ -160,7 +162,7 @@ select q.name as queue, q.paused,
     sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
     case when sum(s.counts[1] + s.given + s.counts[3] + s.counts[4]) > 0 then sendoff.oldest_pending_at(q.id) end
         as oldest_pending_at,
-    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until
+    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.counts[12]), 0)::bigint as expired
 from sendoff.subscriptions q
 join sendoff.lane_checkpoints s on s.queue = q.id
 where sendoff.without_jit()

@@ -2,7 +2,7 @@
 
 create type sendoff.state as enum (
     'pending', 'in_flight', 'scheduled', 'retrying', 'blocked', 'unknown', 'dead',
-    'delivered', 'discarded', 'cancelled', 'erased');
+    'delivered', 'discarded', 'cancelled', 'erased', 'expired');
 
 -- Each row has a lane's cursor, its claims, and what it delivered since the row before. The newest is the lane's state.
 create table sendoff.checkpoints (
@@ -15,8 +15,8 @@ create table sendoff.checkpoints (
     lane integer not null,
     outage boolean not null default false,
     -- A count for each sendoff.state. For a queue's totals, add the messages in each lane's batches to pending, and
-    -- sum.
-    counts bigint[] not null default '{0,0,0,0,0,0,0,0,0,0,0}',
+    -- sum. A checkpoint from version 1 of the schema has no count for expired.
+    counts bigint[] not null default '{0,0,0,0,0,0,0,0,0,0,0,0}',
     unread int8multirange not null default '{[0,9223372036854775807)}',
     claimed int8multirange not null default '{}',
     delivered int8multirange not null default '{}', -- at the first try, since the checkpoint before

@@ -19,11 +19,11 @@ create table sendoff.actions (
 create table sendoff.commands (
     id bigint generated always as identity,
     lane integer not null,
-    -- replay, discard, cancel, erase, run, reschedule, or resolve_ and delivered, retry or dead
+    -- replay, discard, cancel, erase, run, reschedule, expire, or resolve_ and delivered, retry or dead
     verb text not null,
     sequences bigint[] not null, -- in order
     dues bigint[],
-    action bigint, -- 0 if it is not audited, and null if it only passes on a producer's amendment
+    action bigint, -- 0 if it is not audited, and null if it is for an expiry or a producer's amendment
     primary key (lane, id)
 );
 -- A lane checks for an operator's discards and cancels before it sends, since those do not change the log's row.

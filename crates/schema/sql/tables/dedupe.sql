@@ -14,3 +14,7 @@ create table sendoff.given_ids (
     position bigint not null,
     created_at timestamptz not null default now()
 );
+
+-- Rises with each operator's command and each change of routing. Neither shows in a message's row, so a debounce
+-- that finds this changed makes a new message. It is a sequence so that an older snapshot sees it too.
+create sequence sendoff.interventions;

@@ -20,7 +20,7 @@ perform setval('sendoff.positions', sendoff.first_position());
 create function sendoff.slot(place bigint) returns bigint
 language sql immutable parallel safe return (place >> 32) & 15;
 
--- A row changes only when its message is cancelled, rescheduled or erased. Null means the default.
+-- A row changes only when its message is cancelled, rescheduled, debounced or erased. Null means the default.
 create table sendoff.log (
     position bigint not null,
     created_at timestamptz not null,

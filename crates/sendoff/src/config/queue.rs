@@ -26,6 +26,7 @@ pub(super) const KEYS: &[&str] = &[
     "tenants",
     "lanes",
     "timeout",
+    "expire_after",
     "on_unknown",
     "on_dead",
     "retry",
@@ -86,6 +87,7 @@ fn read_policy(table: &Table, limits: &[Limit]) -> Result<Policy> {
     policy.tenants = table.read("tenants", read_tenants)?.unwrap_or(default.tenants);
     policy.lanes = table.read("lanes", Node::positive)?.unwrap_or(default.lanes);
     policy.timeout = table.read("timeout", Node::duration)?.unwrap_or(default.timeout);
+    policy.expire_after = table.read("expire_after", Node::duration)?;
     policy.on_unknown = table.choice("on_unknown", ON_UNKNOWN)?.unwrap_or(default.on_unknown);
     policy.on_dead = table.choice("on_dead", ON_DEAD)?.unwrap_or(default.on_dead);
     policy.retry = table.read("retry", read_retry)?.unwrap_or(default.retry);

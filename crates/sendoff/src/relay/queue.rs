@@ -70,6 +70,8 @@ impl QueueBuilder {
         rate: f64 => rate;
         /// How long one attempt, or one handler, may take. The default is 30 seconds.
         timeout: Duration => timeout;
+        /// No attempt starts this long after a message was enqueued or, if it is scheduled, fell due.
+        expire_after: Duration => expire_after;
         /// What follows an unknown outcome. The default is a retry.
         on_unknown: OnUnknown => on_unknown;
         /// Whether a dead message holds back its key, as it does by default.

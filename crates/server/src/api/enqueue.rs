@@ -6,7 +6,8 @@ use axum::{
     extract::State,
     http::{HeaderMap, StatusCode},
 };
-use sendoff::{EnqueueError, IfDuplicate, NewMessage, postgres::Error};
+use sendoff::{Debounce, EnqueueError, IfDuplicate, NewMessage, postgres::Error};
+use sendoff_core::text::parse_duration;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use utoipa::{IntoParams, ToSchema};
@@ -70,6 +71,26 @@ pub(super) struct EnqueuedBatch {
     messages: Vec<Enqueued>,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(example = json!({"key": "product-7", "wait": "5s", "message": {"topic": "reindex", "payload": {"product": 7}}}))]
+pub(super) struct DebounceCall {
+    /// Calls with the same key, topic and tenant are one burst. It is also the default ordering key.
+    key: String,
+    /// The message is due this long after the last call, like `5s`.
+    wait: String,
+    /// Or this long after the first call, if that is sooner.
+    max_wait: Option<String>,
+    /// It may not have an id, an idempotency key or times.
+    message: MessageJson,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Debounced {
+    /// The id of the message that has the call's payload.
+    id: String,
+}
+
 /// Enqueue a message. It has committed when the reply comes.
 #[utoipa::path(post, path = "/enqueue", operation_id = "enqueue", request_body = MessageJson,
     params(("Idempotency-Key" = Option<String>, Header, nullable = false,
@@ -125,6 +146,25 @@ pub(super) async fn batch(
         error => error.into(),
     })?;
     Ok(Json(EnqueuedBatch { messages }))
+}
+
+/// Add a call to a burst, which gives one message with the last call's payload.
+#[utoipa::path(post, path = "/debounce", operation_id = "debounce", request_body = DebounceCall,
+    responses((status = OK, description = "It has committed", body = Debounced)))]
+pub(super) async fn debounce(
+    State(service): State<Service>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Debounced> {
+    let _memory = reserve_memory(&body).await;
+    let DebounceCall { key, wait, max_wait, message } = json(&receive(body, MAX_BODY).await?)?;
+    let duration = |field, text: &str| {
+        parse_duration(text).map_err(|error| Problem::invalid(field, format!("{field} {error}")))
+    };
+    let mut debounce = Debounce::new(key, duration("wait", &wait)?);
+    debounce.max_wait = max_wait.map(|text| duration("max_wait", &text)).transpose()?;
+    let message = Options { if_duplicate: None }.prepare(message, &headers)?;
+    Ok(Json(Debounced { id: service.producing().debounce(message, debounce).await? }))
 }
 
 impl Options {

@@ -47,6 +47,9 @@ pub struct MessageJson {
     /// It is not delivered before this time.
     #[schema(format = DateTime)]
     available_at: Option<String>,
+    /// No attempt starts after this time.
+    #[schema(format = DateTime)]
+    expires_at: Option<String>,
     /// The default is now.
     #[schema(format = DateTime)]
     created_at: Option<String>,
@@ -71,6 +74,7 @@ impl MessageJson {
         let mut message = NewMessage::default();
         message.payload = payload;
         message.available_at = moment("available_at", &self.available_at)?.map(Due::At);
+        message.expires_at = moment("expires_at", &self.expires_at)?.map(Due::At);
         message.created_at = moment("created_at", &self.created_at)?;
         message.topic = self.topic;
         message.content_type = self.content_type.map(Into::into).or(default_type.map(Into::into));

@@ -42,9 +42,10 @@ type Answer<T> = Result<Json<T>, Problem>;
 fn routes_for(role: Option<Role>) -> Routes {
     match role {
         None => Routes::new().routes(routes!(installation::caller)).routes(routes!(openapi::show)),
-        Some(Role::Enqueue) => {
-            Routes::new().routes(routes!(enqueue::one)).routes(routes!(enqueue::batch))
-        }
+        Some(Role::Enqueue) => Routes::new()
+            .routes(routes!(enqueue::one))
+            .routes(routes!(enqueue::batch))
+            .routes(routes!(enqueue::debounce)),
         Some(Role::Read) => Routes::new()
             .routes(routes!(installation::status))
             .routes(routes!(installation::audit))

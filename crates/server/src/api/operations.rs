@@ -211,7 +211,7 @@ pub(super) async fn delete_queue(
     begin(&service, &caller, Work::DeleteQueue { queue, force, actor: caller.actor(reason) }).await
 }
 
-/// Remove what has expired now, and free its space.
+/// Remove what is past retention now, and free its space.
 #[utoipa::path(post, path = "/prune", request_body = Option<Why>, responses(Started))]
 pub(super) async fn prune(
     State(service): State<Service>,

@@ -20,7 +20,7 @@ pub(super) static ACTIONS: [Action; 7] = [
         label: "Replay",
         verb: Verb::Replay,
         effect: "Each is sent again under its own id, with its attempts reset. \
-                 A dead message resumes its place in its key.",
+                 A dead message resumes its place in its key. One that is past its expiry is skipped.",
         irreversible: false,
     },
     Action {

@@ -36,7 +36,7 @@ pub(crate) enum Work {
     Change { request: Box<Request>, seen: Seen, dry_run: bool, at_most: Option<usize> },
     /// Deletes a queue and its history. It needs `force` if the queue has undelivered messages.
     DeleteQueue { queue: String, force: bool, actor: Actor },
-    /// Removes what has expired.
+    /// Removes what is past retention.
     Prune { actor: Actor },
 }
 

@@ -13,8 +13,18 @@ use crate::lock;
 /// An idempotency key or a given id, which only one message may have.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Unique {
-    Key { tenant: Option<String>, scope: String, key: String },
+    Key {
+        tenant: Option<String>,
+        scope: String,
+        key: String,
+    },
     Id(String),
+    /// A debounce's key. A transaction has it only until it ends.
+    Burst {
+        tenant: Option<String>,
+        topic: String,
+        key: String,
+    },
 }
 
 /// The id and the payload of the message that has it.
@@ -24,6 +34,8 @@ pub(super) type First = (String, Bytes);
 pub(super) struct Keys {
     /// The message that has each, and whether its transaction has committed.
     taken: Mutex<HashMap<Unique, (First, bool)>>,
+    /// The id of each burst's message, as last committed.
+    pub(super) bursts: Mutex<HashMap<Unique, String>>,
     ended: Notify,
 }
 
@@ -57,7 +69,8 @@ impl Keys {
     pub(super) fn end(&self, own: &mut HashSet<Unique>, commit: bool) {
         let mut taken = lock(&self.taken);
         for unique in own.drain() {
-            if let Some((first, _)) = taken.remove(&unique).filter(|_| commit) {
+            let stays = commit && !matches!(unique, Unique::Burst { .. });
+            if let Some((first, _)) = taken.remove(&unique).filter(|_| stays) {
                 taken.insert(unique, (first, true));
             }
         }

@@ -210,7 +210,12 @@ impl Outbox {
 
     #[track_caller]
     fn command(&self, queue: &str, id: &str, action: Action) {
-        let state = self.status(queue, id).state;
+        let Status { state, expiry, .. } = self.status(queue, id);
+        let is_late = expiry.is_some_and(|at| at.timestamp() <= self.now());
+        assert!(
+            action != Action::Replay || !is_late,
+            "a message that is past its expiry cannot be replayed"
+        );
         assert!(action.applies_to(state), "{action:?} does nothing to a message that is {state}");
         self.store(|store| store.command(queue, action, &[id]));
     }

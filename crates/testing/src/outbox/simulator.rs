@@ -86,7 +86,9 @@ impl Run {
             let began = self.store.now();
             let idle = self.run_until_idle(end.max(began + MIN_RUN_TIME)).await;
             let statuses = self.queues.iter().flat_map(|(queue, _)| self.store.messages(queue));
-            let next = statuses.filter_map(|status| status.due).filter(|&due| due > began).min();
+            let times =
+                statuses.flat_map(|it| [it.due, it.expiry.filter(|_| it.state.is_waiting())]);
+            let next = times.flatten().filter(|&due| due > began).min();
             let next = next.filter(|&due| idle && due <= end);
             advance(next.unwrap_or(end).since(self.store.now())).await;
             if next.is_none() {

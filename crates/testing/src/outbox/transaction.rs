@@ -1,10 +1,13 @@
-//! A producer's transaction, with the rules of `sendoff.enqueue` and `sendoff.amend`.
+//! A producer's transaction, with the rules of `sendoff.enqueue`, `sendoff.debounce` and `sendoff.amend`.
 
-use std::{collections::HashSet, fmt};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+};
 
 use sendoff_client::{
-    Amended, Checked, DriverError, Due, Enqueue, EnqueueError, Enqueued, IfDuplicate, NewMessage,
-    Producer, Refusal,
+    Amended, Checked, Debounce, DriverError, Due, Enqueue, EnqueueError, Enqueued, IfDuplicate,
+    NewMessage, Producer, Refusal,
 };
 use sendoff_core::{Envelope, State, Time};
 use sendoff_relay::memory::{MemoryStore, Status, Transaction};
@@ -22,6 +25,8 @@ pub struct MemoryTransaction {
     /// None once it is aborted.
     open: Option<Transaction>,
     keys: HashSet<Unique>,
+    /// The id of the message of each burst that it has added to.
+    bursts: HashMap<Unique, String>,
     /// What it has enqueued or amended, each with whether it is cancelled.
     written: Vec<(Envelope, bool)>,
 }
@@ -29,7 +34,7 @@ pub struct MemoryTransaction {
 impl MemoryTransaction {
     pub(super) fn begin(outbox: Outbox) -> Self {
         let open = Some(outbox.store(MemoryStore::begin));
-        Self { outbox, open, keys: HashSet::new(), written: Vec::new() }
+        Self { outbox, open, keys: HashSet::new(), bursts: HashMap::new(), written: Vec::new() }
     }
 
     /// What it has enqueued or rescheduled, and has not cancelled.
@@ -43,6 +48,7 @@ impl MemoryTransaction {
     pub fn commit(mut self) -> Result<(), EnqueueError> {
         let open = self.open.take().ok_or_else(aborted)?;
         self.outbox.store(|_| open.commit());
+        lock(&self.outbox.0.keys.bursts).extend(self.bursts.drain());
         self.outbox.0.keys.end(&mut self.keys, true);
         Ok(())
     }
@@ -95,6 +101,67 @@ impl MemoryTransaction {
         Ok(Enqueued { id, duplicate: false })
     }
 
+    async fn add_to_burst(
+        &mut self,
+        message: &NewMessage,
+        debounce: Debounce,
+    ) -> Result<String, EnqueueError> {
+        let (tenant, topic, key) =
+            (message.tenant.clone(), message.topic.clone(), debounce.key.clone());
+        let burst = Unique::Burst { tenant, topic, key };
+        self.outbox.0.keys.take(&mut self.keys, burst.clone(), Default::default()).await;
+        self.database().debounce_statement(message.clone(), debounce.clone())?;
+        let mut new = self.database().envelope(message.clone())?;
+        new.ordering_key.get_or_insert_with(|| debounce.key.clone());
+
+        let now = self.outbox.now();
+        let committed = lock(&self.outbox.0.keys.bursts).get(&burst).cloned();
+        let old = self.bursts.get(&burst).or(committed.as_ref()).and_then(|id| self.find(id));
+        let old =
+            old.filter(|(old, cancelled)| !cancelled && old.available_at > now).map(|it| it.0);
+        new.created_at = old.as_ref().map_or(now, |old| old.created_at);
+        let [began, now] = [new.created_at, now].map(|at| Time(at.as_microsecond()));
+        new.available_at = debounce.due(began, now).timestamp();
+
+        let mut joined = false;
+        if let Some(old) = old {
+            let mut same = new.clone();
+            same.id.clone_from(&old.id);
+            let waits =
+                self.statuses(&old.id).iter().all(|it| it.state.is_waiting() && !it.past.forced);
+            let fits = waits && old.ordering_key == new.ordering_key;
+            self.with_open(|open| joined = fits && open.replace(same.clone()))?;
+            if joined {
+                new = same;
+            } else {
+                _ = self.amend(&Schema::default(), &old.id, None).await?;
+            }
+        }
+        if !joined {
+            self.with_open(|open| open.insert(new.clone()))?;
+        }
+        let id = new.id.clone();
+        self.record(new, false);
+        self.bursts.insert(burst, id.clone());
+        Ok(id)
+    }
+
+    /// A message as this transaction sees it, with whether it is cancelled.
+    fn find(&self, id: &str) -> Option<(Envelope, bool)> {
+        let own = self.written.iter().find(|(message, _)| message.id == id).cloned();
+        own.or_else(|| {
+            let mut all = self.outbox.store(MemoryStore::envelopes).into_iter();
+            all.find(|(message, _)| message.id == id)
+        })
+    }
+
+    fn record(&mut self, message: Envelope, cancelled: bool) {
+        match self.written.iter_mut().find(|(own, _)| own.id == message.id) {
+            Some(own) => *own = (message, cancelled),
+            None => self.written.push((message, cancelled)),
+        }
+    }
+
     /// A producer with the outbox's clock and limits, which does the checks that the database would.
     fn database(&self) -> Producer {
         let (now, limits) = (self.outbox.now(), lock(&self.outbox.0.settings).limits);
@@ -131,13 +198,7 @@ impl Enqueue for MemoryTransaction {
         due: Option<Due>,
     ) -> Result<Amended, EnqueueError> {
         self.with_open(|_| {})?;
-        let own = self.written.iter().position(|(message, _)| message.id == id);
-        let committed = || {
-            let mut all = self.outbox.store(MemoryStore::envelopes).into_iter();
-            all.find(|(message, _)| message.id == id)
-        };
-        let found = own.map(|at| self.written[at].clone()).or_else(committed);
-        let Some((mut message, cancelled)) = found else { return Ok(Amended::NotFound) };
+        let Some((mut message, cancelled)) = self.find(id) else { return Ok(Amended::NotFound) };
 
         let answer = answer(&self.statuses(id), cancelled, due.is_some());
         if answer != Amended::TooLate {
@@ -147,12 +208,20 @@ impl Enqueue for MemoryTransaction {
                 None => open.cancel(id),
             })?;
             message.available_at = due.map_or(message.available_at, Time::timestamp);
-            match own {
-                Some(at) => self.written[at] = (message, due.is_none()),
-                None => self.written.push((message, due.is_none())),
-            }
+            self.record(message, due.is_none());
         }
         Ok(answer)
+    }
+
+    async fn debounce(
+        &mut self,
+        _: &Schema,
+        message: Checked,
+        debounce: Debounce,
+    ) -> Result<String, EnqueueError> {
+        self.with_open(|_| {})?;
+        let added = self.add_to_burst(&message, debounce).await;
+        added.inspect_err(|_| self.abort())
     }
 }
 
@@ -161,7 +230,9 @@ fn answer(statuses: &[Status], cancelled: bool, reschedules: bool) -> Amended {
         (state.is_waiting() || *state == State::InFlight) && !past.replayed
     });
     let untouched = statuses.iter().all(|Status { state, past, .. }| {
-        (state.is_waiting() || *state == State::Cancelled) && !past.in_doubt && !past.replayed
+        (state.is_waiting() || matches!(state, State::Cancelled | State::Expired))
+            && !past.in_doubt
+            && !past.replayed
     });
     if cancelled && reschedules || !(statuses.is_empty() || reachable || untouched && cancelled) {
         Amended::TooLate

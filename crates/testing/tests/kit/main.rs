@@ -5,6 +5,7 @@ mod delivering;
 mod destinations;
 mod handlers;
 mod stores;
+mod timing;
 mod transactions;
 
 use sendoff::{Database, Schema, Target};

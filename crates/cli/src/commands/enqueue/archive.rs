@@ -26,7 +26,7 @@ pub(super) struct Restore {
     #[arg(long)]
     as_new: bool,
     /// Only messages that every queue left in one of these states [default: delivered]
-    #[arg(long, value_delimiter = ',', value_parser = ["delivered", "discarded", "cancelled"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["delivered", "discarded", "cancelled", "expired"])]
     state: Vec<String>,
     /// Only messages with this ordering key.
     #[arg(long)]

@@ -1,6 +1,7 @@
 //! `sendoff enqueue`
 
 mod archive;
+pub(super) mod content;
 mod file;
 mod line;
 
@@ -11,14 +12,15 @@ use std::{
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use miette::{IntoDiagnostic, Report, Result, ensure, miette};
-use sendoff::{
-    Due, EnqueueError, IfDuplicate, NewMessage, archive::Source, client::Time, postgres::Error,
-};
+use sendoff::{Due, IfDuplicate, NewMessage, archive::Source, client::Time};
 use sendoff_archive::Lines;
+use sendoff_core::text::{InvalidValue, parse_duration};
 use sendoff_postgres::operations::{Enqueuer, Moment, parse_moment};
-use serde::de::IgnoredAny;
 
-use self::archive::{Filters, Restore};
+use self::{
+    archive::{Filters, Restore},
+    content::{Content, refused},
+};
 use crate::{
     globals::Globals,
     output::{Format, escaped, note},
@@ -28,7 +30,7 @@ use crate::{
 pub(crate) struct Enqueue {
     /// A JSON Lines file, an archive's file, folder or URL, or - for standard input. It is enqueued
     /// whole or not at all.
-    #[arg(required_unless_present = "topic", conflicts_with = "OneMessage")]
+    #[arg(required_unless_present = "topic", conflicts_with_all = ["OneMessage", "Content"])]
     file: Option<PathBuf>,
     /// The one message's topic. For an archive, only this topic, in which * matches any run of characters.
     #[arg(long)]
@@ -55,22 +57,10 @@ fn if_duplicate() -> impl TypedValueParser<Value = IfDuplicate> {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "One message")]
+#[group(args = ["idempotency_key", "idempotency_scope", "available_at", "expires_at"])]
 struct OneMessage {
-    /// JSON, or any text with --content-type.
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    payload: Option<String>,
-    /// The payload's media type [default: application/json]
-    #[arg(long, value_name = "TYPE")]
-    content_type: Option<String>,
-    /// The version of the payload's format [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    payload_version: Option<u16>,
-    /// An entry of its metadata. Repeat it for more.
-    #[arg(long, value_name = "KEY=VALUE", value_parser = entry)]
-    metadata: Vec<(String, String)>,
-    /// Messages that share one go one at a time, in order.
-    #[arg(long, value_name = "KEY")]
-    ordering_key: Option<String>,
+    #[command(flatten)]
+    content: Content,
     /// Enqueueing it again adds nothing.
     #[arg(long, value_name = "KEY")]
     idempotency_key: Option<String>,
@@ -80,10 +70,14 @@ struct OneMessage {
     /// It is not delivered before this time.
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     available_at: Option<Moment>,
+    /// No attempt starts after this time, or after this long: 5m.
+    #[arg(long, value_name = "TIME", value_parser = time_or_wait)]
+    expires_at: Option<Due>,
 }
 
-fn entry(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+/// Parses a time or, as that long from now, a duration.
+fn time_or_wait(text: &str) -> Result<Due, InvalidValue> {
+    parse_duration(text).map(Due::In).or_else(|_| parse_moment(text).map(|at| Due::At(Time(at.0))))
 }
 
 impl Enqueue {
@@ -146,29 +140,12 @@ impl OneMessage {
         mut message: NewMessage,
         format: Format,
     ) -> Result<()> {
-        let payload = self
-            .payload
-            .ok_or_else(|| miette!("--topic needs --payload, or an archive to select from"))?;
-        if let (None, Err(error)) =
-            (&self.content_type, serde_json::from_str::<IgnoredAny>(&payload))
-        {
-            return Err(miette!("--payload is not JSON ({error}); for text, give --content-type"));
-        }
-        message.payload = payload.into();
-        message.content_type = self.content_type.map(Into::into);
-        message.payload_version = self.payload_version;
-        message.metadata = self.metadata.into_iter().collect();
-        message.ordering_key = self.ordering_key;
+        self.content.fill(&mut message, "--topic needs --payload, or an archive to select from")?;
+        message.expires_at = self.expires_at;
         message.idempotency_key = self.idempotency_key;
         message.idempotency_scope = self.idempotency_scope;
         message.available_at = self.available_at.map(|at| Due::At(Time(at.0)));
-        let (enqueuer, enqueued) =
-            enqueuer.add(vec![message]).await.map_err(|error| match error {
-                Error::Enqueue(EnqueueError::Refused { refusal, .. }) => {
-                    Report::msg(escaped(refusal))
-                }
-                error => Report::msg(escaped(error)),
-            })?;
+        let (enqueuer, enqueued) = enqueuer.add(vec![message]).await.map_err(refused)?;
         enqueuer.commit().await.into_diagnostic()?;
         if enqueued[0].duplicate && !format.json {
             note("Nothing was added: this message already has the idempotency key.");

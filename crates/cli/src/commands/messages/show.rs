@@ -68,6 +68,7 @@ fn describe(message: &Message) -> String {
         ("idempotency key", cell(message.idempotency_key.as_ref())),
         ("created", time(message.created_at)),
         ("available", cell(available.map(time))),
+        ("expires", cell(message.expires_at.map(time))),
         ("content", content),
         ("cause", cell(message.cause.as_ref().map(cause))),
         ("caused", message.effects.iter().map(effect).collect::<Vec<_>>().join(", ")),

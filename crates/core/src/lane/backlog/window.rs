@@ -240,6 +240,13 @@ impl Window {
         self.new_heads.extend(item.as_new_head());
     }
 
+    /// Takes a loaded message's envelope away. It stays claimed, as if by `checkpoint`.
+    pub(crate) fn unload(&mut self, sequence: Sequence, checkpoint: i64) {
+        let item = self.items.get_mut(sequence).expect("it is loaded");
+        item.stage = Stage::Claimed { checkpoint };
+        self.flows.mark_changed(item.flow);
+    }
+
     /// Records that a message which was only in its batch is now in one of its flow's chunks.
     pub(super) fn mark_spilled(&mut self, sequence: Sequence, slot: ChunkSlot) {
         if let Some(item) = self.items.get_mut(sequence) {

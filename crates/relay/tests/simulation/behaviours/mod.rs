@@ -1,6 +1,8 @@
 //! What a queue does in particular cases, at the default bounds.
 
 mod commands;
+mod debouncing;
+mod expiring;
 mod handlers;
 mod handovers;
 mod holding;

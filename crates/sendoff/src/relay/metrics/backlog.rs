@@ -52,7 +52,11 @@ impl Backlog {
             *unsorted as f64,
         )?;
         out.gauge("unrouted_messages", "Messages that no queue takes.", *unrouted as f64)?;
-        out.gauge("retention_held_up", "What has expired is still there.", self.held_up.is_some())?;
+        out.gauge(
+            "retention_held_up",
+            "What should be pruned is still there.",
+            self.held_up.is_some(),
+        )?;
         let failing = self.held_up.as_ref().is_some_and(|held| held.failing);
         out.gauge("retention_failing", "Retention needs someone to act.", failing)?;
         // Most roles cannot see when another's transaction began.

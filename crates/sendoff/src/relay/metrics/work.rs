@@ -34,6 +34,9 @@ pub(super) fn write(relay: &Relay, out: &mut Writer) -> fmt::Result {
     out.counters("attempts", "Attempts that have ended.", attempts)?;
     let retries = queues.iter().map(|(queue, activity)| ([("queue", *queue)], activity.retries()));
     out.counters("retries", "Attempts that were not their message's first.", retries)?;
+    let expired = |queue| totals.expired.get(queue).copied().unwrap_or(0);
+    let expired = queues.iter().map(|(queue, _)| ([("queue", *queue)], expired(*queue)));
+    out.counters("expired", "Messages that expired before they were delivered.", expired)?;
 
     let (own, beyond) = queues.split_at(queues.len().min(OWN_HISTOGRAMS));
     let mut rest = None::<Activity>;

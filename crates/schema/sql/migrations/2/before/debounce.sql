@@ -1,0 +1,2 @@
+-- Messages can be debounced.
+create sequence sendoff.interventions;
