@@ -147,7 +147,9 @@ fn check_result(progress: &Progress, interrupted: bool) -> Result<()> {
         Some(_) => {
             "a message is skipped if it was already erased, or its outcome has become unknown"
         }
-        None => "a message is skipped if it is in flight, or has moved on since it was selected",
+        None => {
+            "a message is skipped if it is in flight or has moved on since it was selected, and a replay skips one that is past its expiry"
+        }
     };
     progress.erasure.iter().flat_map(Erasure::notes).for_each(note);
     match progress {

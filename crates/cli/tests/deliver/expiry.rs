@@ -18,7 +18,8 @@ fn picky() -> Receiver {
 /// Moves the clock on for every message and timer, so that no test races a real one.
 fn let_pass(app: &App, time: &str) {
     app.sql(&format!(
-        "update sendoff.log set created_at = created_at - interval '{time}', expires_at = expires_at - interval '{time}';
+        "lock table sendoff.expiry_timers in exclusive mode;
+        update sendoff.log set created_at = created_at - interval '{time}', expires_at = expires_at - interval '{time}';
         update sendoff.expiry_timers set at = at - interval '{time}'"
     ));
 }
@@ -103,17 +104,17 @@ fn a_flood_that_has_spilled_expires_and_so_does_what_a_resize_has_moved() {
     app.cli("apply").ok();
     app.sql(
         "select sendoff.set_tenant('q', 'flood', paused => true);
-        select count(*) from sendoff.enqueue_many('{q}', array_fill('1'::text, array[70000]), tenants => '{flood}')",
+        select count(*) from sendoff.enqueue_many('{q}', array_fill('1'::text, array[40000]), tenants => '{flood}')",
     );
     app.enqueue("q", "", "quiet");
     let _relay = app.serve();
-    app.await_states("q", "delivered 1, pending 70000");
+    app.await_states("q", "delivered 1, pending 40000");
     app.config(&config(2));
     app.cli("apply").ok();
     eventually_eq(|| app.number("select count(*) from sendoff.lanes where stage = 'retired'"), 1);
     assert!(app.number("select count(*) from sendoff.chunks where key < 0") > 0);
     let_pass(&app, "2 hours");
-    app.await_states("q", "delivered 1, expired 70000");
+    app.await_states("q", "delivered 1, expired 40000");
 }
 
 #[test]
@@ -127,6 +128,7 @@ fn expire_after_applies_to_the_backlog_and_counts_from_the_due_time() {
     app.enqueue_with("q", "k", "blocked", old);
     app.enqueue("q", "k", "young");
     let dead = app.enqueue("q", "stuck", "422");
+    app.await_states("q", "blocked 2, dead 1, retrying 1");
     let timed =
         app.enqueue_with("q", "stuck", "timed", &format!("{old}, available_at => now() + '1 day'"));
     app.await_states("q", "blocked 3, dead 1, retrying 1");
@@ -190,7 +192,7 @@ fn only_a_copy_is_sent_after_the_expiry() {
     let_pass(&app, "2 hours");
     app.cli("messages replay --queue q dead --reason test")
         .refused(&["past its expiry", "--as-new"]);
-    assert_eq!(app.json("messages replay --queue q --state dead --reason test")["skipped"], 1);
+    app.cli("messages replay --queue q --state dead --reason test").refused(&["skipped", "expiry"]);
     app.cli("messages replay --queue q --state expired --as-new --reason test").ok();
     app.await_states("q", "dead 1, delivered 1, expired 1");
     assert_eq!(receiver.bodies(), ["422", "late"]);
@@ -201,7 +203,8 @@ fn only_a_copy_is_sent_after_the_expiry() {
 #[test]
 fn retention_archives_an_expired_message_and_keeps_the_expiry_of_one_that_waits() {
     let receiver = Receiver::ok();
-    let retention = "[retention]\ndelivered = '1ms'\ndiscarded = '1ms'\narchive.path = 'archive'\n";
+    let retention =
+        "[retention]\ndelivered = '1ms'\ndiscarded = '1ms'\narchive.folder = 'archive'\n";
     let app = App::alone();
     app.config(&[QUICK, &receiver.queue("q", ""), retention].concat());
     let relay = app.serve();

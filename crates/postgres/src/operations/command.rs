@@ -33,8 +33,8 @@ pub struct Progress {
     pub selected: i64,
     /// It has been done to these.
     pub changed: i64,
-    /// These were in flight, or had moved on since they were selected. An erase skips only those that
-    /// were already erased, or whose outcome has become unknown.
+    /// These were in flight, had moved on since they were selected, or were too late to replay. An erase
+    /// skips only those that were already erased, or whose outcome has become unknown.
     pub skipped: i64,
     /// These are with their lanes, and will be applied whatever becomes of the operation.
     pub queued: i64,
