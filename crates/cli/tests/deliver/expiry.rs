@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{api::Answer, *};
+use crate::support::{api::*, *};
 
 const PAGE: &str = include_str!("../../../../docs/expiry.md");
 /// A short lease makes heartbeats, and so expiry, quick.
@@ -89,6 +89,9 @@ fn a_message_expires_wherever_it_waits_and_its_key_goes_on() {
     let listed = app.json("messages list --queue q --state expired");
     assert_eq!(listed["messages"].as_array().unwrap().len(), 5);
     assert_eq!(api.get("status")["queues"][0]["expired"], 2500);
+    let signed = format!("HTTP/1.0\r\nauthorization: Bearer {OPERATOR}\r\n\r\n");
+    let page = Answer::read(api.open(&format!("GET /message?id={blocked} {signed}"))).text;
+    assert!(page.contains("<dt>Expires</dt>") && page.contains("its time ran out"), "{page}");
     let metrics = Answer::get(&api.address, "/metrics").text;
     assert!(metrics.contains("sendoff_expired_total{queue=\"paused\"} 2500"), "{metrics}");
     assert_eq!(app.sql(&format!("select sendoff.cancel('{blocked}')")), "too_late");

@@ -7,10 +7,13 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use sendoff_core::{Delivery, Destination, Envelope, Outcome};
+use sendoff_core::{Delivery, Destination, Envelope, Outcome, store::Store};
 use sendoff_relay::Engine;
 
-use crate::{db::Db, rig::queue};
+use crate::{
+    db::Db,
+    rig::{Rig, queue},
+};
 
 /// What has arrived for each key, in order.
 #[derive(Clone, Default)]
@@ -109,4 +112,21 @@ async fn of_concurrent_callers_the_last_to_commit_wins() {
     assert_eq!(numbers.last().unwrap().to_string(), db.text("select max(n) from calls").await);
     let rolled_back = format!("select unnest(array{numbers:?}) except select n from calls");
     assert_eq!(db.text(&rolled_back).await, "");
+}
+
+#[tokio::test]
+async fn a_call_that_commits_between_a_loads_two_reads_gives_its_payload() {
+    let mut rig = Rig::new().await;
+    let call = |payload| format!("select sendoff.debounce('q', '{payload}', 'k', '1h', '1h')");
+    let positions = [rig.produce(&call(1)).await[0].position];
+    let producer = rig.db.session(&format!("begin; {}", call(2))).await;
+    // Only the second read, which is for locked rows, needs this table.
+    let blocker = rig.db.session("begin; lock table sendoff.kept in exclusive mode").await;
+    let commit = async {
+        rig.db.until_blocked(1).await;
+        producer.text("commit").await;
+        blocker.text("commit").await;
+    };
+    let (loaded, ()) = tokio::join!(rig.hand.load(rig.lane.lease, &positions), commit);
+    assert_eq!(loaded.unwrap()[0].envelope.as_ref().unwrap().payload, "2");
 }
