@@ -225,7 +225,7 @@ fn retention_archives_an_expired_message_and_keeps_the_expiry_of_one_that_waits(
     app.await_states("q", "expired 2");
     relay.stop();
 
-    assert_eq!(app.json("enqueue archive")["enqueued"], 0);
+    app.cli("enqueue archive").refused(&["--state"]);
     app.cli("enqueue archive --state expired --since 1h").ok();
     app.cli("enqueue archive --state expired --since 1h --as-new").ok();
     let _relay = app.serve();
