@@ -22,7 +22,8 @@ fn every_long_scenario_runs() {
 fn every_wide_input_runs() {
     let wide =
         "50-bytes 16-kib 1-mib scheduled idempotent failures fan-out idle-queues slow-receiver
-        far-database traced shared-limit inbox api create-queues adopt mass-expiry debounce debounce-8";
+        far-database traced shared-limit inbox api create-queues adopt
+        placeholders kept-replies passed-replies mass-expiry debounce debounce-8";
     run(wide, "--messages 10 --only sendoff");
 }
 
@@ -37,5 +38,6 @@ fn every_scenario_with_tenants_runs() {
 #[test]
 fn the_contests_run_with_the_peers_that_are_built_in() {
     let contests = "drain one-key snapshot http http2 sustained transactions-64 bulk wal cost";
+    run("waiting-workers", "--messages 20");
     run(contests, "--messages 100 --only sendoff river outbox");
 }

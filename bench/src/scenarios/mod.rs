@@ -22,6 +22,7 @@ mod pooled;
 mod quiet_tenant;
 mod recycle;
 mod replay;
+mod requests;
 mod routing;
 mod stuck_key;
 mod sustained;
@@ -33,7 +34,9 @@ mod transactions;
 mod trickle;
 mod upgrade;
 mod variants;
+mod waiting_workers;
 mod wal;
+mod workers;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -63,6 +66,9 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(drain::SNAPSHOT),
         Box::new(http::Http),
         Box::new(http::Http2),
+        Box::new(requests::Requests::Placeholders),
+        Box::new(requests::Requests::KeptReplies),
+        Box::new(requests::Requests::PassedReplies),
         Box::new(due::Due),
         Box::new(sustained::Sustained),
         Box::new(transactions::FEW),
@@ -70,6 +76,7 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(bulk::Bulk),
         Box::new(latency::Latency),
         Box::new(wal::Wal),
+        Box::new(waiting_workers::WaitingWorkers),
         Box::new(cost::Cost),
         Box::new(Variant::Tiny),
         Box::new(Variant::Big),
@@ -119,7 +126,8 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(console::Pages),
         Box::new(console::Watched),
     ];
-    trickles.into_iter().chain(others).collect()
+    let workers = workers::ALL.map(|it| Box::new(it) as Box<dyn Scenario>);
+    trickles.into_iter().chain(workers).chain(others).collect()
 }
 
 #[async_trait(?Send)]
@@ -144,8 +152,8 @@ pub(crate) trait Scenario {
 pub(crate) enum Participants {
     Everyone,
     Sendoff,
-    /// Sendoff, and the peer of this name.
-    SendoffAnd(&'static str),
+    /// Sendoff, and the peers of these names.
+    SendoffAnd(&'static [&'static str]),
     /// Sendoff, and again with a tenth of the messages, which shows how its cost grows.
     TwoSizes,
     /// As `TwoSizes`, beside a bare table.

@@ -5,7 +5,7 @@ use std::{num::NonZeroU32, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Envelope, Time};
+use crate::{DeliveredPayload, Envelope, Time};
 
 /// A subscription to topics, with a delivery policy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,6 +77,12 @@ pub struct Policy {
     pub dead_letter_topic: Option<String>,
     /// The topic under which a delivered message is enqueued again.
     pub delivered_topic: Option<String>,
+    /// What that message carries.
+    #[serde(skip_serializing_if = "DeliveredPayload::is_original")]
+    pub delivered_payload: DeliveredPayload,
+    /// Workers claim its messages, through any relay.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pull: bool,
 }
 
 impl Default for Policy {
@@ -97,6 +103,8 @@ impl Default for Policy {
             retry: Retry::default(),
             dead_letter_topic: None,
             delivered_topic: None,
+            delivered_payload: DeliveredPayload::Original,
+            pull: false,
         }
     }
 }

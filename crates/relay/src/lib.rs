@@ -1,7 +1,8 @@
 //! Sendoff's relay: drives the sorter and the lanes on Tokio, against any store.
 //!
 //! An [`Engine`] holds one lease at a time. Under each, a lease `session` runs these tasks: the
-//! `heartbeat`, `sorting`, a `group` for each lane or shared limit, the `committer` and the `resizer`.
+//! `heartbeat`, `sorting`, a `group` for each lane or shared limit, the `committer`, the `resizer`, and
+//! one for each queue that `workers` are waiting for.
 //!
 //! This crate is internal, and changes without notice. Use the crate `sendoff`.
 
@@ -25,6 +26,7 @@ mod session;
 mod sockets;
 mod sorting;
 mod target;
+mod workers;
 
 pub use engine::Engine;
 pub use executor::{HandlerExecutor, Watchdog, Work};

@@ -11,18 +11,19 @@ macro_rules! files {
 
 /// The tables as they are now, with the types and functions that their stored data depends on.
 const TABLES: &str = files!("tables":
-    "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "commands" "amending" "leases" "jobs"
-    "retention" "samples" "inbox" "erase" "expiry"
+    "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "offers" "commands" "amending" "leases" "jobs"
+    "retention" "samples" "inbox" "erase" "replies" "expiry"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
 const FUNCTIONS: &str = files!("functions":
     "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "queues" "rounds"
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
-    "amending" "leases" "ownership" "declarations" "views" "unrouted" "selection" "operations" "erase"
+    "amending" "leases" "asks" "settlements" "offers" "ownership" "declarations" "views" "replies" "unrouted"
+    "selection" "operations" "erase"
     "prunable" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "expiry" "debounce" "planning"
+    "expiry" "debounce" "testing" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.
@@ -77,7 +78,8 @@ mod tests {
     fn expand(line: &str) -> String {
         let Some(name) = line.strip_prefix("{define ") else { return format!("{line}\n") };
         let creates = |line: &str| {
-            let object = line.split([' ', '(']).nth(2).map(|it| it.trim_start_matches("sendoff."));
+            let mut words = line.split([' ', '(']).filter(|word| *word != "unlogged");
+            let object = words.nth(2).map(|it| it.trim_start_matches("sendoff."));
             line.starts_with("create ") && object == name.strip_suffix('}')
         };
         format!("{}\n", TABLES.split("\n\n").find(|it| it.lines().any(creates)).expect(line))
@@ -100,6 +102,28 @@ mod tests {
         assert!(
             fs::read_to_string(&path).unwrap() == script,
             "{path} is stale: run scripts/freeze-schema, after adding a version if this one is released"
+        );
+    }
+
+    /// The other languages' packages make the install script from this outline when they are built.
+    /// `scripts/freeze-schema` runs this test to write it.
+    #[test]
+    fn the_newest_script_for_an_install_has_an_outline() {
+        let includes = |folder, joined: &str| -> String {
+            let mut files = Vec::from_iter(read_all(folder));
+            files.sort_by_key(|(_, sql)| joined.find(sql));
+            files.iter().map(|(path, _)| format!("{{include {}}}\n", path.display())).collect()
+        };
+        let outline = include_str!("../sql/install.sql")
+            .replace("{version}", &VERSION.to_string())
+            .replace("{tables}", &includes("sql/tables", TABLES))
+            .replace("{functions}", &includes("sql/functions", FUNCTIONS));
+        if env::var_os("SENDOFF_FREEZE").is_some() {
+            fs::write("install.outline", &outline).unwrap();
+        }
+        assert!(
+            fs::read_to_string("install.outline").unwrap() == outline,
+            "install.outline is stale: run scripts/freeze-schema"
         );
     }
 

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use sendoff_core::topic_matches;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
@@ -31,11 +32,13 @@ pub enum Role {
     Read,
     /// Enqueueing.
     Enqueue,
+    /// Claiming messages, and extending and settling the claims.
+    Worker,
 }
 
 impl Role {
     /// Every role.
-    pub const ALL: [Self; 3] = [Self::Operator, Self::Read, Self::Enqueue];
+    pub const ALL: [Self; 4] = [Self::Operator, Self::Read, Self::Enqueue, Self::Worker];
 
     /// As the configuration file spells it.
     pub fn name(self) -> &'static str {
@@ -43,6 +46,7 @@ impl Role {
             Self::Operator => "operator",
             Self::Read => "read",
             Self::Enqueue => "enqueue",
+            Self::Worker => "worker",
         }
     }
 
@@ -52,6 +56,16 @@ impl Role {
             Self::Operator => "SENDOFF_TOKEN",
             Self::Read => "SENDOFF_READ_TOKEN",
             Self::Enqueue => "SENDOFF_ENQUEUE_TOKEN",
+            Self::Worker => "SENDOFF_WORKER_TOKEN",
+        }
+    }
+
+    /// The key by which a token with this role can be confined, if it can: `queues` or `topics`.
+    pub fn confined_by(self) -> Option<&'static str> {
+        match self {
+            Self::Operator | Self::Read => None,
+            Self::Enqueue => Some("topics"),
+            Self::Worker => Some("queues"),
         }
     }
 }
@@ -65,14 +79,21 @@ pub struct Caller {
     pub name: String,
     /// What it allows.
     pub role: Role,
+    /// If set, the only queues that it may use or, for the role `enqueue`, the patterns of the only topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confined_to: Option<Vec<String>>,
 }
 
-/// A caller's role does not allow what it asked for.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("this needs a token with the role {}, and this one has {}", .needed.name(), .role.name())]
-pub struct Forbidden {
-    role: Role,
-    needed: Role,
+/// A caller's token does not allow what it asked for.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Forbidden {
+    /// It has the first role, and needs the second.
+    #[error("this needs a token with the role {}, and this one has {}", .1.name(), .0.name())]
+    Role(Role, Role),
+    /// It is confined to these queues or topics.
+    #[error("this token is confined to {}", .0.join(", "))]
+    Confined(Vec<String>),
 }
 
 impl Caller {
@@ -83,7 +104,32 @@ impl Caller {
 
     /// As [`may`](Self::may), as an error.
     pub fn require(&self, needed: Role) -> Result<(), Forbidden> {
-        self.may(needed).then_some(()).ok_or(Forbidden { role: self.role, needed })
+        self.may(needed).then_some(()).ok_or(Forbidden::Role(self.role, needed))
+    }
+
+    /// The only queues that it may use, if it is confined to some.
+    pub fn queues(&self) -> Option<&[String]> {
+        self.confined_to.as_deref()
+    }
+
+    /// Refuses a queue that it is confined away from.
+    pub fn require_queue(&self, queue: &str) -> Result<(), Forbidden> {
+        self.require_within(|name| name == queue)
+    }
+
+    /// Refuses a topic that it is confined away from.
+    pub fn require_topic(&self, topic: &str) -> Result<(), Forbidden> {
+        self.require_within(|pattern| topic_matches(pattern, topic))
+    }
+
+    /// Refuses any caller that is confined.
+    pub fn require_unconfined(&self) -> Result<(), Forbidden> {
+        self.require_within(|_| false)
+    }
+
+    fn require_within(&self, allows: impl Fn(&str) -> bool) -> Result<(), Forbidden> {
+        let refusing = self.confined_to.as_ref().filter(|all| !all.iter().any(|it| allows(it)));
+        refusing.map_or(Ok(()), |all| Err(Forbidden::Confined(all.clone())))
     }
 
     /// The caller, for the audit log.
@@ -123,6 +169,9 @@ pub enum TokenError {
     /// Two names have the same token, so the caller and the role would be ambiguous.
     #[error("the tokens named {0:?} and {1:?} are the same; give each its own")]
     Shared(String, String),
+    /// A token with this role sees the whole installation.
+    #[error("a token with the role {} cannot be confined", .0.name())]
+    Unconfinable(Role),
 }
 
 impl FromStr for Token {
@@ -163,11 +212,25 @@ impl Tokens {
     }
 
     /// Adds a token. The audit log has its `name`.
-    pub fn with(mut self, name: &str, role: Role, token: Token) -> Result<Self, TokenError> {
+    pub fn with(self, name: &str, role: Role, token: Token) -> Result<Self, TokenError> {
+        self.with_confined(name, role, token, None)
+    }
+
+    /// As [`with`](Self::with), for a token that may be [confined](Caller::confined_to).
+    pub fn with_confined(
+        mut self,
+        name: &str,
+        role: Role,
+        token: Token,
+        confined_to: Option<Vec<String>>,
+    ) -> Result<Self, TokenError> {
+        if confined_to.is_some() && role.confined_by().is_none() {
+            return Err(TokenError::Unconfinable(role));
+        }
         if let Some((_, other)) = self.holder(&token) {
             return Err(TokenError::Shared(other.name.clone(), name.into()));
         }
-        self.known.push((token, Caller { name: name.into(), role }));
+        self.known.push((token, Caller { name: name.into(), role, confined_to }));
         Ok(self)
     }
 

@@ -1,6 +1,8 @@
-"""For your own tests: reads what was enqueued, and signs a request as a relay does."""
+"""For your own tests: reads what was enqueued, runs a handler, and signs a request."""
 
+import asyncio
 import json
+import math
 import time
 from base64 import b64encode
 from datetime import UTC, datetime
@@ -8,29 +10,25 @@ from typing import Any
 from urllib.parse import quote
 
 from ._drivers import AsyncConnection, Connection, async_driver, driver
+from ._job import TEST_TOKEN, Job
 from ._message import Message
+from ._outcomes import Outcome
 from ._schema import DEFAULT_SCHEMA, in_schema
 from ._signatures import read_secret, signatures
 from ._statements import Statement
+from ._worker import Worker
+from ._worker.handlers import returned
 
-__all__ = ["enqueued", "enqueued_async", "signed_headers"]
+__all__ = ["enqueued", "enqueued_async", "run_handler", "run_handler_async", "signed_headers"]
 
-# A visible row whose writer is still in progress is this transaction's own, even if a savepoint
-# wrote it. A row has only the low 32 bits of its writer's id.
+# The text fields travel as JSON, so that no codec on the caller's connection changes them.
 _ENQUEUED = """
 select json_build_object(
-    'id', coalesce(given_id, generated_id::text), 'topic', topic,
-    'content_type', coalesce(content_type, 'application/json'),
-    'payload_version', coalesce(payload_version, 1), 'metadata', coalesce(metadata, '{}'),
-    'ordering_key', ordering_key, 'idempotency_key', idempotency_key, 'tenant', tenant,
-    'sequence', position)::text,
-    payload, created_at, coalesce(available_at, created_at)
-from sendoff.log m,
-    lateral (select pg_current_xact_id_if_assigned()::text::bigint as own) t,
-    lateral (select (m.xmin::text::bigint - own) & 4294967295 as later) w
-where cancelled is not true and payload is not null and (cast($1 as boolean) or
-    case when later < 2147483648 then pg_xact_status((own + later)::text::xid8) = 'in progress' end)
-order by position
+    'id', id, 'topic', topic, 'content_type', content_type, 'payload_version', payload_version,
+    'metadata', metadata, 'ordering_key', ordering_key, 'idempotency_key', idempotency_key,
+    'tenant', tenant, 'sequence', sequence)::text,
+    payload, created_at, available_at
+from sendoff.enqueued(cast($1 as boolean))
 """
 
 
@@ -39,7 +37,8 @@ def enqueued(
 ) -> list[Message]:
     """The messages that the open transaction has enqueued or rescheduled, less cancelled ones.
 
-    `committed` adds those of committed transactions. The role must own the schema.
+    `committed` adds those of committed transactions. The role must own the schema, or have
+    `grant_tester`.
     """
     return driver(db).run(_statement(schema, committed))
 
@@ -51,6 +50,31 @@ async def enqueued_async(
     return await async_driver(db).run(_statement(schema, committed))
 
 
+def run_handler(worker: Worker, message: Message) -> Outcome:
+    """Runs the worker's handler for a message on this thread, with no relay.
+
+    Any error but an `Outcome` reaches the caller. `complete` checks only that a transaction is open.
+    """
+    handler = worker._handlers.find(message.topic)
+    if handler.is_async:
+        return asyncio.run(run_handler_async(worker, message))
+    try:
+        return returned(handler.call(_job(worker, message)))
+    except Outcome as outcome:
+        return outcome
+
+
+async def run_handler_async(worker: Worker, message: Message) -> Outcome:
+    """`run_handler` on the running event loop."""
+    handler = worker._handlers.find(message.topic)
+    if not handler.is_async:
+        return run_handler(worker, message)
+    try:
+        return returned(await handler.call(_job(worker, message)))
+    except Outcome as outcome:
+        return outcome
+
+
 def signed_headers(message: Message, secret: str) -> dict[str, str]:
     """The headers with which to POST `message.payload` to a receiver."""
     fields = {
@@ -60,6 +84,7 @@ def signed_headers(message: Message, secret: str) -> dict[str, str]:
         "sendoff-topic": message.topic,
         "sendoff-ordering-key": message.ordering_key,
         "sendoff-tenant": message.tenant,
+        "sendoff-claim": message.claim,
         "sendoff-attempt": message.attempt,
         "sendoff-created-at": message.created_at.isoformat(),
         "sendoff-sequence": message.sequence,
@@ -71,6 +96,16 @@ def signed_headers(message: Message, secret: str) -> dict[str, str]:
         entries = (f"{_base64(key)}:{_base64(value)}" for key, value in message.metadata.items())
         headers["sendoff-metadata"] = ",".join(entries)
     return headers | signatures(read_secret(secret), headers, message.payload)
+
+
+def _job(worker: Worker, message: Message) -> Job:
+    canonical = vars(message) | {
+        "payload": b64encode(message.payload),
+        "created_at": message.created_at.isoformat(),
+        "available_at": (message.available_at or message.created_at).isoformat(),
+    }
+    claim = vars(message) | {"token": TEST_TOKEN, "message": canonical}
+    return Job(worker.queue, claim, math.inf)
 
 
 def _statement(schema: str, committed: bool) -> Statement[list[Message]]:

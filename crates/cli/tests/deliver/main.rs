@@ -5,8 +5,10 @@
 //! Tests named `at_scale_*` have a long form, at default settings, which also holds Sendoff to its
 //! speeds and prints what it measures. `scripts/test-long` runs them.
 
+mod answering_later;
 mod bad_input;
 mod commits;
+mod completing;
 mod cost;
 mod crashes;
 mod debounce;
@@ -19,6 +21,7 @@ mod lanes;
 mod limits;
 mod order;
 mod refunds;
+mod requests;
 mod routing;
 mod schedules;
 mod secrets;
@@ -28,5 +31,6 @@ mod support;
 mod tenant_limits;
 mod tokens;
 mod unknown;
+mod workers;
 
 use support::{checks, scale, traffic};

@@ -3,15 +3,23 @@
 use std::{path::PathBuf, time::Duration};
 
 use super::{
-    Bearer, FixedName, FixedValue, Format, Guard, Proxy, Refusal, Secret, reply::UNKNOWN_BY_DEFAULT,
+    Bearer, FixedName, FixedValue, Format, Guard, Method, Proxy, Refusal, Secret,
+    reply::UNKNOWN_BY_DEFAULT,
 };
 use crate::tls::{self, Identity};
 
 /// How to talk to a receiver.
 #[derive(Clone, Debug)]
 pub struct Options {
+    /// One of [`Options::METHODS`]. The default is POST.
+    pub method: Method,
+    /// Whether a request has a body. By default it has one, unless it is a GET or a DELETE.
+    pub send_body: Option<bool>,
     /// What the body of a request holds.
     pub format: Format,
+    /// The most bytes of each reply's body to keep, up to [`Reply::MAX_BODY`](sendoff_core::Reply::MAX_BODY).
+    /// The default is none.
+    pub keep_reply: usize,
     /// Each one adds a signature to every request.
     pub secrets: Vec<Secret>,
     /// Sent with every request.
@@ -21,6 +29,8 @@ pub struct Options {
     /// Status codes that count as an unknown outcome, on a queue with `on_unknown = "hold"`. Other
     /// ambiguous codes than the default's always do, such as 303 and 524.
     pub unknown_on: Vec<u16>,
+    /// Status codes by which the receiver keeps the claim in `sendoff-claim`, to settle it later.
+    pub async_on: Vec<u16>,
     /// Speak HTTP/2 to an `http://` URL. Over TLS the receiver chooses.
     pub http2: bool,
     /// A PEM file of the authorities to trust, in place of the system's.
@@ -38,14 +48,29 @@ pub struct Options {
     pub connect_timeout: Duration,
 }
 
+impl Options {
+    /// The methods that a queue can use.
+    pub const METHODS: [Method; 5] =
+        [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
+
+    /// Whether a request has a body.
+    pub fn has_body(&self) -> bool {
+        self.send_body.unwrap_or(!matches!(self.method, Method::GET | Method::DELETE))
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
+            method: Method::POST,
+            send_body: None,
             format: Format::Raw,
+            keep_reply: 0,
             secrets: Vec::new(),
             headers: Vec::new(),
             dead_on: Vec::new(),
             unknown_on: UNKNOWN_BY_DEFAULT.into(),
+            async_on: Vec::new(),
             http2: false,
             ca_file: None,
             identity: None,
@@ -64,6 +89,12 @@ pub enum Error {
     /// The URL is not a valid HTTP or HTTPS one.
     #[error("the URL {0}; write it like \"https://worker.internal:8443/path\"")]
     Url(&'static str),
+    /// A placeholder in the URL is not one that exists, or is in the wrong place.
+    #[error("a placeholder is wrong: {0}")]
+    Placeholder(&'static str),
+    /// The method is not one of [`Options::METHODS`].
+    #[error("the method must be GET, POST, PUT, PATCH or DELETE")]
+    Method,
     /// A header's name is invalid.
     #[error("this is not a header name; use letters, digits and hyphens")]
     HeaderName,

@@ -31,6 +31,7 @@ mod expiry;
 mod lanes;
 mod leases;
 mod log;
+mod offers;
 mod queues;
 mod resizes;
 mod rounds;
@@ -101,6 +102,7 @@ struct Database {
     queues: BTreeMap<String, queues::StoredQueue>,
     limits: BTreeMap<String, Limit>,
     lanes: BTreeMap<LaneId, lanes::Lane>,
+    offers: offers::Offers,
 }
 
 impl Database {
@@ -110,7 +112,7 @@ impl Database {
     }
 
     fn signal(&self, signal: Signal) {
-        self.signals.iter().for_each(|signals| _ = signals.send(signal));
+        self.signals.iter().for_each(|signals| _ = signals.send(signal.clone()));
     }
 
     fn cluster_changed(&mut self) {

@@ -1,30 +1,25 @@
 //! Enqueueing, for producers whose data is not in PostgreSQL.
 
 use axum::{
-    Json,
-    body::{Body, HttpBody},
+    Extension, Json,
+    body::Body,
     extract::State,
     http::{HeaderMap, StatusCode},
 };
-use sendoff::{Debounce, EnqueueError, IfDuplicate, NewMessage, postgres::Error};
+use sendoff::{Debounce, EnqueueError, IfDuplicate, NewMessage, access::Caller, postgres::Error};
 use sendoff_core::text::parse_duration;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
-use tokio::sync::{Semaphore, SemaphorePermit};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, MessageJson};
 use crate::{
     Problem, Service,
-    input::{Query, json, receive},
+    input::{Query, json, receive_large},
 };
 
-// These two limits keep a batch small enough to be one SQL statement.
+/// This keeps a batch small enough to be one SQL statement.
 const MAX_BATCH: usize = 1000;
-const MAX_BODY: usize = 4 << 20;
 const KEY_HEADER: &str = "Idempotency-Key";
-
-/// Bounds the memory that request bodies take in this process, with one permit for each byte.
-static BODY_MEMORY: Semaphore = Semaphore::const_new(64 << 20);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -99,12 +94,13 @@ pub(super) struct Debounced {
         (status = OK, description = "Its idempotency key was known", body = Enqueued)))]
 pub(super) async fn one(
     State(service): State<Service>,
+    Extension(caller): Extension<Caller>,
     Query(options): Query<Options>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Enqueued>), Problem> {
-    let (key, _memory) = (idempotency_key(&headers)?, reserve_memory(&body).await);
-    let mut message = options.prepare(json(&receive(body, MAX_BODY).await?)?, &headers)?;
+    let (key, (body, _memory)) = (idempotency_key(&headers)?, receive_large(body).await?);
+    let mut message = options.prepare(json(&body)?, &headers, &caller)?;
     if let Some(key) = key
         && *message.idempotency_key.get_or_insert_with(|| key.into()) != key
     {
@@ -121,19 +117,20 @@ pub(super) async fn one(
     responses((status = OK, description = "They have committed", body = EnqueuedBatch)))]
 pub(super) async fn batch(
     State(service): State<Service>,
+    Extension(caller): Extension<Caller>,
     Query(options): Query<Options>,
     headers: HeaderMap,
     body: Body,
 ) -> Answer<EnqueuedBatch> {
-    let (key, _memory) = (idempotency_key(&headers)?, reserve_memory(&body).await);
-    let body = receive(body, MAX_BODY).await?;
+    let (key, (body, _memory)) = (idempotency_key(&headers)?, receive_large(body).await?);
     if !(1..=MAX_BATCH).contains(&json::<Count>(&body)?.messages.len()) {
         return Err(Problem::invalid("messages", format!("a batch has 1 to {MAX_BATCH} messages")));
     }
     let Batch { messages } = json(&body)?;
     let at = |index, problem: Problem| problem.within(format!("messages[{index}]"));
     let prepare = |(index, given)| {
-        let mut message = options.prepare(given, &headers).map_err(|problem| at(index, problem))?;
+        let mut message =
+            options.prepare(given, &headers, &caller).map_err(|problem| at(index, problem))?;
         let derived = key.map(|key| format!("{key}/{index}"));
         message.idempotency_key = message.idempotency_key.or(derived);
         Ok(message)
@@ -153,23 +150,34 @@ pub(super) async fn batch(
     responses((status = OK, description = "It has committed", body = Debounced)))]
 pub(super) async fn debounce(
     State(service): State<Service>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Answer<Debounced> {
-    let _memory = reserve_memory(&body).await;
-    let DebounceCall { key, wait, max_wait, message } = json(&receive(body, MAX_BODY).await?)?;
+    let (body, _memory) = receive_large(body).await?;
+    let DebounceCall { key, wait, max_wait, message } = json(&body)?;
     let duration = |field, text: &str| {
         parse_duration(text).map_err(|error| Problem::invalid(field, format!("{field} {error}")))
     };
     let mut debounce = Debounce::new(key, duration("wait", &wait)?);
     debounce.max_wait = max_wait.map(|text| duration("max_wait", &text)).transpose()?;
-    let message = Options { if_duplicate: None }.prepare(message, &headers)?;
+    let message = Options { if_duplicate: None }.prepare(message, &headers, &caller)?;
     Ok(Json(Debounced { id: service.producing().debounce(message, debounce).await? }))
 }
 
 impl Options {
-    fn prepare(&self, given: MessageJson, headers: &HeaderMap) -> Result<NewMessage, Problem> {
+    fn prepare(
+        &self,
+        given: MessageJson,
+        headers: &HeaderMap,
+        caller: &Caller,
+    ) -> Result<NewMessage, Problem> {
         let mut message = given.into_message()?;
+        caller.require_topic(&message.topic).map_err(|why| Problem::from(why).about("topic"))?;
+        // Otherwise its keys could collide with those of a topic that it may not use, and hide that one's messages.
+        let scope = message.idempotency_scope.as_deref().filter(|scope| !scope.is_empty());
+        let in_scope = scope.map_or(Ok(()), |scope| caller.require_topic(scope));
+        in_scope.map_err(|why| Problem::from(why).about("idempotency_scope"))?;
         message.idempotency_key.take_if(|key| key.is_empty());
         message.if_duplicate = self.if_duplicate.map(|choice| match choice {
             Duplicate::Ignore => IfDuplicate::Ignore,
@@ -187,12 +195,6 @@ impl Options {
 async fn enqueue(service: &Service, messages: Vec<NewMessage>) -> Result<Vec<Enqueued>, Error> {
     let enqueued = service.producing().enqueue(messages).await?.into_iter();
     Ok(enqueued.map(|it| Enqueued { id: it.id, duplicate: it.duplicate }).collect())
-}
-
-/// Waits until there is memory for a body.
-fn reserve_memory(body: &Body) -> impl Future<Output = SemaphorePermit<'static>> + use<> {
-    let bytes = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_BODY as u64);
-    async move { BODY_MEMORY.acquire_many(bytes as u32).await.expect("it is never closed") }
 }
 
 /// The `Idempotency-Key` header, without the quotes that the IETF's draft puts round it.
