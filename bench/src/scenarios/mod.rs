@@ -8,9 +8,11 @@ mod capture;
 mod cloud_tasks;
 mod console;
 mod cost;
+mod debounce;
 mod drain;
 mod due;
 mod endurance;
+mod expiry;
 mod http;
 mod inbox;
 mod kept;
@@ -114,6 +116,9 @@ pub(crate) fn all(minutes: usize, pace: Pace) -> Vec<Box<dyn Scenario>> {
         Box::new(webhooks::Webhooks::Trouble),
         Box::new(webhooks::Webhooks::Create),
         Box::new(tomorrow::Tomorrow),
+        Box::new(expiry::MassExpiry),
+        Box::new(debounce::Debounce { clients: 1 }),
+        Box::new(debounce::Debounce { clients: 8 }),
         Box::new(replay::Replay),
         Box::new(schedules::Schedules),
         Box::new(capture::Capture),

@@ -12,7 +12,7 @@ macro_rules! files {
 /// The tables as they are now, with the types and functions that their stored data depends on.
 const TABLES: &str = files!("tables":
     "log" "limits" "dedupe" "queues" "rounds" "checkpoints" "offers" "commands" "amending" "leases" "jobs"
-    "retention" "samples" "inbox" "erase" "replies" "webhooks" "schedules" "capture"
+    "retention" "samples" "inbox" "erase" "replies" "expiry" "webhooks" "schedules" "capture"
 );
 
 /// Every other function, view and trigger, each after those that its definition needs.
@@ -21,10 +21,10 @@ const FUNCTIONS: &str = files!("functions":
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
     "amending" "leases" "asks" "settlements" "offers" "ownership" "declarations" "views" "replies" "unrouted"
     "selection" "operations" "erase"
-    "expiry" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
+    "prunable" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "endpoints" "endpoint_deliveries" "cron" "ticks" "schedules" "captured_rows" "capture" "tail" "testing"
-    "planning"
+    "expiry" "debounce" "endpoints" "endpoint_deliveries" "cron" "ticks" "schedules" "captured_rows" "capture"
+    "tail" "testing" "planning"
 );
 
 /// The script for a database that has no schema yet. `{schema}` stands for its quoted name.

@@ -4,6 +4,7 @@ mod apply;
 mod audit;
 mod check;
 mod completions;
+mod debounce;
 mod dev;
 mod enqueue;
 mod messages;
@@ -38,6 +39,8 @@ pub(crate) enum Command {
     Check(check::Check),
     /// Enqueue one message, or a JSON Lines file.
     Enqueue(enqueue::Enqueue),
+    /// Add a call to a burst, which gives one message with the last call's payload.
+    Debounce(debounce::Debounce),
     /// Count each queue's messages by state.
     Status,
     /// List, pause, slow, purge and delete queues.
@@ -56,7 +59,7 @@ pub(crate) enum Command {
     Messages(messages::Messages),
     /// Print messages and their outcomes as they happen.
     Tail(tail::Tail),
-    /// Remove what has expired now, and free its space. Relays also do this by themselves.
+    /// Remove what is past retention now, and free its space. Relays also do this by themselves.
     Prune(prune::Prune),
     /// Show what operators have done, newest first.
     Audit(audit::Audit),
@@ -74,6 +77,7 @@ impl Command {
             Self::Apply(command) => command.run(globals).await,
             Self::Check(command) => command.run(globals).await,
             Self::Enqueue(command) => command.run(globals).await,
+            Self::Debounce(command) => command.run(globals).await,
             Self::Status => status::run(globals).await,
             Self::Queues(command) => command.run(globals).await,
             Self::Tenants(command) => command.run(globals).await,

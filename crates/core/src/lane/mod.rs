@@ -7,8 +7,8 @@
 //! 3. `load` checks each claimed message a last time.
 //! 4. `outcomes` decides what follows an attempt.
 //!
-//! `commands`, `unhandled` and `congestion` take a message off that path. [`Lane`] passes each input
-//! to the part that needs it, and no part refers back to `Lane`.
+//! `commands`, `expiry`, `unhandled` and `congestion` take a message off that path. [`Lane`] passes
+//! each input to the part that needs it, and no part refers back to `Lane`.
 
 mod adoption;
 mod attempt;
@@ -16,6 +16,7 @@ mod backlog;
 mod commands;
 mod config;
 mod congestion;
+mod expiry;
 mod intake;
 mod journal;
 mod load;
@@ -33,6 +34,7 @@ use backlog::Backlog;
 use commands::Commands;
 pub use config::LaneConfig;
 use congestion::Congestion;
+use expiry::Expiries;
 use intake::Intake;
 pub use journal::{CheckpointEvents, EndedAttempt, Journal, MessageRef};
 pub use load::Load;
@@ -87,6 +89,7 @@ pub struct Lane {
     commands: Commands,
     unhandled: Unhandled,
     congestion: Congestion,
+    expiries: Expiries,
     requests: VecDeque<Request>,
     /// The step's reads, while its commit is under way.
     after_commit: Option<Vec<Request>>,
@@ -115,6 +118,7 @@ impl Lane {
             intake: Intake::new(&spilled),
             commands: Commands::unchecked(),
             congestion: Congestion::default(),
+            expiries: Expiries::default(),
             requests: VecDeque::new(),
             after_commit: None,
             fetching: false,
@@ -226,12 +230,14 @@ impl Lane {
 
     /// Whether [`poll_start`](Self::poll_start) would give something.
     pub fn can_start(&mut self, now: Time) -> bool {
+        self.expire(now);
         self.update(now);
         self.backlog.ledger.has_room_for_replies() && self.scheduler.can_start(&self.backlog, now)
     }
 
     /// The next attempt to make, for at most `most` messages.
     pub fn poll_start(&mut self, most: usize, now: Time) -> Option<Dispatch> {
+        self.expire(now);
         self.update(now);
         if !self.backlog.ledger.has_room_for_replies() {
             return None;
@@ -243,6 +249,7 @@ impl Lane {
 
     /// The next call to make on the store.
     pub fn poll_request(&mut self, budget: ClaimBudget, now: Time) -> Option<Request> {
+        self.expire(now);
         self.update(now);
         if self.between_steps() {
             self.step(budget, now);
@@ -324,7 +331,7 @@ impl Lane {
 
     /// Takes in something that has happened to messages in memory.
     pub fn handle(&mut self, input: Input, now: Time) {
-        let Self { backlog, commands, unhandled, scheduler, .. } = self;
+        let Self { backlog, commands, unhandled, scheduler, expiries, .. } = self;
         match (&mut self.deferred, input) {
             (Some(deferred), input) => deferred.push(input),
             (None, Input::Loaded(load, messages)) => {
@@ -332,7 +339,7 @@ impl Lane {
                 if scheduler.tenants().expect(version) {
                     self.early_loads.push(Input::Loaded(load, messages));
                 } else {
-                    load.finish(messages, backlog, commands, unhandled, now);
+                    load.finish(messages, backlog, commands, unhandled, expiries, now);
                 }
             }
             (None, Input::Ended(sequence, end)) => {
@@ -350,6 +357,16 @@ impl Lane {
         let refills = &mut self.intake.refills;
         let changed = |backlog: &Backlog, id| refills.handle_changed(&backlog.window.flows[id]);
         self.scheduler.update(&mut self.backlog, changed, now);
+    }
+
+    #[inline]
+    fn expire(&mut self, now: Time) {
+        if !self.expiries.is_empty() {
+            self.expiries.stop_overdue(&mut self.backlog, now);
+            if self.deferred.is_none() {
+                self.expiries.record_overdue(&mut self.backlog, now);
+            }
+        }
     }
 
     fn between_steps(&self) -> bool {
@@ -380,12 +397,13 @@ impl Lane {
             true => Vec::new(),
             false => self.scheduler.claim(&mut self.backlog, budget, flushes, now),
         };
-        let load = Load::of(claims, Some(self.backlog.ledger.next_checkpoint()));
+        let load = Load::of(claims, Some(self.backlog.ledger.next_checkpoint()), now);
         let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(budget));
         let fetch = fetches.then(|| self.fetch(now));
         self.fetching = fetches;
 
-        let screening = Load::of(self.unhandled.start_screening(&mut self.backlog, stopped), None);
+        let screening =
+            Load::of(self.unhandled.start_screening(&mut self.backlog, stopped), None, now);
         let loads = load.into_iter().chain(screening).map(Request::Load);
         let reads = loads.chain(fetch.map(Request::Fetch));
         match checkpoint {

@@ -212,6 +212,7 @@ impl Sorter {
             closed,
             open: whole.then(|| self.gaps.open().clone()),
             batches,
+            expiring: scanned.expiring.clone(),
             unrouted: Vec::new(),
             deferred: Vec::new(),
             backfill: None,

@@ -3,6 +3,7 @@
 mod capture;
 mod cron;
 mod db;
+mod debounce;
 mod docs;
 mod drivers;
 mod idempotency;

@@ -24,6 +24,7 @@ begin
             'scope_endpoints', 'endpoint_keys', 'endpoints_to_rekey', 'rekey_endpoints', 'create_endpoint', 'update_endpoint',
             'delete_endpoint', 'report_endpoints', 'list_endpoint_deliveries', 'scope_delivery', 'recover_endpoint',
             'retry_delivery', 'create_portal_link', 'revoke_portal_links',
+            'lanes_to_expire', 'expiries', 'watch_backlog', 'without_expired', 'debounce_as_owner',
             'pack_page')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off

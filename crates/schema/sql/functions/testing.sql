@@ -8,7 +8,7 @@ create or replace function sendoff.enqueued(committed boolean default false)
 returns table (
     id text, topic text, payload bytea, payload_version integer, metadata jsonb, ordering_key text,
     idempotency_key text, tenant text, available_at timestamptz, created_at timestamptz, content_type text,
-    sequence bigint)
+    sequence bigint, expires_at timestamptz)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     own constant bigint := pg_current_xact_id_if_assigned()::text::bigint;
@@ -17,7 +17,7 @@ begin
     return query
     select coalesce(m.given_id, m.generated_id::text), m.topic, m.payload, coalesce(m.payload_version, 1),
         coalesce(m.metadata, '{}'), m.ordering_key, m.idempotency_key, m.tenant, coalesce(m.available_at, m.created_at),
-        m.created_at, coalesce(m.content_type, 'application/json'), m.position
+        m.created_at, coalesce(m.content_type, 'application/json'), m.position, m.expires_at
     -- A row has only the low 32 bits of its writer's id.
     from sendoff.log m, lateral (select (m.xmin::text::bigint - own) & 4294967295 as later) writer
     -- A row that can be seen while its writer is in progress is this transaction's own, also if a savepoint wrote it.

@@ -45,9 +45,10 @@ type Answer<T> = Result<Json<T>, Problem>;
 fn routes_for(role: Option<Role>) -> Routes {
     match role {
         None => Routes::new().routes(routes!(installation::caller)).routes(routes!(openapi::show)),
-        Some(Role::Enqueue) => {
-            Routes::new().routes(routes!(enqueue::one)).routes(routes!(enqueue::batch))
-        }
+        Some(Role::Enqueue) => Routes::new()
+            .routes(routes!(enqueue::one))
+            .routes(routes!(enqueue::batch))
+            .routes(routes!(enqueue::debounce)),
         Some(Role::Worker) => Routes::new()
             .routes(routes!(claims::claim))
             .routes(routes!(claims::extend))
