@@ -38,8 +38,8 @@ mod upgrade;
 mod variants;
 mod waiting_workers;
 mod wal;
-mod workers;
 mod webhooks;
+mod workers;
 
 use anyhow::Result;
 use async_trait::async_trait;

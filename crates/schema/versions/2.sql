@@ -76,9 +76,12 @@ perform set_config('lock_timeout', least(upgrade_tries * 50, 400)::text, true);
 create index drops on sendoff.commands (lane, id) where verb in ('discard', 'cancel') and action is not null;
 drop trigger after_erase on sendoff.commands;
 
--- A message has a tenant. A column with no default rewrites no row.
-alter table sendoff.log add column tenant text;
-alter table sendoff.history add column tenant text;
+-- Messages can be debounced.
+create sequence sendoff.interventions;
+
+-- A message has a tenant and an expiry. A column with no default rewrites no row.
+alter table sendoff.log add column tenant text, add column expires_at timestamptz;
+alter table sendoff.history add column tenant text, add column expires_at timestamptz;
 
 -- The functions that gain a parameter move aside, to the names in sql/functions/old_signatures.sql.
 for upgrade_object in
@@ -87,6 +90,20 @@ for upgrade_object in
 loop
     execute format('alter function %s rename to %I', upgrade_object.signature, upgrade_object.proname || '_v1');
 end loop;
+
+-- Messages can expire. Until the upgrade commits, only the body of a PL/pgSQL function may name the new state.
+alter type sendoff.state add value 'expired';
+alter table sendoff.checkpoints alter counts set default '{0,0,0,0,0,0,0,0,0,0,0,0}';
+-- Some of a queue's messages, none of which expires before `at`. A timer is only a reminder: the log has the times.
+create table sendoff.expiry_timers (
+    id bigint generated always as identity,
+    at timestamptz not null,
+    lane integer not null references sendoff.lanes on delete cascade,
+    sequences int8multirange not null,
+    primary key (lane, at, id)
+);
+create index subscriptions_with_expiry_idx on sendoff.subscriptions (id) where policy ->> 'expire_after' is not null;
+drop function sendoff.unexpired;
 
 -- Version 1's join_relay does not check the version, and a call of it may be waiting for this upgrade. That call does
 -- not set this column, so without a default it fails.
@@ -284,6 +301,50 @@ create type sendoff.peaks as (depth bigint, dead bigint, wait bigint, delivered 
 alter table sendoff.samples rename oldest_pending_at to oldest_waiting_at;
 alter table sendoff.samples add column ten_minute_peaks sendoff.peaks, add column hour_peaks sendoff.peaks;
 
+-- Schedules, and capture.
+-- A parsed cron expression. Bit n of a field is set if the field allows n.
+create type sendoff.cron as (
+    seconds bigint,
+    minutes bigint,
+    hours bigint,
+    days bigint, -- bit 0 is the month's last day
+    months bigint,
+    weekdays bigint, -- bit 7w + d is weekday d in week w of the month, from 0. Week 5 is the month's last seven days.
+    either_day boolean, -- both days and weekdays are restricted, so one of them is enough
+    is_fixed boolean -- it names its hours and minutes, with no star
+);
+create table sendoff.stored_schedules (
+    name text collate "C" primary key,
+    cron text collate "C" not null,
+    parsed sendoff.cron not null,
+    timezone text collate "C" not null,
+    missed text not null,
+    topic text not null,
+    payload text not null,
+    metadata jsonb not null,
+    tenant text,
+    ordering_key text,
+    expire_after interval,
+    declared boolean not null, -- by a relay's configuration, and not by sendoff.put_schedule
+    next_tick_at timestamptz, -- the first tick that has no message yet; null while it is paused
+    due_at timestamptz, -- when a relay should look at it; later than next_tick_at while it catches up or fails
+    last_tick_at timestamptz,
+    last_message_id text,
+    error text -- why its next tick could not be enqueued
+);
+create index stored_schedules_due_at_idx on sendoff.stored_schedules (due_at) where due_at is not null;
+create index stored_schedules_declared_idx on sendoff.stored_schedules (name) where declared;
+create index stored_schedules_stopped_idx on sendoff.stored_schedules (name) where next_tick_at is null or error is not null;
+create sequence sendoff.ticks_busy_since;
+create sequence sendoff.ticks_busy_until;
+-- A row of a captured table, as text.
+create type sendoff.captured_row as (
+    key text, -- JSON
+    ordering_key text,
+    tenant text,
+    content text -- JSON, or null if the row is too large
+);
+
 -- A relay can tell that the database is a copy.
 alter table sendoff.versions
     add column origin text,
@@ -338,6 +399,24 @@ drop function sendoff.add_up, sendoff.after_erase, sendoff.attention, sendoff.bl
     sendoff.track(bigint,bigint,bigint,integer,bigint,text,bigint,integer), sendoff.track(sendoff.parked),
     sendoff.unchanged, sendoff.unrouted_page, sendoff.unrouted_topics, sendoff.whereabouts, sendoff.with_ordering_key;
 
+-- What a relay says of its file, and what `sendoff tail` reads. A column with no default rewrites no row.
+alter table sendoff.relays add column profile jsonb;
+alter table sendoff.checkpoints add column events json;
+-- Stores columns with lz4, or uncompressed. The default compression costs more than the rest of an enqueue.
+create procedure sendoff.pack(relation regclass, variadic columns text[])
+language plpgsql as $$
+declare
+    lz4 boolean := (select 'lz4' = any(enumvals) from pg_settings where name = 'default_toast_compression');
+    name text;
+begin
+    foreach name in array columns loop
+        execute format('alter table %s alter %I set %s', relation, name,
+            case when lz4 then 'compression lz4' else 'storage external' end);
+    end loop;
+end $$;
+call sendoff.pack('sendoff.checkpoints', 'events');
+drop procedure sendoff.pack;
+
 -- Messages have tenants, and lanes keep them apart as flows.
 alter table sendoff.subscriptions add column tenants_version bigint not null default 0,
     add column tenants_deleted_in bigint not null default 0;
@@ -386,6 +465,62 @@ create table sendoff.tenant_settings (
 create index tenant_settings_queue_version_idx on sendoff.tenant_settings (queue, version);
 create index tenant_settings_queue_idx on sendoff.tenant_settings (queue) where paused;
 create index tenant_settings_queue_concurrency_idx on sendoff.tenant_settings (queue, concurrency) where concurrency is not null;
+
+-- Queues can send to their tenants' own endpoints.
+-- A deleted endpoint keeps its row, without its secrets, for as long as the history has one of its messages.
+create table sendoff.webhook_endpoints (
+    flow bigint generated always as identity primary key,
+    created_at timestamptz not null default clock_timestamp(),
+    revision bigint not null, -- when it was last changed, in microseconds
+    version bigint, -- the queue's tenants_version when its limits last changed, or null if they never have
+    disabled_at timestamptz,
+    failing_since timestamptz,
+    failed_at timestamptz,
+    rate float8,
+    burst integer,
+    concurrency integer,
+    queue integer not null,
+    tenant text collate "C" not null,
+    id text collate "C" not null,
+    topics text[] not null,
+    description text not null,
+    origin text not null, -- of its URL
+    key_id text collate "C",
+    sealed text, -- its URL, secrets and headers, encrypted; null once it is deleted
+    disabled_reason text, -- gone, failing or manual
+    last_error text -- as sendoff.public_reason gives it
+);
+create index webhook_endpoints_queue_tenant_idx on sendoff.webhook_endpoints (queue, tenant);
+create index webhook_endpoints_queue_version_idx on sendoff.webhook_endpoints (queue, version) where version is not null;
+create index webhook_endpoints_queue_key_id_idx on sendoff.webhook_endpoints (queue, key_id) where key_id is not null;
+create index webhook_endpoints_queue_idx on sendoff.webhook_endpoints (queue)
+where sealed is not null and coalesce(disabled_at, failing_since) is not null;
+-- An index of the batches by endpoint: the sequences that one batch has for one endpoint, in order.
+create table sendoff.endpoint_entries (
+    flow bigint,
+    last_sequence bigint,
+    queue integer,
+    sequences bigint[] not null,
+    primary key (queue, flow, last_sequence)
+);
+-- How often each tenant has done something limited, in the minute that began at `since`.
+create table sendoff.webhook_usage (
+    since timestamptz not null,
+    count integer not null,
+    queue integer,
+    tenant text collate "C",
+    kind text collate "C",
+    primary key (queue, tenant, kind)
+);
+create table sendoff.portal_links (
+    expires_at timestamptz not null,
+    queue integer not null,
+    tenant text collate "C" not null,
+    id text collate "C" not null,
+    digest bytea primary key -- of its token
+);
+create index portal_links_queue_tenant_expires_at_idx on sendoff.portal_links (queue, tenant, expires_at);
+create index portal_links_expires_at_idx on sendoff.portal_links (expires_at);
 
 
 -- The schema's version, and keeping out the programs of another.
@@ -444,7 +579,7 @@ begin
     end if;
 end $$;
 
--- Lets a role enqueue, cancel, reschedule and create tasks. It can read only the schema's version.
+-- Lets a role enqueue, debounce, cancel, reschedule, create tasks and keep schedules. It can read only the schema's version.
 create or replace function sendoff.grant_producer(role name) returns void
 language plpgsql as $$
 declare
@@ -459,7 +594,9 @@ begin
         select oid from pg_proc
         where pronamespace = sendoff.own_schema() and proname in (
             'enqueue', 'enqueue_bytes', 'enqueue_many', 'cancel', 'reschedule', 'create_task',
+            'put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick',
             'enqueue_as_owner', 'enqueue_many_as_owner', 'create_task_as_owner',
+            'debounce', 'debounce_bytes', 'debounce_as_owner',
             'enqueue_v1', 'enqueue_bytes_v1', 'enqueue_many_v1')
     loop
         execute format('grant execute on function %s to %I', signature, role);
@@ -473,7 +610,8 @@ begin
     perform sendoff.revoke_public();
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
-        sendoff.audit_log, sendoff.tenants to %I', role);
+        sendoff.audit_log, sendoff.tenants, sendoff.endpoints to %I', role);
+    execute format('grant select on sendoff.schedules, sendoff.captures to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
         sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
     execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
@@ -705,6 +843,9 @@ $$;
 create or replace function sendoff.broken_tenant_rule(tenant text) returns text
 language sql immutable parallel safe return case when octet_length(tenant) > 255 then 'SD023' end;
 
+create or replace function sendoff.broken_expiry_rule(expires_at timestamptz) returns text
+language sql immutable parallel safe return case when not sendoff.is_storable(expires_at) then 'SD075' end;
+
 -- Raises a rule's error, which never quotes a payload or metadata. In a batch, `nth` says which message broke it.
 create or replace function sendoff.refuse(rule text, nth bigint default null, about text default null) returns void
 language plpgsql as $$
@@ -743,7 +884,11 @@ begin
         ('SD021', 'each array', 'must be as long as payloads, though one topic or tenant can serve them all', null, null),
         ('SD022', 'the sequence sendoff.positions', 'is behind the log, as after a copy without its newest value', null,
             'Run `select sendoff.repair()` as the schema''s owner.'),
-        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.')
+        ('SD023', 'tenant', 'is over the limit of 255 bytes', null, 'Use a shorter name, such as the tenant''s id.'),
+        ('SD075', 'expires_at', 'must be in the years 1 to 9999', null, 'For a message that never expires, give null.'),
+        ('SD076', 'key', 'is empty, or over the limit of %s bytes', 'ordering_key_bytes', null),
+        ('SD077', 'wait', 'must be from 0 to 100 years', null, null),
+        ('SD078', 'max_wait', 'must be at least wait, and at most 100 years', null, null)
     ) r (rule, field, problem, bound, remedy)
     where r.rule = refuse.rule;
 
@@ -841,6 +986,11 @@ begin
     return first.id;
 end $$;
 
+-- The low 40 bits of the position that a generated id holds, given the id's 32 digits.
+create or replace function sendoff.position_bits(hex text) returns bigint
+language sql immutable parallel safe
+return (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28) | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+
 -- The position of the message for which this id was generated, or null.
 create or replace function sendoff.generated_position(wanted text) returns bigint
 language plpgsql as $$
@@ -852,8 +1002,7 @@ begin
     if wanted collate "C" !~* '^[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}$' then
         return null;
     end if;
-    low_bits := (('x' || substr(hex, 14, 3))::bit(12)::bigint << 28)
-        | ((('x' || substr(hex, 17))::bit(64)::bigint >> 34) & 268435455);
+    low_bits := sendoff.position_bits(hex);
     -- Naming the slot's table is quicker than a plan on the whole log, and locks no other slot.
     if low_bits <= sendoff.drawn() then
         execute format('
@@ -911,7 +1060,7 @@ end $$;
 create or replace function sendoff.enqueue_as_owner(
     topic text, bytes bytea, ordering_key text, idempotency_key text, available_at timestamptz, metadata text, id text,
     content_type text, payload_version bigint, created_at timestamptz, idempotency_scope text, if_duplicate text,
-    tenant text, is_text boolean
+    tenant text, is_text boolean, expires_at timestamptz default null
 ) returns text
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -921,8 +1070,8 @@ declare
     generated uuid;
     first_id text;
 begin
-    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate) = 0
-        and sendoff.broken_tenant_rule(tenant) is null
+    if num_nonnulls(idempotency_key, available_at, metadata, id, content_type, created_at, idempotency_scope, if_duplicate,
+        expires_at) = 0 and sendoff.broken_tenant_rule(tenant) is null
     then
         rule := sendoff.broken_rule(topic, bytes, ordering_key, null, null, null, null, null, payload_version, null, null);
     else
@@ -930,7 +1079,8 @@ begin
         rule := coalesce(
             sendoff.broken_rule(topic, bytes, ordering_key, idempotency_key, available_at, meta, id, content_type,
                 payload_version, created_at, idempotency_scope),
-            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant));
+            case when if_duplicate not in ('ignore', 'error') then 'SD020' end, sendoff.broken_tenant_rule(tenant),
+            sendoff.broken_expiry_rule(expires_at));
     end if;
     if is_text and rule is null and content_type is null then
         -- This writes nothing, so catching an error costs it no subtransaction id.
@@ -964,10 +1114,11 @@ begin
     end if;
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id,
-        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant)
+        given_id, topic, ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
     values (
         pos, coalesce(created_at, clock_timestamp()), available_at, nullif(payload_version, 1), generated,
-        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''));
+        id, topic, nullif(ordering_key, ''), nullif(idempotency_key, ''), content_type, meta, bytes, nullif(tenant, ''),
+        expires_at);
     if sendoff.sorter_sleeps() then
         -- This is sendoff.wake_sorter written out, for speed. An assignment is much cheaper than PERFORM.
         rule := sendoff.signal('enqueued');
@@ -982,48 +1133,53 @@ create or replace function sendoff.enqueue(
     topic text, payload text, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true)
+    select sendoff.enqueue_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, true, $14)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload json, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
 $$;
 
 create or replace function sendoff.enqueue(
     topic text, payload jsonb, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
-    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false)
+    select sendoff.enqueue_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, $11, $12, $13, false, $14)
 $$;
 
 create or replace function sendoff.enqueue_bytes(
     topic text, payload bytea, ordering_key text default null, idempotency_key text default null,
     available_at timestamptz default null, metadata anycompatible default null::text, id text default null,
     content_type text default null, payload_version bigint default 1, created_at timestamptz default null,
-    idempotency_scope text default null, if_duplicate text default null, tenant text default null
+    idempotency_scope text default null, if_duplicate text default null, tenant text default null,
+    expires_at timestamptz default null
 ) returns text
 language sql as $$
     select sendoff.enqueue_as_owner($1, $2, $3, $4, $5, $6::text, $7, coalesce($8, 'application/octet-stream'),
-        $9, $10, $11, $12, $13, false)
+        $9, $10, $11, $12, $13, false, $14)
 $$;
 
 -- The payloads are in either bytes or texts.
 create or replace function sendoff.enqueue_many_as_owner(
     topics text[], bytes bytea[], texts text[], ordering_keys text[], idempotency_keys text[], available_ats timestamptz[],
     metadata jsonb[], ids text[], content_types text[], payload_versions bigint[], created_ats timestamptz[],
-    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean
+    idempotency_scopes text[], if_duplicate text, tenants text[], check_json boolean,
+    expires_ats timestamptz[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql security definer set search_path = pg_catalog, pg_temp
 -- Planning would cost more than a small batch does.
@@ -1047,7 +1203,8 @@ begin
     end if;
     if total <> any(array[cardinality(topics), cardinality(ordering_keys), cardinality(idempotency_keys),
         cardinality(available_ats), cardinality(metadata), cardinality(ids), cardinality(content_types),
-        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants)])
+        cardinality(payload_versions), cardinality(created_ats), cardinality(idempotency_scopes), cardinality(tenants),
+        cardinality(expires_ats)])
     then
         perform sendoff.refuse('SD021');
     elsif if_duplicate not in ('ignore', 'error') then
@@ -1076,6 +1233,11 @@ begin
     if tenants is not null then
         perform sendoff.refuse(rule, nth)
         from (select generate_series(1, total) as nth, sendoff.broken_tenant_rule(unnest(tenants)) as rule) checked
+        where rule is not null;
+    end if;
+    if expires_ats is not null then
+        perform sendoff.refuse(rule, nth)
+        from (select generate_series(1, total) as nth, sendoff.broken_expiry_rule(unnest(expires_ats)) as rule) checked
         where rule is not null;
     end if;
     if check_json then
@@ -1128,16 +1290,16 @@ begin
 
     insert into sendoff.live (
         position, created_at, available_at, payload_version, generated_id, given_id, topic,
-        ordering_key, idempotency_key, content_type, metadata, payload, tenant)
+        ordering_key, idempotency_key, content_type, metadata, payload, tenant, expires_at)
     select pos, coalesce(created_at, clock_timestamp()), available_at, nullif(version, 1), made, given, topic,
         nullif(key, ''), nullif(idempotency_key, ''), coalesce(content_type, default_type), nullif(meta, 'null'), payload,
-        nullif(tenant, '')
+        nullif(tenant, ''), expires_at
     from (
         select unnest(positions) as pos, unnest(created_ats) as created_at, unnest(available_ats) as available_at,
             unnest(payload_versions) as version, unnest(generated) as made, unnest(ids) as given,
             unnest(topics) as topic, unnest(ordering_keys) as key, unnest(idempotency_keys) as idempotency_key,
             unnest(content_types) as content_type, unnest(metadata) as meta, unnest(bytes) as payload,
-            unnest(first_ids) as first_id, unnest(tenants) as tenant) m
+            unnest(first_ids) as first_id, unnest(tenants) as tenant, unnest(expires_ats) as expires_at) m
     where first_id is null;
     perform sendoff.wake_sorter();
 
@@ -1160,7 +1322,8 @@ create or replace function sendoff.enqueue_many(
     created_ats timestamptz[] default null,
     idempotency_scopes text[] default null,
     if_duplicate text default null,
-    tenants text[] default null
+    tenants text[] default null,
+    expires_ats timestamptz[] default null
 ) returns table (id text, duplicate boolean)
 language plpgsql as $$
 declare
@@ -1178,7 +1341,7 @@ begin
     return query
     select * from sendoff.enqueue_many_as_owner(topics, bytes, texts, ordering_keys, idempotency_keys, available_ats, metadata,
         ids, content_types, payload_versions, created_ats, idempotency_scopes, if_duplicate, tenants,
-        kind = any('{text[], varchar[]}'::regtype[]));
+        kind = any('{text[], varchar[]}'::regtype[]), expires_ats);
 end $$;
 
 -- Keeps Cloud Tasks from other queues, since a task's metadata has credentials.
@@ -1207,6 +1370,129 @@ return array(select sendoff.like_pattern(pattern) from unnest(patterns) pattern 
 create or replace function sendoff.takes_topic(patterns text[], wildcards text[], topic text) returns boolean
 language sql immutable
 return topic = any(patterns) or topic like any(wildcards) and not sendoff.is_private_topic(topic);
+
+-- A webhooks queue has an entry for each endpoint that takes a message, so a position can be in its batches many times.
+
+-- Endpoints' flows are small numbers, and tenants' are hashes. A hash that is this small only costs some needless work.
+create or replace function sendoff.is_endpoint(flow bigint) returns boolean
+language sql immutable parallel safe return flow between 1 and 1099511627776;
+
+create or replace function sendoff.is_webhooks_queue(queue_id integer) returns boolean
+language sql stable return exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"webhooks": true}');
+
+-- The endpoints of some tenants. A disabled one is given its messages too, so that they can be recovered.
+create or replace function sendoff.endpoint_routes(queue_name text, tenants text[])
+returns table (tenant text, flow bigint, topics text[])
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+begin
+    return query
+    select wanted, e.* from unnest(tenants) wanted, lateral (
+        select e.flow, e.topics from sendoff.webhook_endpoints e
+        where e.queue = queue_id and e.tenant = wanted collate "C" and e.sealed is not null offset 0) e;
+end $$;
+
+-- Indexes a round's batches by endpoint. The parameters are those of sendoff.commit_round.
+create or replace function sendoff.index_endpoint_entries(
+    lanes integer[], firsts bigint[], starts integer[], stops integer[], flows bigint[]
+) returns void
+language plpgsql as $$
+begin
+    for nth in 1..cardinality(lanes) loop
+        continue when not sendoff.is_endpoint(flows[starts[nth]]);
+        insert into sendoff.endpoint_entries (flow, last_sequence, queue, sequences)
+        select flow, max(sequence), (select queue from sendoff.lanes l where l.id = lanes[nth]), array_agg(sequence)
+        from (
+            select unnest(flows[starts[nth] : stops[nth]]) as flow,
+                generate_series(firsts[nth], firsts[nth] + stops[nth] - starts[nth]) as sequence
+            order by 1, 2) e
+        group by flow;
+    end loop;
+end $$;
+
+-- Takes sequences out of that index before they leave their batch. A deleted endpoint goes with its last entry.
+create or replace function sendoff.trim_endpoint_entries(queue_id integer, of_lane integer, gone int8multirange) returns void
+language plpgsql as $$
+declare
+    their_flows bigint[];
+begin
+    if not exists (select from sendoff.endpoint_entries where queue = queue_id) then
+        return;
+    end if;
+    with trimmed as (
+        select place, flow, array(select s from unnest(sequences) s where not gone @> s) as rest from (
+            select distinct on (i.place) i.* from sendoff.lane_entries(of_lane, sendoff.expand_ranges(gone, null)) e, lateral (
+                select ctid as place, flow, sequences from sendoff.endpoint_entries
+                where queue = queue_id and flow = e.flow and last_sequence >= e.sequence order by last_sequence limit 1) i) touched),
+    emptied as (
+        delete from sendoff.endpoint_entries where ctid = any(array(select place from trimmed where rest = '{}'))),
+    shortened as (
+        update sendoff.endpoint_entries i set sequences = rest from trimmed where i.ctid = place and rest <> '{}')
+    select array_agg(distinct flow) into their_flows from trimmed;
+    delete from sendoff.webhook_endpoints e
+    where flow = any(their_flows) and sealed is null
+        and not exists (select from sendoff.endpoint_entries where queue = e.queue and flow = e.flow offset 0);
+end $$;
+
+-- The first sequences of an endpoint that come after a given one.
+create or replace function sendoff.endpoint_sequences_after(e sendoff.webhook_endpoints, after bigint, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    page bigint[] := '{}';
+    part bigint[];
+begin
+    for part in
+        select sequences from sendoff.endpoint_entries
+        where queue = e.queue and flow = e.flow and last_sequence > after order by last_sequence
+    loop
+        page := array_cat(page, part[width_bucket(after, part) + 1 :]);
+        exit when cardinality(page) >= max_count;
+    end loop;
+    return page[1 : max_count];
+end $$;
+
+-- The last that come before a given one, also in rising order.
+create or replace function sendoff.endpoint_sequences_before(e sendoff.webhook_endpoints, before bigint, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    upto constant bigint := coalesce((
+        select min(last_sequence) from sendoff.endpoint_entries where queue = e.queue and flow = e.flow and last_sequence >= before),
+        before);
+    newest_first bigint[] := '{}';
+    part bigint[];
+begin
+    for part in
+        select sequences from sendoff.endpoint_entries
+        where queue = e.queue and flow = e.flow and last_sequence <= upto order by last_sequence desc
+    loop
+        newest_first := array_cat(newest_first, part[1 : width_bucket(before - 1, part)]);
+        exit when cardinality(newest_first) >= max_count;
+    end loop;
+    return array(select * from (select unnest(newest_first) order by 1 desc limit max_count) newest order by 1);
+end $$;
+
+-- The limits of the endpoints whose own, or whose tenant's, have changed since a version. An endpoint can only lower
+-- its tenant's. The messages of one that is disabled or deleted are dropped, which no rate should slow.
+create or replace function sendoff.endpoint_limits(queue_id integer, since bigint)
+returns table (flow bigint, tenant text, rate float8, burst integer, concurrency integer, weight integer, paused boolean)
+language sql stable as $$
+    select e.flow, e.tenant, case when is_off then 1e6 else least(e.rate, t.rate) end,
+        case when is_off then 1000 else least(e.burst, t.burst) end,
+        least(e.concurrency, t.concurrency), t.weight, t.paused is true
+    from (
+        select flow from sendoff.webhook_endpoints where queue = queue_id and version > since
+        union
+        select own.flow from sendoff.tenant_settings t, lateral (
+            select flow from sendoff.webhook_endpoints where queue = queue_id and tenant = t.tenant offset 0) own
+        where t.queue = queue_id and t.version > since) changed
+    cross join lateral (
+        select *, sealed is null or disabled_at is not null as is_off from sendoff.webhook_endpoints
+        where flow = changed.flow offset 0) e
+    left join lateral (select * from sendoff.tenant_settings where queue = queue_id and tenant = e.tenant offset 0) t on true
+$$;
 
 -- Creating and changing queues.
 
@@ -1241,7 +1527,7 @@ begin
     update sendoff.versions set routing = routing + 1, rerouted = case when only_adds then rerouted else routing + 1 end
     where single returning routing into version;
     perform from sendoff.lanes where id = 0 for no key update;
-    perform sendoff.signal('enqueued');
+    perform nextval('sendoff.interventions'), sendoff.signal('enqueued');
     return version;
 end $$;
 
@@ -1311,6 +1597,11 @@ begin
         name text, topics text[], policy jsonb, since bigint, cancels_unsorted boolean, keys_are_names boolean)
     loop
         select * into old from sendoff.subscriptions where name = new.name;
+        -- The one kind's entries are tenants' and the other's are endpoints', so neither could deliver the other's.
+        if (old.policy @> '{"webhooks": true}') <> (new.policy @> '{"webhooks": true}') then
+            raise using errcode = 'SD096', message = format('queue "%s" cannot change to or from a webhooks queue', new.name),
+                hint = 'Give the topics to a queue with another name, or delete this one first.';
+        end if;
         perform sendoff.check_ordering(new.name, new.policy ->> 'ordering');
         perform sendoff.check_tenant_lanes(new.name, (new.policy ->> 'lanes')::integer);
         resized := (old.policy -> 'lanes', old.policy -> 'ordering')
@@ -1345,6 +1636,8 @@ begin
             set topics = new.topics, policy = new.policy,
                 former_topics = array(select unnest(former_topics || topics) except select unnest(new.topics))
             where id = old.id returning id into queue_id;
+            perform sendoff.watch_backlog(queue_id)
+            where new.policy ->> 'expire_after' <> coalesce(old.policy ->> 'expire_after', '');
         end if;
 
         if resized then
@@ -1397,6 +1690,7 @@ begin
     routes := coalesce((
         select json_agg(json_build_object(
             'queue', q.name, 'topics', q.topics, 'ordering', q.policy -> 'ordering', 'catch_up', q.catch_up,
+            'webhooks', q.policy @> '{"webhooks": true}',
             'private_topics', sendoff.private_topics(), 'lanes', array(
                 select id from sendoff.lanes
                 where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)
@@ -1442,11 +1736,12 @@ declare
             array_agg(available_at) filter (where available_at > now),
             array_agg(created_at) filter (where backfill),
             array_agg(position) filter (where tenant is not null),
-            string_agg(textsend(tenant), decode('00', 'hex')) filter (where tenant is not null)
-        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created, with_tenant, tenants
+            string_agg(textsend(tenant), decode('00', 'hex')) filter (where tenant is not null),
+            array_agg(position) filter (where expires_at is not null)
+        into snapshot, routing, positions, sizes, topics, keys, scheduled, dues, created, with_tenant, tenants, expiring
         from (
             select head.* from unnest(lows, highs) gap (low, high), lateral (
-                select position, topic, ordering_key, tenant, created_at,
+                select position, topic, ordering_key, tenant, created_at, expires_at,
                     -- A cancelled or erased message is due at once, or it would hold its key until its time.
                     case when cancelled is not true and payload is not null then available_at end as available_at,
                     coalesce(octet_length(payload), 0) + coalesce(octet_length(metadata::text), 0) as size
@@ -1461,7 +1756,7 @@ begin
             out drawn bigint, out xmax bigint, out running bigint[], out xid bigint, out routing bigint,
             out now timestamptz, out low bigint, out positions bigint[], out sizes integer[], out topics bytea,
             out keys bytea, out scheduled bigint[], out dues timestamptz[], out created timestamptz[],
-            out with_tenant bigint[], out tenants bytea
+            out with_tenant bigint[], out tenants bytea, out expiring bigint[]
         )
         language plpgsql as $$
         declare
@@ -1528,7 +1823,8 @@ create or replace function sendoff.commit_round(
     lanes integer[], firsts bigint[], starts integer[], stops integer[],
     positions bigint[], sizes integer[], keys bigint[], dues bigint[], flows bigint[],
     unrouted_topics text[], unrouted_positions text[],
-    deferred_queues text[], adopted_patterns text[], caught_up_queue text, low bigint, through bigint, done boolean
+    deferred_queues text[], adopted_patterns text[], caught_up_queue text, low bigint, through bigint, done boolean,
+    expiring bigint[]
 ) returns bigint[]
 language plpgsql as $$
 declare
@@ -1568,6 +1864,13 @@ begin
             from unnest(lanes, firsts, starts, stops) m (lane, first, start, stop)
             offset 0) b;
 
+        if flows is not null then
+            perform sendoff.index_endpoint_entries(lanes, firsts, starts, stops, flows);
+        end if;
+
+        if cardinality(expiring) > 0 or exists (select from sendoff.subscriptions where policy ->> 'expire_after' is not null) then
+            perform sendoff.watch_batches(lanes, firsts, expiring);
+        end if;
         if cardinality(unrouted_topics) > 0 then
             insert into sendoff.unrouted_batches (topic, round, count, positions, whole_topic, span)
             select sendoff.indexable(topic), round_number, cardinality(batch_positions), batch_positions, topic,
@@ -1778,14 +2081,16 @@ begin
         or exists (select from sendoff.lanes l join sendoff.commands c on c.lane = l.id where l.queue = q.id);
 end $$;
 
--- The "hold" queues that have a backlog, or that another queue's backlog reaches through its next steps.
+-- The "hold" queues that have a backlog, or that a due tick or another queue's backlog would reach.
 create or replace function sendoff.hold_queues_with_work() returns text[]
 language plpgsql stable as $$
 declare
     next_topics text[] := array(
         select topic from sendoff.subscriptions q,
             unnest(array[policy ->> 'delivered_topic', policy ->> 'dead_letter_topic']) topic
-        where case when topic is not null then sendoff.has_backlog(q) end);
+        where case when topic is not null then sendoff.has_backlog(q) end)
+        -- The original may have sent a tick that is due here.
+        || array(select distinct topic from sendoff.stored_schedules where next_tick_at <= now());
     downstream constant text[] := sendoff.queues_downstream(next_topics);
 begin
     next_topics := next_topics || array(
@@ -1870,6 +2175,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
+        'the endpoint is disabled|the endpoint was deleted|the endpoint cannot be (read|decrypted)|'
         'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;
@@ -2178,23 +2484,27 @@ begin
 end $$;
 
 -- The tenants' settings that have changed since a version, or all of them if that cannot be told. There is always a
--- row for the version, in which the tenant may be null.
+-- row for the version, in which the tenant may be null. In a webhooks queue each row is an endpoint's, and has its flow.
 create or replace function sendoff.fetch_tenants(of_lane integer, since bigint)
 returns table (
     version bigint, complete boolean, tenant text, rate float8, burst integer, concurrency integer, weight integer,
-    paused boolean)
+    paused boolean, flow bigint)
 language plpgsql stable as $$
 declare
     queue_id constant integer := (select queue from sendoff.lanes where id = of_lane);
 begin
     return query
-    select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused
+    select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused, t.flow
     from (
-        select tenants_version, since not between tenants_deleted_in and tenants_version as complete
+        select tenants_version, since not between tenants_deleted_in and tenants_version as complete,
+            policy @> '{"webhooks": true}' as webhooks
         from sendoff.subscriptions where id = queue_id) q
     left join lateral (
-        select * from sendoff.tenant_settings t
-        where queue = queue_id and t.version > case when q.complete then -1 else since end offset 0) t on true;
+        select null::bigint as flow, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused from sendoff.tenant_settings t
+        where not webhooks and queue = queue_id and t.version > case when q.complete then -1 else since end
+        union all
+        select * from sendoff.endpoint_limits(queue_id, case when q.complete then -1 else since end) where webhooks
+        offset 0) t on true;
 end $$;
 
 -- A lane's writes. Times are in microseconds.
@@ -2399,7 +2709,7 @@ begin
     for new in select * from json_to_recordset(checkpoints) c (
         lane integer, token bigint, previous_nonce bigint, number bigint, nonce bigint, full_at bigint,
         shared_full_at bigint, quiet_until bigint, outage boolean, counts bigint[],
-        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[])
+        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[], events json)
     loop
         nth := nth + 1;
         if not sendoff.fence(new.lane, new.token) then
@@ -2415,9 +2725,9 @@ begin
         end if;
         insert into sendoff.checkpoints (
             number, nonce, full_at, shared_full_at, quiet_until, lane, outage, counts, unread, claimed, delivered, activity,
-            durations, statuses)
+            durations, statuses, events)
         values (new.number, new.nonce, new.full_at, new.shared_full_at, new.quiet_until, new.lane, new.outage,
-            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth]);
+            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth], new.events);
         if changes[nth] is not null then
             perform sendoff.record_changes(new.lane, changes[nth]::json);
         end if;
@@ -2592,7 +2902,8 @@ begin
 
     return query
     select b.first_sequence, b.given - (b.last_sequence - b.first_sequence + 1), lower(b.span),
-        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 then b.positions end,
+        case when upper(b.span) - lower(b.span) > b.last_sequence - b.first_sequence + 1 or sendoff.is_endpoint(b.flows[1])
+            then b.positions end,
         b.sizes, b.keys, b.dues, b.flows,
         array(select sequence from sendoff.parked p
             where p.queue = b.queue and p.sequence between greatest(b.first_sequence, from_sequence) and b.last_sequence),
@@ -2699,6 +3010,11 @@ begin
         perform sendoff.command(queue_id, waiting.verb, waiting.sequences, waiting.dues, waiting.action);
     end loop;
     delete from sendoff.commands where lane = any(old);
+    -- Each new lane looks through the messages that had timers, and sets new ones for its own.
+    with gone as (delete from sendoff.expiry_timers where lane = any(old) returning sequences)
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), unnest(new), int8multirange(span)
+    from (select int8range(min(lower(sequences)), max(upper(sequences))) from gone having count(*) > 0) timers (span);
 end $$;
 
 -- Puts a queue's old lanes in a ResizeStage. Returns false, and changes nothing, if the facts differ from those seen.
@@ -2755,6 +3071,7 @@ begin
     if not found then
         return 0;
     end if;
+    perform nextval('sendoff.interventions') where action_id is not null;
     with made as (
         insert into sendoff.commands (lane, verb, sequences, dues, action)
         select case when l.stage = 'retired' then sendoff.lane_of(e.lane, coalesce(e.key, e.pos)) else e.lane end,
@@ -2820,6 +3137,7 @@ declare
     waiting sendoff.commands;
     queue_id integer;
 begin
+    perform sendoff.fire_expiry_timers(of_lane);
     select * into waiting from sendoff.commands where lane = of_lane order by id limit 1;
     if not found then
         return;
@@ -2827,6 +3145,8 @@ begin
     queue_id := (select queue from sendoff.lanes where id = of_lane);
     if waiting.verb in ('replay', 'discard') or waiting.verb like 'resolve%' then
         waiting.sequences := sendoff.unchanged_since_selected(waiting.action, queue_id, waiting.sequences, waiting.verb = 'discard');
+    elsif waiting.verb = 'recover' then
+        waiting.sequences := sendoff.missed(queue_id, waiting.sequences);
     elsif waiting.verb = 'erase' then
         waiting.sequences := array(
             select wanted from unnest(waiting.sequences) wanted
@@ -2863,22 +3183,29 @@ end $$;
 create or replace function sendoff.finish_command(of_lane integer, command_id bigint, count bigint) returns void
 language plpgsql as $$
 declare
-    action_id bigint;
+    done sendoff.commands;
+    queue_id integer;
 begin
+    delete from sendoff.commands where lane = of_lane and id = command_id returning * into done;
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
-    delete from sendoff.commands where lane = of_lane and id = command_id
-    returning action, case when verb = 'erase' then cardinality(sequences) else count end into action_id, count;
-    update sendoff.actions set changed = changed + count where id = action_id;
+    update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
+    where id = done.action;
+    -- A replayed message has no timer left, and a rescheduled one may now expire before its timer.
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    if done.verb = 'replay' or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
+        perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
+        from sendoff.batch_entries(queue_id, done.sequences);
+    end if;
 end $$;
 
 -- Finding one message in the queues.
 
--- The entry of the message at this position, in each batch that has it.
+-- The entries of the message at this position: one for each queue that has it, or each endpoint of a webhooks queue.
 create or replace function sendoff.locate(place bigint) returns table (queue integer, lane integer, sequence bigint, key bigint)
 language sql stable as $$
     select b.queue, b.lane, coalesce(b.sequences[nth], b.first_sequence + nth - 1), nullif(b.keys[nth], 0)
-    from sendoff.batches b, array_position(b.positions, place) nth
-    where b.span @> place and nth is not null
+    from sendoff.batches b, unnest(array_positions(b.positions, place)) nth
+    where b.span @> place
     offset 0
 $$;
 
@@ -2894,7 +3221,7 @@ language sql stable as $$
             when exists (select from sendoff.find_in_chunks(s.lane, e.key, e.sequence)) then 'blocked'
             when exists (
                 select from (
-                    select coalesce(flows[array_position(positions, place)], 0) as flow from sendoff.batches
+                    select coalesce(flows[coalesce(array_position(sequences, e.sequence), e.sequence - first_sequence + 1)], 0) as flow from sendoff.batches
                     where lane = e.lane and last_sequence >= e.sequence order by last_sequence limit 1) b,
                 sendoff.find_in_chunks(s.lane, sendoff.spill_key(b.flow), e.sequence)) then 'pending'
             else 'delivered'
@@ -2998,7 +3325,8 @@ begin
     -- The first read misses a row that retention moves meanwhile, and the second finds it.
     for look in 1..2 loop
         -- xmin tells whether this transaction enqueued the message only if the row was never amended.
-        select topic, cancelled, payload is null as erased, age(xmin) <= 0 and cancelled is null as own
+        select topic, cancelled, created_at, available_at, expires_at, payload is null as erased,
+            age(xmin) <= 0 and cancelled is null as own
         into message from sendoff.log
         where sendoff.slot(position) = sendoff.slot(pos) and position = pos for no key update;
         exit when found;
@@ -3009,8 +3337,11 @@ begin
         -- Nothing is left to say whether a deleted queue delivered it.
         sendoff.was_in_deleted_queue(pos) as maybe_delivered,
         bool_or(state in ('pending', 'in_flight', 'scheduled', 'retrying', 'blocked')
-            and (parked).replayed is not true) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
-        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled')
+            and (parked).replayed is not true
+            -- Its lane may be about to mark it as expired.
+            and (new_time is null or (sendoff.expiry(message.expires_at, message.created_at, message.available_at,
+                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
+        bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled', 'expired')
             and ((parked).doubt or (parked).replayed or (parked).forced and new_time is not null) is not true) as untouched
     into queued from sendoff.deliveries_of(pos);
 
@@ -3068,13 +3399,19 @@ language sql return sendoff.cancel(id::text);
 create or replace function sendoff.reschedule(id uuid, at timestamptz) returns text
 language sql return sendoff.reschedule(id::text, at);
 
--- Reads claimed messages again whose rows an amendment has locked. A row that is still locked is left out.
+-- Reads claimed messages again whose rows an amendment or a debounce has locked, in the columns that a lane reads. A row
+-- that is still locked is left out.
 create or replace function sendoff.reload_locked(positions bigint[])
-returns table (pos bigint, cancelled boolean, available_at timestamptz, erased boolean)
+returns table (
+    pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
+    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
+    expires_at timestamptz, cancelled boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return query
-    select m.position, m.cancelled, m.available_at, m.payload is null from sendoff.log m
+    select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled
+    from sendoff.log m
     where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)]))
         and m.position = any(positions)
     for share skip locked;
@@ -3127,20 +3464,36 @@ end $$;
 
 create or replace function sendoff.join_relay(
     relay bigint, name text, queues text[], handled jsonb, application_name text, lease_micros bigint,
-    program integer default 1, declaration bigint default null
+    program integer default 1, declaration bigint default null, profile jsonb default null
 ) returns void
 language plpgsql as $$
 begin
     insert into sendoff.incarnation default values on conflict (single) do nothing;
     -- The insert's table lock waits for any upgrade under way, and holds off the next until this transaction ends.
     perform sendoff.check_version(program);
-    insert into sendoff.relays (id, name, queues, handled, application_name, incarnation, lease, built_for, declaration)
+    insert into sendoff.relays (
+        id, name, queues, handled, application_name, incarnation, lease, built_for, declaration, profile)
     select relay, name, queues, handled, application_name, concat(nonce, xmin), lease_micros * interval '1 microsecond',
-        program, declaration
+        program, declaration, profile
     from sendoff.incarnation
     on conflict (id) do nothing;
     perform sendoff.cluster_state_changed();
     update sendoff.declarations set joined_at = clock_timestamp() where fingerprint = declaration;
+end $$;
+
+-- Records a reload. Returns no row if the relay has been evicted, since its lanes may have other owners by now.
+create or replace function sendoff.update_relay(
+    relay bigint, new_queues text[], new_handled jsonb, new_declaration bigint, new_profile jsonb
+) returns setof bigint
+language plpgsql as $$
+begin
+    update sendoff.relays set (queues, handled, declaration, profile) = (new_queues, new_handled, new_declaration, new_profile)
+    where id = relay and exists (select from sendoff.leases where id = relay);
+    if found then
+        perform sendoff.cluster_state_changed();
+        update sendoff.declarations set joined_at = clock_timestamp() where fingerprint = new_declaration;
+        return next relay;
+    end if;
 end $$;
 
 -- Each lease is deleted before its lanes are freed, so that its relay can neither renew it nor take more lanes.
@@ -3227,7 +3580,7 @@ begin
         where l.accepting and clock_timestamp() - heard_at < least(lease / 2, '5 seconds') order by id);
     return query
     select clock_timestamp(), v.cluster_state, accepting,
-        array(select distinct lane from sendoff.commands),
+        array(select lane from sendoff.commands union select unnest(sendoff.lanes_to_expire())),
         exists (select from sendoff.lanes where stage = 'waiting'), sendoff.handover_candidates(accepting)
     from sendoff.versions v where single;
 end $$;
@@ -3722,8 +4075,9 @@ begin
     where rank <= new_rank - 200 and not exists (select from sendoff.relays where declaration = d.fingerprint);
 end $$;
 
--- Whether a declaration is stored, and which of its subjects a later declaration decides.
-create or replace function sendoff.later_declarations(of_fingerprint bigint) returns json
+-- Whether a declaration is stored, and which of its subjects a later declaration decides. A relay that reloads an
+-- earlier file does not give way to the one that it is leaving.
+create or replace function sendoff.later_declarations(of_fingerprint bigint, of_relay bigint) returns json
 language plpgsql stable as $$
 declare
     own constant sendoff.declarations := (select d from sendoff.declarations d where fingerprint = of_fingerprint);
@@ -3733,9 +4087,12 @@ begin
         'applied', exists (select from sendoff.declarations where applied and rank > own.rank),
         'held', array(
             select unnest(subjects) from sendoff.declarations d
-            where rank > own.rank and exists (select from sendoff.running_relays where declaration = d.fingerprint)
+            where rank > own.rank and exists (
+                select from sendoff.running_relays where declaration = d.fingerprint and id is distinct from of_relay)
             intersect
             select unnest(own.subjects)),
+        -- Relays ask this all the time, so they learn of schedules with no statement of their own.
+        'schedule_due_in', sendoff.next_due_in('-infinity'),
         'last_joined', (select sendoff.micros(max(joined_at)) from sendoff.declarations where fingerprint <> of_fingerprint));
 end $$;
 
@@ -3744,11 +4101,11 @@ end $$;
 -- The log, and the messages that are only in the history. The columns are named so that a new one can go last.
 create or replace view sendoff.remembered as
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, false as pruned, tenant
+    content_type, cancelled, metadata, payload, kept, false as pruned, tenant, expires_at
 from sendoff.log
 union all
 select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key, idempotency_key,
-    content_type, cancelled, metadata, payload, kept, true, tenant
+    content_type, cancelled, metadata, payload, kept, true, tenant, expires_at
 from sendoff.history h
 where not exists (
     select from sendoff.log where sendoff.slot(position) = sendoff.slot(h.position) and position = h.position offset 0);
@@ -3756,7 +4113,7 @@ where not exists (
 -- The same messages, without their content. A read must name the slot as well as the position, or it locks every slot.
 create or replace view sendoff.envelopes as
 select sendoff.slot(position) as slot, position, coalesce(given_id, generated_id::text) as id, topic, ordering_key,
-    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant
+    idempotency_key, created_at, available_at, metadata ->> 'cause-id' as cause_id, pruned, tenant, expires_at
 from sendoff.remembered;
 
 -- Each queue's lanes, with their newest checkpoints.
@@ -3874,12 +4231,13 @@ select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p
     p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
     coalesce(r.names, '{}') as served_by, q.created_at, q.pause_reason, coalesce(p.weight, 1) as weight,
     (p.tenants ->> 'rate')::float8 as tenant_rate, (p.tenants ->> 'burst')::bigint as tenant_burst,
-    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency, coalesce(p.delivered_payload, 'original') as delivered_payload
+    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency, coalesce(p.delivered_payload, 'original') as delivered_payload,
+    make_interval(secs => (p.expire_after ->> 'secs')::bigint + (p.expire_after ->> 'nanos')::bigint / 1e9) as expire_after
 from sendoff.subscriptions q
 cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
     on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb,
-    delivered_payload text)
+    delivered_payload text, expire_after jsonb)
 left join (
     select served.name as queue, array_agg(relay.name order by relay.name) as names
     from sendoff.running_relays relay, unnest(relay.queues) listed (name) join (
@@ -3902,7 +4260,7 @@ select q.name as queue, q.paused,
     sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
     case when sum(s.counts[1] + s.given + s.counts[3] + s.counts[4]) > 0 then sendoff.oldest_pending_at(q.id) end
         as oldest_pending_at,
-    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until
+    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.counts[12]), 0)::bigint as expired
 from sendoff.subscriptions q
 join sendoff.lane_checkpoints s on s.queue = q.id
 where sendoff.without_jit()
@@ -3955,7 +4313,7 @@ select d.queue, (m).id, (m).topic, (m).ordering_key, (m).idempotency_key, d.stat
     case when d.state not in ('unknown', 'dead') then sendoff.moment(d.due) end as due_at,
     sendoff.shown_reason(d.reason) as last_error,
     case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end as behind, (m).cause_id, d.sequence,
-    (m).tenant
+    (m).tenant, (m).expires_at
 from (
     select * from sendoff.undelivered
     union all
@@ -4456,7 +4814,10 @@ begin
             where queue = queue_id and sequence = d.sequence order by ended_at desc limit 1), 1) end),
         'due_at', case when d.state in ('pending', 'scheduled', 'retrying', 'blocked') then d.due end,
         'last_error', d.reason, 'version', sendoff.message_version(queue_id, d.sequence, d.position, d.state),
-        'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end);
+        'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end)
+        || case when sendoff.is_webhooks_queue(queue_id) then jsonb_build_object('endpoint', (
+            select id from sendoff.webhook_endpoints
+            where flow = (select flow from sendoff.batch_entries(queue_id, array[d.sequence])))) else '{}' end;
 end $$;
 
 -- What a listing shows of a message itself, or null. It names the slot's table, since a plan on the whole
@@ -4542,7 +4903,7 @@ declare
             select to_jsonb(a) || coalesce(sendoff.reply_json(pos, given.queue, given.sequence, a.ended_at, with_content), '{}') from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
-                order by ended_at) a)) order by given.queue)
+                order by ended_at) a)) order by given.queue, given.sequence)
         from sendoff.deliveries_of(pos) given, sendoff.deliveries_in_queue(given.queue, array[given.sequence]) d);
 begin
     return (
@@ -4551,7 +4912,7 @@ begin
             'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(content_type, 'application/json'),
             'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
             'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
-            'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
+            'expires_at', sendoff.micros(expires_at), 'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
             'routing', case
                 when deliveries is not null then 'routed'
                 when sendoff.open_positions() @> pos then 'unsorted'
@@ -4559,6 +4920,10 @@ begin
                 when sendoff.was_in_deleted_queue(pos) then 'queue_deleted'
                 when cancelled or payload is null and not pruned then 'dropped'
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
+                when exists (
+                    select from sendoff.subscriptions q
+                    where policy @> '{"webhooks": true}' and sendoff.takes_topic(q.topics, sendoff.wildcards(q.topics), m.topic))
+                    then 'no_endpoint'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
             'payload', case when with_content then sendoff.base64(payload) end,
@@ -4684,7 +5049,9 @@ begin
         ('sendoff.parked'::regclass, 'queue', gone.queue), ('sendoff.outcomes', 'queue', gone.queue),
         ('sendoff.samples', 'queue', gone.queue), ('sendoff.lane_totals', 'lane', gone.id),
         ('sendoff.flow_states', 'lane', gone.id), ('sendoff.packed_through', 'lane', gone.id),
-        ('sendoff.tenant_settings', 'queue', gone.queue),
+        ('sendoff.tenant_settings', 'queue', gone.queue), ('sendoff.portal_links', 'queue', gone.queue),
+        ('sendoff.webhook_endpoints', 'queue', gone.queue), ('sendoff.endpoint_entries', 'queue', gone.queue),
+        ('sendoff.webhook_usage', 'queue', gone.queue), ('sendoff.expiry_timers', 'lane', gone.id),
         ('sendoff.chunks', 'lane', gone.id), ('sendoff.checkpoints', 'lane', gone.id)) parts (relation, field, value)
     loop
         execute format('delete from %s where ctid = any(array(select ctid from %1$s where %I = $1 limit $2))',
@@ -4734,18 +5101,20 @@ create or replace function sendoff.command_page(action_id bigint, queue_id integ
 language plpgsql as $$
 declare
     targets bigint[] := case
-        when verb = 'replay' then sendoff.retain_for_replay(queue_id, sendoff.without_cancelled(queue_id, sequences)) else sequences end;
+        when verb = 'replay'
+        then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
+        else sequences end;
 begin
     perform sendoff.command(queue_id, verb, targets, null, action_id);
     update sendoff.actions set selected = selected + cardinality(sequences) where id = action_id;
 end $$;
 
--- Enqueues copies under new ids. A dead original is discarded, so that it stops holding its key.
+-- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.
 create or replace function sendoff.replay_as_new(action_id bigint, queue_id integer, sequences bigint[]) returns void
 language plpgsql as $$
 declare
     dead bigint[];
-    delivered bigint;
+    finished bigint;
     wanted bigint[];
     positions bigint[];
     sources bigint[];
@@ -4761,7 +5130,7 @@ begin
         order by 1);
     with originals as materialized (
         select d.sequence, d.state, m.*
-        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered}', '{}') d, lateral (
+        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered, expired}', '{}') d, lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(d.position) and position = d.position and payload is not null
             offset 0) m
@@ -4774,13 +5143,13 @@ begin
             coalesce(metadata, '{}') || jsonb_build_object('replay-of', coalesce(given_id, generated_id::text)), payload, tenant
         from drawn)
     select coalesce(array_agg(sequence order by sequence) filter (where state = 'dead'), '{}'),
-        count(*) filter (where state = 'delivered'), array_agg(pos), array_agg(position)
-    into dead, delivered, positions, sources from drawn;
+        count(*) filter (where state <> 'dead'), array_agg(pos), array_agg(position)
+    into dead, finished, positions, sources from drawn;
     perform sendoff.record_copies(positions, sources, replays => true);
     perform sendoff.wake_sorter();
     perform sendoff.command_page(action_id, queue_id, 'discard', dead);
     update sendoff.actions
-    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + delivered
+    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + finished
     where id = action_id;
 end $$;
 
@@ -4860,7 +5229,7 @@ begin
             or exists (select from sendoff.copies where position = pos and origin <> all(positions) offset 0)
             or exists (
                 select from sendoff.followed where position = pos and effect <> all(positions) offset 0)
-            -- The message has expired, and may be on its way to the archive.
+            -- The message is past retention, and may be on its way to the archive.
             or exists (
                 select from sendoff.envelopes
                 where slot = sendoff.slot(pos) and position = pos and created_at < since offset 0)
@@ -4934,7 +5303,7 @@ begin
     where id = action_id;
 end $$;
 
--- Which messages have expired, and what has become of them. Each function reads one snapshot.
+-- Which messages are past retention, and what has become of them. Each function reads one snapshot.
 
 -- One of the retention policy's periods. Null means for ever.
 create or replace function sendoff.period(name text) returns interval
@@ -4992,8 +5361,8 @@ begin
 end $$;
 
 -- Returns those of a lane's `wanted` sequences that are undelivered, have a command waiting, or were settled after
--- `since`. For discarded and cancelled messages, that time is `dropped_since`. It does not look in chunks.
-create or replace function sendoff.unexpired(
+-- `since`. For discarded, cancelled and expired ones, that time is `dropped_since`. It does not look in chunks.
+create or replace function sendoff.still_needed(
     queue_id integer, of_lane integer, wanted int8multirange, since timestamptz, dropped_since timestamptz
 ) returns bigint[]
 language plpgsql stable as $$
@@ -5059,9 +5428,9 @@ begin
     return page;
 end $$;
 
--- Returns the positions in a page of sorted messages that have expired in every queue and are not unrouted. A young
--- message has not expired even if its queues have been deleted.
-create or replace function sendoff.expired(source regclass, ranges int8multirange, since timestamptz, dropped_since timestamptz)
+-- Returns the positions in a page of sorted messages that are past retention in every queue and are not unrouted. A
+-- young message is kept even if its queues have been deleted.
+create or replace function sendoff.prunable(source regclass, ranges int8multirange, since timestamptz, dropped_since timestamptz)
 returns int8multirange
 language plpgsql stable as $$
 declare
@@ -5077,7 +5446,7 @@ begin
             select * from sendoff.sequence_ranges(ranges) s where exists (select from sendoff.subscriptions where id = s.queue offset 0))
         select e.pos
         from (select queue, lane, range_agg(sequences) as wanted from given group by queue, lane) l,
-            sendoff.lane_entries(l.lane, sendoff.unexpired(l.queue, l.lane, l.wanted, since, dropped_since)) e
+            sendoff.lane_entries(l.lane, sendoff.still_needed(l.queue, l.lane, l.wanted, since, dropped_since)) e
         union all
         -- Some may be in chunks. This asks once for each queue, since the answer takes a look at all its lanes.
         select d.position from (
@@ -5103,8 +5472,8 @@ begin
 end $$;
 
 -- The positions in a page whose payloads may be removed.
-create or replace function sendoff.content_expired(source regclass, ranges int8multirange) returns int8multirange
-language sql stable return sendoff.expired(source, ranges, sendoff.cutoff('delivered'), sendoff.cutoff('discarded'));
+create or replace function sendoff.content_prunable(source regclass, ranges int8multirange) returns int8multirange
+language sql stable return sendoff.prunable(source, ranges, sendoff.cutoff('delivered'), sendoff.cutoff('discarded'));
 
 -- What each queue did with some settled messages: a row for each attempt, or one if there was none.
 create or replace function sendoff.archive_attempts(positions bigint[])
@@ -5138,12 +5507,13 @@ end $$;
 create or replace function sendoff.archive_contents(positions bigint[])
 returns table (
     pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
-    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text)
+    metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
+    expires_at timestamptz)
 language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 begin
     return query
     select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
-        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at
     from sendoff.log m
     where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)])) and m.position = any(positions)
     order by m.position;
@@ -5151,13 +5521,13 @@ end $$;
 
 -- Recycling the log. Each function is one short step, safe to repeat and for anyone to take.
 --
--- A slot of the ring is closed by a rotation, and goes once it has expired: what is still needed
+-- A slot of the ring is closed by a rotation, and goes once it is past retention: what is still needed
 -- moves to sendoff.kept, the rest is archived and written to the history, and the slot is truncated.
 
 create or replace function sendoff.slot_table(slot integer) returns regclass
 language sql stable return ('sendoff.log_' || slot)::regclass;
 
--- Each step takes this lock first, and so does anything that can make an expired message needed again.
+-- Each step takes this lock first, and so does anything that can make a prunable message needed again.
 create or replace function sendoff.lock_retention() returns void
 language sql return sendoff.take_lock('retention');
 
@@ -5228,7 +5598,7 @@ begin
     return hold;
 end $$;
 
--- Closes the current slot if it is due, or with `thorough` if it may hold anything expired. Returns whether it did, or
+-- Closes the current slot if it is due, or with `thorough` if it may hold anything prunable. Returns whether it did, or
 -- null if no other slot is empty.
 create or replace function sendoff.rotate(thorough boolean) returns boolean
 language plpgsql as $$
@@ -5273,8 +5643,8 @@ begin
     return true;
 end $$;
 
--- The slots to recycle, oldest first: those that have expired, with some time for their last
--- deliveries, or with `thorough` those that may hold anything expired.
+-- The slots to recycle, oldest first: those that are past retention, with some time for their last
+-- deliveries, or with `thorough` those that may hold anything prunable.
 create or replace function sendoff.due_slots(thorough boolean) returns integer[]
 language sql stable
 return array(
@@ -5283,7 +5653,7 @@ return array(
         or thorough and closed_at is not null and opened_at < sendoff.cutoff('delivered')
     order by closed_at);
 
--- Names a queue that is being backfilled, if there is one. Nothing expires meanwhile, since it may need any message.
+-- Names a queue that is being backfilled, if there is one. Nothing is pruned meanwhile, since it may need any message.
 create or replace function sendoff.catch_up_blocker() returns text
 language sql stable
 return (select format('queue "%s" is being given its history', min(name)) from sendoff.subscriptions
@@ -5320,7 +5690,7 @@ begin
         return;
     end if;
 
-    needed := sendoff.expand_ranges(page - sendoff.content_expired(source, page), null);
+    needed := sendoff.expand_ranges(page - sendoff.content_prunable(source, page), null);
     if needed <> '{}' then
         -- A producer's cancel can hold a row for long. The page is then left for another time.
         execute format('
@@ -5329,9 +5699,9 @@ begin
                 returning *)
             insert into sendoff.kept (
                 position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, kept)
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, kept)
             select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-                idempotency_key, content_type, cancelled, metadata, payload, tenant, true
+                idempotency_key, content_type, cancelled, metadata, payload, tenant, expires_at, true
             from gone', source) using needed;
         get diagnostics moved = row_count;
         insert into sendoff.moves (slot) values (of_slot) on conflict (slot) do update set slot = excluded.slot;
@@ -5344,7 +5714,7 @@ begin
     update sendoff.used_slots set retained_through = upper(page) - 1 where slot = of_slot;
 end $$;
 
--- The next messages of a slot that have expired and are not in the history.
+-- The next messages of a slot that are prunable and are not in the history.
 create or replace function sendoff.to_retire(of_slot integer, max_count integer) returns bigint[]
 language sql stable
 return (
@@ -5361,9 +5731,9 @@ begin
     execute format($insert$
         insert into sendoff.history (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, cancelled, metadata)
+            idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, cancelled,
+            idempotency_key, content_type, tenant, expires_at, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
@@ -5447,20 +5817,20 @@ language sql as $$
     on conflict (name) do update set after = excluded.after, finished_at = excluded.finished_at
 $$;
 
--- The expired positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
-create or replace function sendoff.kept_page(max_count integer, out expired bigint[], out through bigint)
+-- The prunable positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
+create or replace function sendoff.kept_page(max_count integer, out prunable bigint[], out through bigint)
 language plpgsql stable as $$
 declare
     cursor bigint[] := sendoff.sweep_cursor('kept', 'delivered');
     page int8multirange := sendoff.next_page('sendoff.kept', cursor[1], 9223372036854775807, max_count);
 begin
     if cursor is not null and sendoff.catch_up_blocker() is null then
-        expired := sendoff.expand_ranges(sendoff.content_expired('sendoff.kept', page), null);
+        prunable := sendoff.expand_ranges(sendoff.content_prunable('sendoff.kept', page), null);
         through := upper(page) - 1;
     end if;
 end $$;
 
--- Moves up to `max_count` of those positions to the history, if they are still expired, and returns how many.
+-- Moves up to `max_count` of those positions to the history, if they are still prunable, and returns how many.
 create or replace function sendoff.retire_kept(positions bigint[], through bigint, archive text, max_count integer) returns bigint
 language plpgsql as $$
 begin
@@ -5469,7 +5839,7 @@ begin
         return 0;
     end if;
     through := case when cardinality(positions) > max_count then positions[max_count] else through end;
-    positions := sendoff.expand_ranges(sendoff.content_expired('sendoff.kept', sendoff.as_ranges(positions[1 : max_count])), null);
+    positions := sendoff.expand_ranges(sendoff.content_prunable('sendoff.kept', sendoff.as_ranges(positions[1 : max_count])), null);
     positions := array(select position from sendoff.kept where position = any(positions) order by position for update skip locked);
     perform sendoff.write_history('sendoff.kept', positions, archive);
     delete from sendoff.kept where position = any(positions);
@@ -5509,7 +5879,7 @@ language plpgsql as $$
 declare
     since timestamptz := sendoff.cutoff('history');
     page int8multirange := sendoff.next_page('sendoff.history', after[1], 9223372036854775807, max_count);
-    expired int8multirange;
+    aged int8multirange;
     slots bigint[] := sendoff.slots(lower(page), upper(page));
     one record;
 begin
@@ -5522,35 +5892,41 @@ begin
         return;
     end if;
     next := array[upper(page) - 1];
-    expired := sendoff.expired('sendoff.history', page, since, since) - sendoff.as_ranges(array(
+    aged := sendoff.prunable('sendoff.history', page, since, since) - sendoff.as_ranges(array(
         select position from unnest(page) part, lateral (
             select position from sendoff.log
             where sendoff.slot(position) = any(slots) and position >= lower(part) and position < upper(part) offset 0) m));
 
     for one in
-        select queue, lane, batch, range_agg(sequences) as gone from sendoff.sequence_ranges(expired) group by queue, lane, batch
+        select queue, lane, batch, range_agg(sequences) as gone from sendoff.sequence_ranges(aged) group by queue, lane, batch
     loop
         delete from sendoff.parked
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
         delete from sendoff.outcomes
         where queue = one.queue and sequence >= lower(one.gone) and sequence < upper(one.gone) and one.gone @> sequence;
+        perform sendoff.trim_endpoint_entries(one.queue, one.lane, one.gone);
         perform sendoff.trim_batch(one.lane, one.batch, one.gone);
     end loop;
     delete from sendoff.deleted_batches b
-    where span && range_merge(expired) and not exists (
+    where span && range_merge(aged) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
     -- A message that was replayed just after it went to the history can have had replies since.
-    perform sendoff.delete_replies(expired);
-    delete from sendoff.followed where position >= lower(expired) and position < upper(expired) and expired @> position;
-    delete from sendoff.copies c where position >= lower(expired) and position < upper(expired) and expired @> position
+    perform sendoff.delete_replies(aged);
+    delete from sendoff.followed where position >= lower(aged) and position < upper(aged) and aged @> position;
+    delete from sendoff.copies c where position >= lower(aged) and position < upper(aged) and aged @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);
-    delete from sendoff.reschedules where position >= lower(expired) and position < upper(expired) and expired @> position;
+    delete from sendoff.reschedules where position >= lower(aged) and position < upper(aged) and aged @> position;
     -- On a private topic an idempotency key only names its message, so it goes with the message.
     delete from sendoff.idempotency_keys k using sendoff.history h
-    where h.position >= lower(expired) and h.position < upper(expired) and expired @> h.position
+    where h.position >= lower(aged) and h.position < upper(aged) and aged @> h.position
         and sendoff.is_private_topic(h.topic) and k.key = h.idempotency_key collate "C"
         and k.scope = sendoff.scoped(h.tenant, h.topic) collate "C" and k.id = h.generated_id::text;
-    delete from sendoff.history where position >= lower(expired) and position < upper(expired) and expired @> position;
+    -- So does a tick's key, or each schedule would add keys for ever.
+    delete from sendoff.idempotency_keys k using sendoff.history h
+    where h.position >= lower(aged) and h.position < upper(aged) and aged @> h.position
+        and h.idempotency_key like '____-__-__T%Z %' and k.key = h.idempotency_key collate "C"
+        and k.scope = sendoff.scoped(h.tenant, sendoff.tick_scope()) collate "C" and k.id = h.generated_id::text;
+    delete from sendoff.history where position >= lower(aged) and position < upper(aged) and aged @> position;
     get diagnostics removed = row_count;
 end $$;
 
@@ -5722,17 +6098,17 @@ begin
             jsonb_to_recordset(messages) as (
                 id text, topic text, ordering_key text, idempotency_key text, metadata jsonb, content_type text,
                 payload_version integer, created_at bigint, available_at bigint, delivered_in text[], dead_in text[],
-                position bigint, tenant text),
+                position bigint, tenant text, expires_at bigint),
             unnest(payloads), unnest(results))
         with ordinality m (id, topic, ordering_key, idempotency_key, metadata, content_type, payload_version, created_at,
-            available_at, delivered_in, dead_in, position, tenant, payload, result, nth)
+            available_at, delivered_in, dead_in, position, tenant, expires_at, payload, result, nth)
         where result = 'enqueued' order by nth),
     drawn as materialized (
         select *, sendoff.draw() as pos from wanted, lateral (
             select coalesce(
                 sendoff.broken_rule(topic, payload, ordering_key, idempotency_key, sendoff.moment(available_at), metadata,
                     id, content_type, payload_version, sendoff.moment(created_at), null),
-                sendoff.broken_tenant_rule(tenant)) as rule
+                sendoff.broken_tenant_rule(tenant), sendoff.broken_expiry_rule(sendoff.moment(expires_at))) as rule
             offset 0) checked
         where case when rule is null then true else sendoff.refuse(rule, null, 'message ' || to_json(id)) is null end
         order by nth),
@@ -5750,13 +6126,13 @@ begin
     written as (
         insert into sendoff.live (
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, metadata, payload, tenant)
+            idempotency_key, content_type, metadata, payload, tenant, expires_at)
         select pos, case when as_new then clock_timestamp() else sendoff.moment(created_at) end,
             sendoff.moment(nullif(available_at, created_at)), nullif(payload_version, 1),
             case when as_new then sendoff.generate_id(pos) end, case when not as_new then id end, topic,
             nullif(ordering_key, ''), case when not as_new then nullif(idempotency_key, '') end, content_type,
             nullif(case when as_new then metadata || jsonb_build_object('replay-of', id) else metadata end, '{}'), payload,
-            nullif(tenant, '')
+            nullif(tenant, ''), case when not as_new then sendoff.moment(expires_at) end
         from drawn)
     -- Finds each message's origin. An archived position may be another database's, so it counts only if something here
     -- confirms it.
@@ -7116,6 +7492,11 @@ begin
         end if;
     end if;
 
+    -- Creating an endpoint locks this row too. So either that sees these settings, or the lanes read them after it.
+    insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
+    select now(), 0, q.id, tenant_name, 'changes' where q.policy @> '{"webhooks": true}'
+    on conflict (queue, tenant, kind) do update set count = u.count;
+
     insert into sendoff.tenant_settings as old (queue, tenant, version, rate, burst, concurrency, weight, paused)
     values (q.id, tenant_name, 0, wanted.rate, wanted.burst, wanted.concurrency, wanted.weight, wanted.paused is true)
     on conflict (queue, tenant) do update set
@@ -7224,6 +7605,7 @@ begin
         raise undefined_object using message = 'a queue was deleted while this transaction was changing its tenants';
     end if;
     update sendoff.tenant_settings set version = q.tenants_version where queue = q.id and version = 0;
+    update sendoff.webhook_endpoints set version = q.tenants_version where queue = q.id and version = 0;
     perform sendoff.check_tenant_lanes(q.name, (q.policy ->> 'lanes')::integer);
     delete from sendoff.tenant_changes where (transaction_id, queue, deletes) = (new.transaction_id, new.queue, new.deletes);
     return null;
@@ -7391,7 +7773,9 @@ declare
 begin
     return query
     with busy as materialized (
-        select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*
+        select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*,
+            -- Some customer's endpoint is always failing, and that is no fault of the queue.
+            q.policy @> '{"webhooks": true}' as webhooks
         from sendoff.subscriptions q join sendoff.queues settings using (name), lateral (
             select sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) as unfinished,
                 sum(counts[2]) as in_flight, sum(counts[5]) as blocked, sum(counts[8])::bigint as delivered
@@ -7407,10 +7791,10 @@ begin
         select 'retrying', failing_since from (
             select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since from sendoff.parked
             where state = 'retrying' and queue = q.id order by sequence limit 1) first
-        where failing_since < long_ago
+        where failing_since < long_ago and not q.webhooks
         union all
         select 'blocked', since from sendoff.first_blocked(q.id) first, sendoff.available_since(first.pos) since
-        where q.blocked > 0 and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
+        where q.blocked > 0 and not q.webhooks and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
         union all
         -- An attempt may take its whole timeout, and then reaches a sample within two ticks.
         select 'no_progress', since from sendoff.waiting_without_progress(q.id, q.delivered,
@@ -7513,15 +7897,21 @@ begin
     named as (
         select (m).* from (
             select sendoff.tenants_at(sendoff.slot(pos), array_agg(pos)) as m from backlogs group by sendoff.slot(pos) offset 0) slots),
+    -- In a webhooks queue a tenant has a flow for each endpoint.
     busy as (
-        select b.*, m.tenant collate "C" as tenant, m.created_at, f.state, f.quiet_until
+        select m.tenant collate "C" as tenant, min(flow) as flow, sum(pending)::bigint as pending,
+            sum(in_flight)::bigint as in_flight, sum(scheduled)::bigint as scheduled, sum(retrying)::bigint as retrying,
+            sum(blocked)::bigint as blocked, sum(unknown)::bigint as unknown, sum(dead)::bigint as dead, min(overdue) as overdue,
+            min(m.created_at) filter (where pending > 0) as created_at, max(f.quiet_until) as quiet_until,
+            (sendoff.tenant_states())[min(array_position(sendoff.tenant_states(), f.state))] as state
         from backlogs b left join named m using (pos)
-        left join (select * from sendoff.slowed_flows where queue = queue_id) f using (flow))
+        left join (select * from sendoff.slowed_flows where queue = queue_id) f using (flow)
+        group by 1)
     select tenant collate "default",
         case when s.paused then 'paused' when b.flow is null then 'idle' else coalesce(b.state, 'active') end,
         coalesce(pending, 0), coalesce(in_flight, 0), coalesce(scheduled, 0), coalesce(retrying, 0), coalesce(blocked, 0),
         coalesce(unknown, 0), coalesce(dead, 0),
-        least(case when pending > 0 then created_at end, sendoff.moment(overdue)), sendoff.moment(quiet_until),
+        least(created_at, sendoff.moment(overdue)), sendoff.moment(quiet_until),
         s.paused is true, s.rate, s.burst, s.concurrency, s.weight
     from busy b full join (select * from sendoff.tenant_settings where queue = queue_id) s using (tenant);
 end $$;
@@ -7611,6 +8001,2079 @@ create or replace function sendoff.inbox_accept_v1(
 ) returns text
 language plpgsql as $$ begin return sendoff.inbox_accept($1, $2, $3, $4, $5, $6); end $$;
 
+-- Expiry. A lane checks each message that it loads, so no attempt starts late. These functions find the expired messages
+-- that a lane is not about to load, and give them to it as commands.
+
+create or replace function sendoff.expire_after(queue_id integer) returns interval
+language sql stable
+return (
+    select make_interval(secs => (policy #>> '{expire_after, secs}')::bigint + (policy #>> '{expire_after, nanos}')::bigint / 1e9)
+    from sendoff.subscriptions where id = queue_id);
+
+-- When a message expires in a queue, or null for never. Policy::expiry in the core crate has the same rule.
+create or replace function sendoff.expiry(
+    expires_at timestamptz, created_at timestamptz, available_at timestamptz, expire_after interval
+) returns timestamptz
+language sql stable parallel safe return least(expires_at, greatest(created_at, available_at) + expire_after);
+
+-- The same for some of a queue's messages. It leaves out those that never expire.
+create or replace function sendoff.expiries(queue_id integer, sequences bigint[], positions bigint[])
+returns table (sequence bigint, at timestamptz)
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+declare
+    lifetime constant interval := sendoff.expire_after(queue_id);
+    slots constant bigint[] := array(select distinct sendoff.slot(unnest(positions)));
+begin
+    return query
+    with logged as materialized (
+        select position, case when lifetime is null or xmax = '0' then sendoff.expiry(expires_at, created_at, available_at, lifetime)
+            else coalesce((
+                select sendoff.expiry(expires_at, created_at, available_at, lifetime) from sendoff.log
+                where sendoff.slot(position) = any(slots) and position = m.position for share skip locked),
+                -- An open transaction may be making it due later, so the queue's limit waits for that to end.
+                sendoff.expiry(expires_at, greatest(created_at, available_at), clock_timestamp() + '1 second' - lifetime, lifetime))
+            end as expiry
+        from sendoff.log m
+        where sendoff.slot(position) = any(slots) and position = any(positions)
+            and (expires_at is not null or lifetime is not null))
+    -- Grouping cannot become a nested loop, which would take time in the square of the messages.
+    -- A webhooks queue has many sequences for one position.
+    select unnest(array_agg(m.sequence) filter (where m.sequence is not null)), max(m.expiry) from (
+        select position, null::bigint as sequence, expiry from logged
+        union all
+        select unnest(positions), unnest(sequences), null) m
+    group by position having max(m.expiry) is not null;
+end $$;
+
+-- Sets one timer for those of a lane's messages that can expire.
+create or replace function sendoff.watch_expiry(queue_id integer, of_lane integer, sequences bigint[], positions bigint[])
+returns void
+language plpgsql as $$
+begin
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select min(e.at), of_lane, sendoff.as_ranges(array_agg(e.sequence))
+    from sendoff.expiries(queue_id, watch_expiry.sequences, positions) e having count(*) > 0;
+end $$;
+
+-- Sets the timers for a round's new batches. `expiring` has the positions of the messages with an expires_at.
+create or replace function sendoff.watch_batches(lane_ids integer[], firsts bigint[], expiring bigint[]) returns void
+language plpgsql as $$
+declare
+    with_expiry constant int8multirange := sendoff.as_ranges(expiring);
+begin
+    perform sendoff.watch_expiry(b.queue, new.lane, m.sequences, m.positions)
+    from unnest(lane_ids, firsts) new (lane, first),
+    lateral (
+        select queue, span, positions, sendoff.expire_after(queue) is not null as all_expire from sendoff.batches
+        where lane = new.lane and last_sequence >= new.first order by last_sequence limit 1) b,
+    lateral (
+        select array_agg(new.first + nth - 1) as sequences, array_agg(pos) as positions
+        from unnest(b.positions) with ordinality e (pos, nth)
+        where (all_expire or with_expiry && b.span) and (all_expire or with_expiry @> pos) having count(*) > 0) m;
+end $$;
+
+-- Has each lane look through its whole backlog, after a change to the queue's expire_after.
+create or replace function sendoff.watch_backlog(queue_id integer) returns void
+language plpgsql as $$
+declare
+    newest constant bigint := (
+        select max((select max(last_sequence) from sendoff.batches where lane = l.id)) from sendoff.lanes l where queue = queue_id);
+begin
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), id, int8multirange(int8range(0, newest, '[]')) from sendoff.lanes
+    where queue = queue_id and stage <> 'retired' and newest is not null;
+end $$;
+
+-- The lanes whose first timer is due. It reads one row for each lane that has timers.
+create or replace function sendoff.lanes_to_expire() returns integer[]
+language plpgsql stable as $$
+begin
+    return array(
+        with recursive first (lane, at) as (
+            (select lane, at from sendoff.expiry_timers order by lane, at limit 1)
+            union all
+            select next.* from first, lateral (
+                select lane, at from sendoff.expiry_timers where lane > first.lane order by lane, at limit 1) next)
+        select lane from first where at <= now());
+end $$;
+
+-- The first of the `wanted` sequences that a lane may not have delivered. Ruling the others out costs nothing for each.
+create or replace function sendoff.maybe_undelivered(queue_id integer, of_lane integer, wanted int8multirange, max_count integer)
+returns bigint[]
+language plpgsql stable as $$
+declare
+    chunked constant int8multirange := (
+        select wanted * int8multirange(int8range(min(sequences[1]), null)) from sendoff.chunks where lane = of_lane
+        having min(sequences[1]) is not null);
+begin
+    return array(
+        select unnest(sendoff.sequences_in_batches(of_lane, wanted * unread, max_count)) from sendoff.newest_checkpoint(of_lane)
+        union
+        (select p.sequence from unnest(wanted) part, lateral (
+            select sequence from sendoff.parked
+            where queue = queue_id and sequence >= lower(part) and sequence < upper(part) order by sequence limit max_count) p
+         limit max_count)
+        union
+        select unnest(sendoff.sequences_in_batches(id, chunked, max_count)) from sendoff.lanes
+        where queue = queue_id and (id = of_lane or stage = 'retired') and not isempty(chunked)
+        order by 1 limit max_count);
+end $$;
+
+-- Takes a page of the messages whose timers are due. It gives those that have expired to their lane as a command, and
+-- sets new timers for the rest. A lane gets one page at a time, so a flood delays neither an operator nor another lane.
+create or replace function sendoff.fire_expiry_timers(of_lane integer) returns void
+language plpgsql as $$
+declare
+    page_size constant integer := 1000;
+    queue_id integer;
+    timer record;
+    taken tid[];
+    size numeric := 0;
+    wanted int8multirange := '{}';
+    page bigint[];
+    expired bigint[];
+begin
+    if not exists (select from sendoff.expiry_timers where lane = of_lane and at <= now()) then
+        return;
+    end if;
+    queue_id := (select queue from sendoff.lanes where id = of_lane);
+    -- This lock keeps sendoff.replace_lanes from retiring a lane that is being given a timer.
+    perform from sendoff.subscriptions where id = queue_id for key share;
+    if not found or exists (select from sendoff.commands where lane = of_lane and verb = 'expire') then
+        return;
+    end if;
+    for timer in
+        select ctid, sequences from sendoff.expiry_timers where lane = of_lane and at <= now()
+        order by at limit page_size for update skip locked
+    loop
+        taken := taken || timer.ctid;
+        wanted := wanted + timer.sequences;
+        size := size + (select sum(upper(part) - lower(part)) from unnest(timer.sequences) part);
+        exit when size >= page_size;
+    end loop;
+    delete from sendoff.expiry_timers where ctid = any(taken);
+
+    page := sendoff.maybe_undelivered(queue_id, of_lane, wanted, page_size);
+    wanted := wanted * int8multirange(int8range(page[page_size], null, '()'));
+    insert into sendoff.expiry_timers (at, lane, sequences)
+    select now(), of_lane, wanted where cardinality(page) = page_size and not isempty(wanted);
+
+    with open as materialized (
+        select sequence, position, state from sendoff.deliveries_in_queue(queue_id, page) where state < 'dead' and lane = of_lane),
+    timed as materialized (
+        select e.sequence, e.at, e.sequence = any(busy) as is_busy
+        from (
+            select array_agg(sequence) as sequences, array_agg(position) as positions,
+                coalesce(array_agg(sequence) filter (where state in ('in_flight', 'unknown')), '{}') as busy
+            from open) m,
+        sendoff.expiries(queue_id, m.sequences, m.positions) e),
+    again as (
+        insert into sendoff.expiry_timers (at, lane, sequences)
+        select max(next), of_lane, sendoff.as_ranges(array_agg(sequence)) from (
+            -- An attempt may yet fail, and an unknown outcome be retried. Those are looked at less and less often.
+            select sequence, case when at > now() then at
+                else now() + least(greatest((now() - at) / 8, '1 second'), '1 minute') end as next
+            from timed where at > now() or is_busy) waiting
+        group by date_trunc('second', next))
+    select array_agg(sequence order by sequence) into expired from timed where at <= now() and not is_busy;
+
+    -- A command with no messages makes the lane come back for the next page.
+    if expired is not null or exists (select from sendoff.expiry_timers where lane = of_lane and at <= now() and taken is not null) then
+        insert into sendoff.commands (lane, verb, sequences) values (of_lane, 'expire', coalesce(expired, '{}'));
+    end if;
+end $$;
+
+-- Leaves out of `sequences` the messages that are past their expiry, which no replay may send.
+create or replace function sendoff.without_expired(queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql as $$
+begin
+    return array(
+        select unnest(sequences)
+        except
+        select e.sequence
+        from (select array_agg(sequence) as wanted, array_agg(pos) as positions from sendoff.batch_entries(queue_id, sequences)) m,
+            sendoff.expiries(queue_id, m.wanted, m.positions) e
+        where e.at <= clock_timestamp()
+        order by 1);
+end $$;
+
+-- Debounce. A burst is one scheduled message, which an idempotency key names. Each call gives that message its payload
+-- and a later time, and tells no lane: a lane that claims it too early finds the new time as it loads it.
+--
+-- A call changes the message only if it is not yet due once the call has locked its row. A lane sends it only if it was
+-- due before the lane read that row, and the row was not locked. So one of the two always sees the other.
+
+-- A lane budgets its memory by the size that a message had when it was sorted, so a message may only grow within its class.
+create or replace function sendoff.size_class(payload_bytes integer, metadata jsonb) returns float8
+language sql immutable parallel safe
+return floor(ln(greatest(payload_bytes + coalesce(octet_length(metadata::text), 0), 2048)::float8) / ln(2::float8));
+
+-- Changes whenever something that a message's row does not show may have sent it early, dropped it, or left it out of a
+-- queue. A restart counts, since a failover can set the clock back. A debounce's key has this in place of a digest.
+create or replace function sendoff.burst_stamp() returns bytea
+language sql
+return int8send(coalesce(pg_sequence_last_value('sendoff.interventions'), 0)) || int8send(sendoff.server_stamp());
+
+-- Makes sendoff.join_burst, which gives a call's content to the message of its burst if it can. `began` is null if that
+-- burst is over. As in sendoff.scan, each slot has its own copy of the statements.
+do $make$
+declare
+    read_it constant text := $read$
+        select created_at, available_at, cancelled, kept, m.ordering_key, sendoff.size_class(octet_length(payload), metadata) as size,
+            case when xmin = pg_current_xact_id()::xid then (payload, metadata, m.content_type, payload_version)
+                is not distinct from (bytes, meta, join_burst.content_type, version) end as repeats
+        into old from %s m
+        where position = pos and generated_id = id and available_at > clock_timestamp() and cancelled is not true and payload is not null
+        for no key update;
+    $read$;
+    change_it constant text := $change$
+        update %s set available_at = due, payload = bytes, metadata = meta, content_type = join_burst.content_type,
+            payload_version = version
+        where position = pos;
+    $change$;
+    branches constant text[] := array(
+        select string_agg(format('when %s then ', slot) || format(statement, 'sendoff.log_' || slot), '' order by slot)
+        from unnest(array[read_it, change_it]) with ordinality s (statement, nth), generate_series(0, 15) slot
+        group by nth order by nth);
+begin
+    execute format($create$
+        create or replace function sendoff.join_burst(
+            id uuid, stamp bytea, bytes bytea, meta jsonb, ordering_key text, content_type text, version integer,
+            wait interval, max_wait interval, out joined boolean, out began timestamptz
+        )
+        language plpgsql as $$
+        declare
+            drawn constant bigint := sendoff.drawn();
+            pos constant bigint := drawn - ((drawn - sendoff.position_bits(replace(id::text, '-', ''))) & 1099511627775);
+            old record;
+            due timestamptz;
+        begin
+            case sendoff.slot(pos) %s end case;
+            if not found then
+                %s
+            end if;
+            if not found or old.available_at <= clock_timestamp() then
+                return;
+            end if;
+            began := old.created_at;
+            due := least(clock_timestamp() + wait, began + max_wait);
+            -- A message that was rescheduled may have been tried before that. No lane would notice an earlier time.
+            joined := stamp = sendoff.burst_stamp() and old.cancelled is null and due >= old.available_at
+                and old.ordering_key is not distinct from ordering_key and sendoff.size_class(octet_length(bytes), meta) <= old.size;
+            -- Each version of a row slows its transaction's next call, as when a trigger calls for every row of a statement.
+            if joined and (old.repeats and due < old.available_at + wait / 100) is not true then
+                case (case when old.kept is null then sendoff.slot(pos) end) %s else %s end case;
+            end if;
+        end $$
+    $create$, branches[1], format(read_it, 'sendoff.kept'), branches[2], format(change_it, 'sendoff.kept'));
+end $make$;
+
+create or replace function sendoff.debounce_as_owner(
+    topic text, bytes bytea, new_key text, wait interval, max_wait interval, metadata text, tenant text, ordering_key text,
+    content_type text, payload_version bigint, is_text boolean
+) returns text
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    meta constant jsonb := sendoff.read_metadata(metadata);
+    rule text := case
+        when (octet_length(new_key) between 1 and sendoff.envelope_limit('ordering_key_bytes')) is not true then 'SD076'
+        when (wait between '0' and '36525 days') is not true then 'SD077'
+        when max_wait not between wait and '36525 days' then 'SD078'
+        else coalesce(sendoff.broken_rule(topic, bytes, ordering_key, null, null, meta, null, content_type, payload_version, null, null),
+            sendoff.broken_tenant_rule(tenant)) end;
+    -- The prefix keeps these keys apart from those of sendoff.enqueue.
+    new_scope constant text collate "C" := sendoff.indexable(sendoff.scoped(tenant, chr(30) || topic));
+    first record;
+    burst record;
+    began timestamptz;
+    pos bigint;
+    generated uuid;
+    made_at timestamptz;
+begin
+    if is_text and rule is null and content_type is null and sendoff.first_not_json(array[convert_from(bytes, 'UTF8')]) = 1 then
+        rule := 'SD005';
+    end if;
+    if rule is not null or not sendoff.sequence_is_checked() or sendoff.is_open_to_public() then
+        perform sendoff.check_grant('debounce_as_owner') where sendoff.is_open_to_public();
+        perform sendoff.refuse(rule) where rule is not null;
+        perform sendoff.check_sequence();
+    end if;
+    ordering_key := nullif(coalesce(ordering_key, new_key), '');
+    new_key := sendoff.indexable(new_key);
+
+    -- Calls with one key take turns by its row. The loop runs again only if another call has just made that row.
+    loop
+        select id, payload_digest into first from sendoff.idempotency_keys
+        where key = new_key collate "C" and scope = new_scope for no key update;
+        if found then
+            burst := sendoff.join_burst(first.id::uuid, first.payload_digest, bytes, meta, ordering_key, content_type,
+                nullif(payload_version, 1)::integer, wait, max_wait);
+            if burst.joined then
+                return first.id;
+            elsif burst.began is not null then
+                -- A new message takes over the burst. That loses nothing, whatever has become of the old one.
+                began := burst.began;
+                perform sendoff.amend(first.id, null, 'cancelled');
+            end if;
+        end if;
+        pos := sendoff.draw();
+        generated := sendoff.generate_id(pos);
+        if first.id is null then
+            insert into sendoff.idempotency_keys (key, scope, id, payload_digest)
+            values (new_key, new_scope, generated, sendoff.burst_stamp()) on conflict (key, scope) do nothing;
+        else
+            update sendoff.idempotency_keys set id = generated, payload_digest = sendoff.burst_stamp(), created_at = now()
+            where key = new_key collate "C" and scope = new_scope;
+        end if;
+        exit when found;
+    end loop;
+
+    made_at := clock_timestamp();
+    insert into sendoff.live (
+        position, created_at, available_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
+    values (
+        pos, coalesce(began, made_at), least(made_at + wait, coalesce(began, made_at) + max_wait), nullif(payload_version, 1),
+        generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''));
+    if sendoff.sorter_sleeps() then
+        rule := sendoff.signal('enqueued');
+    end if;
+    return generated;
+end $$;
+
+-- As with sendoff.enqueue, there is one function for each type of payload.
+
+create or replace function sendoff.debounce(
+    topic text, payload text, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, convert_to($2, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, true)
+$$;
+
+create or replace function sendoff.debounce(
+    topic text, payload json, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, false)
+$$;
+
+create or replace function sendoff.debounce(
+    topic text, payload jsonb, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, convert_to($2::text, 'UTF8'), $3, $4, $5, $6::text, $7, $8, $9, $10, false)
+$$;
+
+create or replace function sendoff.debounce_bytes(
+    topic text, payload bytea, key text, wait interval, max_wait interval default null,
+    metadata anycompatible default null::text, tenant text default null, ordering_key text default null,
+    content_type text default null, payload_version bigint default 1
+) returns text
+language sql as $$
+    select sendoff.debounce_as_owner($1, $2, $3, $4, $5, $6::text, $7, $8, coalesce($9, 'application/octet-stream'), $10, false)
+$$;
+
+-- Keeping the endpoints of webhooks queues. Relays hold the keys, so they check and encrypt what is stored here.
+--
+-- A `scope` has a queue, a tenant, an actor and perhaps a reason. A function that takes one reaches no other tenant.
+
+-- SD090 is for something that is not there, SD091 for a wrong value, SD092 for a call that is too frequent, SD093 for
+-- a state that does not allow the call, and SD094 for a change that another has overtaken.
+create or replace function sendoff.refuse_webhooks(code text, field text, problem text) returns void
+language plpgsql as $$
+begin
+    raise using errcode = code, message = problem, column = field;
+end $$;
+
+create or replace function sendoff.scope_queue(scope jsonb) returns sendoff.subscriptions
+language plpgsql stable as $$
+declare
+    q constant sendoff.subscriptions := (select s from sendoff.subscriptions s where name = scope ->> 'queue');
+begin
+    if (q.policy @> '{"webhooks": true}') is not true then
+        perform sendoff.refuse_webhooks('SD090', 'queue', format('the database has no webhooks queue %s', scope -> 'queue'));
+    elsif scope ->> 'tenant' = '' or sendoff.broken_tenant_rule(scope ->> 'tenant') is not null then
+        perform sendoff.refuse_webhooks('SD091', 'tenant', 'tenant must have 1 to 255 bytes');
+    end if;
+    return q;
+end $$;
+
+create or replace function sendoff.scope_endpoints(scope jsonb) returns setof sendoff.webhook_endpoints
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+begin
+    return query
+    select * from sendoff.webhook_endpoints where queue = queue_id and tenant = scope ->> 'tenant' and sealed is not null;
+end $$;
+
+create or replace function sendoff.scope_endpoint(scope jsonb, endpoint_id text) returns sendoff.webhook_endpoints
+language plpgsql stable as $$
+declare
+    e constant sendoff.webhook_endpoints := (select own from sendoff.scope_endpoints(scope) own where id = endpoint_id);
+begin
+    if e.id is null then
+        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such endpoint');
+    end if;
+    return e;
+end $$;
+
+-- Counts a limited call. It locks a row, so a tenant's calls of one kind take turns.
+create or replace function sendoff.use_webhooks(scope jsonb, what text) returns void
+language plpgsql as $$
+declare
+    most constant integer := '{"changes": 120, "retries": 60, "tests": 10, "recoveries": 10}'::jsonb -> what;
+    used integer;
+begin
+    insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
+    values (now(), 1, (sendoff.scope_queue(scope)).id, scope ->> 'tenant', what)
+    on conflict (queue, tenant, kind) do update
+    set (since, count) = (
+        select case when is_over then now() else u.since end, case when is_over then 1 else u.count + 1 end
+        from cast(now() not between u.since - interval '1 minute' and u.since + interval '1 minute' as boolean) is_over)
+    returning count into used;
+    if used > most then
+        perform sendoff.refuse_webhooks('SD092', 'tenant', format('the limit is %s %s a minute; try again in a minute', most, what));
+    end if;
+end $$;
+
+create or replace function sendoff.record_endpoint_action(scope jsonb, action text, e sendoff.webhook_endpoints) returns bigint
+language sql
+return sendoff.record_action(scope, action, scope ->> 'queue',
+    jsonb_build_object('tenant', scope -> 'tenant', 'endpoint', e.id, 'origin', e.origin), sendoff.micros(clock_timestamp()));
+
+create or replace function sendoff.endpoint_state(e sendoff.webhook_endpoints) returns text
+language sql immutable
+return case when e.disabled_at is not null then 'disabled' when e.failing_since is not null then 'failing' else 'active' end;
+
+-- The JSON of a StoredEndpoint.
+create or replace function sendoff.endpoint_json(e sendoff.webhook_endpoints) returns jsonb
+language sql stable
+return to_jsonb(e) || jsonb_build_object('state', sendoff.endpoint_state(e), 'created_at', sendoff.micros(e.created_at),
+    'disabled_at', sendoff.micros(e.disabled_at), 'failing_since', sendoff.micros(e.failing_since),
+    'failed_at', sendoff.micros(e.failed_at));
+
+-- Tells the lanes of an endpoint's new limits, as sendoff.change_tenant does. That takes a lock which all queues share,
+-- so it is skipped if the limits in force cannot have changed.
+create or replace function sendoff.publish_endpoint(old sendoff.webhook_endpoints, new sendoff.webhook_endpoints) returns void
+language plpgsql as $$
+declare
+    has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
+begin
+    if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
+        or old.flow is null and has_settings
+        or (old.disabled_at is null) <> (new.disabled_at is null and new.sealed is not null) and (
+            new.version is not null or has_settings
+            or (select policy #>> '{tenants, rate}' from sendoff.subscriptions where id = new.queue) is not null)
+    then
+        update sendoff.webhook_endpoints set version = 0 where flow = new.flow;
+        insert into sendoff.tenant_changes values (pg_current_xact_id(), new.queue, false) on conflict do nothing;
+    end if;
+end $$;
+
+-- Refuses limits above those that the tenant's endpoints would otherwise have.
+create or replace function sendoff.check_endpoint_limits(q sendoff.subscriptions, e sendoff.webhook_endpoints) returns void
+language plpgsql stable as $$
+declare
+    own constant sendoff.tenant_settings := (select t from sendoff.tenant_settings t where queue = q.id and tenant = e.tenant);
+    most_rate constant float8 := coalesce(own.rate, (q.policy #>> '{tenants, rate}')::float8);
+    most_burst constant bigint := coalesce(own.burst, (q.policy #>> '{tenants, burst}')::bigint,
+        case when most_rate is null then 1000 else 1 end);
+    most_slots constant bigint := coalesce(own.concurrency::text, q.policy #>> '{tenants, concurrency}', q.policy ->> 'concurrency');
+begin
+    if e.rate > most_rate then
+        perform sendoff.refuse_webhooks('SD091', 'rate', format('rate can be at most %s/s', most_rate));
+    elsif e.burst is not null and coalesce(e.rate, most_rate) is null then
+        perform sendoff.refuse_webhooks('SD091', 'burst', 'burst needs a rate; give one, or no burst');
+    elsif e.burst not between 1 and most_burst then
+        perform sendoff.refuse_webhooks('SD091', 'burst', format('burst must be from 1 to %s', most_burst));
+    elsif e.concurrency not between (q.policy ->> 'lanes')::integer and most_slots then
+        perform sendoff.refuse_webhooks('SD091', 'concurrency',
+            format('concurrency must be from %s to %s', q.policy ->> 'lanes', most_slots));
+    end if;
+end $$;
+
+-- The ids of the keys that a queue's endpoints are encrypted with.
+create or replace function sendoff.endpoint_keys(queue_name text) returns text[]
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+begin
+    return array(
+        with recursive used (id) as (
+            select '' collate "C"
+            union all
+            select (select min(key_id) from sendoff.webhook_endpoints where queue = queue_id and key_id > used.id)
+            from used where id is not null)
+        select id from used where id <> '');
+end $$;
+
+create or replace function sendoff.create_endpoint(scope jsonb, wanted jsonb, most integer, held_keys text[]) returns jsonb
+language plpgsql as $$
+declare
+    q constant sendoff.subscriptions := sendoff.scope_queue(scope);
+    used_keys constant text[] := sendoff.endpoint_keys(q.name);
+    e sendoff.webhook_endpoints := jsonb_populate_record(null::sendoff.webhook_endpoints, wanted);
+begin
+    perform sendoff.use_webhooks(scope, 'changes');
+    if (select count(*) from sendoff.scope_endpoints(scope)) >= most then
+        perform sendoff.refuse_webhooks('SD093', 'tenant', format('the limit is %s endpoints; delete one first', most));
+    elsif used_keys <> '{}' and not used_keys && held_keys then
+        -- The other relays could not read what this one would store.
+        perform sendoff.refuse_webhooks('SD095', 'encryption_key', used_keys[1]);
+    end if;
+    insert into sendoff.webhook_endpoints (
+        revision, rate, burst, concurrency, queue, tenant, id, topics, description, origin, key_id, sealed)
+    values (sendoff.micros(clock_timestamp()), e.rate, e.burst, e.concurrency, q.id, scope ->> 'tenant', e.id, e.topics,
+        e.description, e.origin, e.key_id, e.sealed)
+    returning * into e;
+    perform sendoff.check_endpoint_limits(q, e), sendoff.publish_endpoint(null, e),
+        sendoff.record_endpoint_action(scope, 'create_endpoint', e);
+    return sendoff.endpoint_json(e);
+end $$;
+
+-- Drops the newest of an endpoint's retries now rather than when they are due. If it is deleted, its dead messages go too.
+create or replace function sendoff.drop_endpoint_backlog(e sendoff.webhook_endpoints) returns void
+language plpgsql as $$
+begin
+    perform sendoff.command(e.queue, verb, array_agg(sequence order by sequence), null, null)
+    from (
+        select sequence, nth, case when e.sealed is null then 'discard' else 'run' end as verb
+        from unnest(sendoff.endpoint_sequences_before(e, 9223372036854775807, case when e.sealed is null then 100000 else 10000 end))
+            with ordinality own (sequence, nth), lateral (
+            select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
+                and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
+            offset 0) p) waiting
+    group by verb, nth / 2000;
+end $$;
+
+-- Replaces an endpoint, unless it has changed since the caller read it. `wanted` also says whether it is disabled.
+create or replace function sendoff.update_endpoint(scope jsonb, wanted jsonb, action text) returns jsonb
+language plpgsql as $$
+declare
+    new sendoff.webhook_endpoints := jsonb_populate_record(null::sendoff.webhook_endpoints, wanted);
+    old constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, new.id);
+    disabled constant boolean := wanted -> 'disabled';
+    starts_afresh constant boolean := old.origin <> new.origin or old.disabled_at is not null and not disabled;
+begin
+    perform sendoff.use_webhooks(scope, 'changes');
+    update sendoff.webhook_endpoints
+    set (rate, burst, concurrency, topics, description, origin, key_id, sealed)
+            = (new.rate, new.burst, new.concurrency, new.topics, new.description, new.origin, new.key_id, new.sealed),
+        revision = greatest(revision + 1, sendoff.micros(clock_timestamp())),
+        disabled_at = case when disabled then coalesce(disabled_at, now()) end,
+        disabled_reason = case when disabled then coalesce(disabled_reason, 'manual') end,
+        failing_since = case when not starts_afresh then failing_since end
+    where flow = old.flow and revision = new.revision returning * into new;
+    if not found then
+        perform sendoff.refuse_webhooks('SD094', 'id', 'the endpoint was changed meanwhile; try again');
+    elsif (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency) then
+        perform sendoff.check_endpoint_limits(sendoff.scope_queue(scope), new);
+    end if;
+    perform sendoff.drop_endpoint_backlog(new) where disabled and old.disabled_at is null;
+    perform sendoff.publish_endpoint(old, new), sendoff.record_endpoint_action(scope, action, new);
+    return sendoff.endpoint_json(new);
+end $$;
+
+create or replace function sendoff.delete_endpoint(scope jsonb, endpoint_id text) returns void
+language plpgsql as $$
+declare
+    old constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, endpoint_id);
+    new sendoff.webhook_endpoints;
+begin
+    update sendoff.webhook_endpoints set (sealed, key_id, topics, description, revision) = (null, null, '{}', '', revision + 1)
+    where flow = old.flow returning * into new;
+    perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new),
+        sendoff.record_endpoint_action(scope, 'delete_endpoint', old);
+    delete from sendoff.webhook_endpoints
+    where flow = old.flow and not exists (select from sendoff.endpoint_entries where queue = old.queue and flow = old.flow);
+end $$;
+
+-- A page of the endpoints that are encrypted with other keys than this one.
+create or replace function sendoff.endpoints_to_rekey(queue_name text, new_key text, max_count integer) returns setof jsonb
+language sql stable as $$
+    select sendoff.endpoint_json(e) from unnest(array_remove(sendoff.endpoint_keys(queue_name), new_key)) old_key, lateral (
+        select e from sendoff.webhook_endpoints e
+        where queue = (select id from sendoff.subscriptions where name = queue_name) and key_id = old_key collate "C" offset 0) found
+    limit max_count
+$$;
+
+-- Stores endpoints under another key, except those that have changed since they were read. Returns how many it stored.
+create or replace function sendoff.rekey_endpoints(endpoints jsonb) returns bigint
+language plpgsql as $$
+declare
+    new sendoff.webhook_endpoints;
+    count bigint := 0;
+begin
+    for new in select * from jsonb_populate_recordset(null::sendoff.webhook_endpoints, endpoints) order by flow loop
+        update sendoff.webhook_endpoints set (key_id, sealed, revision) = (new.key_id, new.sealed, revision + 1)
+        where flow = new.flow and revision = new.revision;
+        count := count + found::integer;
+    end loop;
+    return count;
+end $$;
+
+-- What a relay needs before it sends. It leaves out deleted endpoints, and the secrets of a revision that the relay has.
+create or replace function sendoff.read_endpoints(queue_name text, flows bigint[], revisions bigint[])
+returns table (flow bigint, revision bigint, failing boolean, disabled boolean, id text, tenant text, key_id text, sealed text)
+language plpgsql stable as $$
+declare
+    queue_id constant integer := (select q.id from sendoff.subscriptions q where name = queue_name);
+begin
+    return query
+    select e.flow, e.revision, e.failing_since is not null, e.disabled_at is not null, e.id::text collate "default",
+        e.tenant::text collate "default", e.key_id::text collate "default", case when e.revision <> known.revision then e.sealed end
+    from unnest(flows, revisions) known (flow, revision), lateral (
+        select * from sendoff.webhook_endpoints e where e.flow = known.flow offset 0) e
+    where e.queue = queue_id and e.sealed is not null;
+end $$;
+
+-- Records that endpoints have begun or ceased to fail, and disables those that are gone or have failed for too long. Each
+-- report has an error unless it is of a success. One about an earlier revision may be of another URL, and is ignored.
+create or replace function sendoff.report_endpoints(reports jsonb, disable_after_micros bigint, topic text) returns void
+language plpgsql as $$
+declare
+    report record;
+    old sendoff.webhook_endpoints;
+    new sendoff.webhook_endpoints;
+    why text;
+begin
+    -- The attempt's own outcome is committed later, which flushes this too.
+    perform set_config('synchronous_commit', 'off', true);
+    for report in
+        select * from rows from (jsonb_to_recordset(reports) as (flow bigint, revision bigint, error text, gone boolean))
+            with ordinality order by flow, ordinality
+    loop
+        select * into old from sendoff.webhook_endpoints where flow = report.flow;
+        why := case when report.gone then 'gone'
+            when sendoff.micros(now()) - sendoff.micros(old.failing_since) >= disable_after_micros then 'failing' end;
+        if report.error is null then
+            update sendoff.webhook_endpoints set failing_since = null
+            where flow = report.flow and revision = report.revision and failing_since is not null;
+        elsif why is not null or old.failing_since is null or old.failed_at < now() - interval '10 seconds' then
+            update sendoff.webhook_endpoints
+            set failing_since = coalesce(failing_since, now()), failed_at = now(), last_error = sendoff.public_reason(report.error),
+                disabled_at = case when why is not null then now() end, disabled_reason = why,
+                revision = revision + (why is not null)::integer
+            where flow = report.flow and revision = report.revision and disabled_at is null
+                and (report.gone or failing_since is not distinct from old.failing_since)
+            returning * into new;
+            continue when not found or why is null;
+            perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new);
+            perform sendoff.record_action('{"actor": "a relay"}', 'disable_endpoint', name, event - 'queue'), (
+                select sendoff.enqueue(topic, event, tenant => new.tenant) where topic is not null)
+            from sendoff.subscriptions, jsonb_build_object(
+                'queue', name, 'tenant', new.tenant, 'endpoint', new.id, 'origin', new.origin, 'reason', why) event
+            where id = new.queue;
+        end if;
+    end loop;
+end $$;
+
+-- Each endpoint and whether it is failing. Of its URL, only the origin is not secret.
+create or replace view sendoff.endpoints as
+select q.name as queue, e.tenant, e.id, e.origin, e.topics,
+    case when e.disabled_at is not null then 'disabled' when e.failing_since is not null then 'failing' else 'active' end as state,
+    e.failing_since, e.failed_at, e.last_error, e.disabled_at, e.disabled_reason, e.rate, e.burst, e.concurrency, e.key_id,
+    e.created_at
+from sendoff.webhook_endpoints e join sendoff.subscriptions q on q.id = e.queue
+where e.sealed is not null;
+
+-- Stores a link, and returns when it expires. Each call also removes some that have expired, and any of the tenant's
+-- beyond the thousand that last longest.
+create or replace function sendoff.create_portal_link(scope jsonb, link_id text, token_digest bytea, life_micros bigint) returns bigint
+language plpgsql as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+    expiry constant timestamptz := now() + life_micros * interval '1 microsecond';
+begin
+    delete from sendoff.portal_links where ctid = any(array(
+        select ctid from sendoff.portal_links where expires_at < now() order by expires_at limit 10 for update skip locked));
+    delete from sendoff.portal_links where ctid = any(array(
+        select ctid from sendoff.portal_links where queue = queue_id and tenant = scope ->> 'tenant'
+        order by expires_at desc offset 999));
+    insert into sendoff.portal_links (expires_at, queue, tenant, id, digest)
+    values (expiry, queue_id, scope ->> 'tenant', link_id, token_digest);
+    return sendoff.micros(expiry);
+end $$;
+
+-- Revokes one of a tenant's links or, given no id, all of them. Returns how many had not expired.
+create or replace function sendoff.revoke_portal_links(scope jsonb, link_id text) returns bigint
+language plpgsql as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+    count bigint;
+begin
+    delete from sendoff.portal_links
+    where queue = queue_id and tenant = scope ->> 'tenant' and expires_at > now() and id = coalesce(link_id, id);
+    get diagnostics count = row_count;
+    if count > 0 then
+        perform sendoff.record_action(scope, 'revoke_portal_links', scope ->> 'queue',
+            jsonb_build_object('tenant', scope -> 'tenant', 'link', link_id));
+    elsif link_id is not null then
+        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such link, or it has expired');
+    end if;
+    return count;
+end $$;
+
+-- An endpoint's deliveries, as its tenant may see and repeat them. A delivery is one entry, and its id is its sequence.
+
+-- Those of some sequences that an endpoint has missed, because they are dead or came while it was disabled. It leaves out
+-- what an operator has discarded, which has another reason or, if it was discarded after a recovery, no attempt.
+create or replace function sendoff.missed(queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+begin
+    return sendoff.without_expired(queue_id, array(
+        select wanted from unnest(sequences) wanted, lateral (
+            select position as pos from sendoff.parked
+            where queue = queue_id and sequence = wanted
+                and (state = 'dead' or state = 'discarded' and attempts > 0 and reason = 'the endpoint is disabled')
+            offset 0) p
+        where exists (
+            select from sendoff.log
+            where sendoff.slot(position) = sendoff.slot(p.pos) and position = p.pos and payload is not null and cancelled is not true
+            offset 0)
+        order by 1));
+end $$;
+
+-- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
+-- has had no attempt is left out unless it is due, since its producer may not want it known.
+create or replace function sendoff.endpoint_deliveries(e sendoff.webhook_endpoints, sequences bigint[], most_attempts integer)
+returns table (sequence bigint, pos bigint, delivery jsonb)
+language plpgsql stable as $$
+#variable_conflict use_column
+declare
+    missed constant bigint[] := sendoff.missed(e.queue, sequences);
+begin
+    return query
+    with own as materialized (select * from sendoff.batch_entries(e.queue, sequences) where flow = e.flow),
+    tried as materialized (
+        select a.*, row_number() over (partition by a.sequence order by a.ended_at desc) as nth
+        from (select lane, sendoff.as_ranges(array_agg(sequence)) as wanted from own group by lane) l,
+            sendoff.attempts_of(e.queue, l.lane, l.wanted) a),
+    histories as materialized (
+        select sequence, jsonb_agg(to_jsonb(a) || jsonb_build_object('duration_ms', duration / 1000.0)
+            || coalesce(sendoff.reply_json(own.pos, e.queue, sequence, ended_at, true), '{}') order by ended_at) as attempts
+        from tried a join own using (sequence) where nth <= most_attempts group by sequence)
+    select d.sequence, d.position, jsonb_build_object(
+        'id', d.sequence::text, 'message_id', m -> 'id', 'topic', m -> 'topic', 'created_at', m -> 'created_at', 'state', d.state,
+        'next_attempt_at', case when d.state = 'retrying' then d.due end, 'missed', d.sequence = any(missed),
+        'attempts', coalesce(h.attempts, '[]'))
+    from sendoff.deliveries_in_queue(e.queue, array(select sequence from own order by 1)) d
+    cross join sendoff.envelope_json(d.position) m
+    left join histories h on h.sequence = d.sequence
+    where m ->> 'tenant' = e.tenant and (h.attempts is not null
+        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true);
+end $$;
+
+-- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
+create or replace function sendoff.list_endpoint_deliveries(
+    scope jsonb, endpoint_id text, of_state sendoff.state, before bigint, max_count integer
+) returns jsonb
+language plpgsql stable as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, endpoint_id);
+    reach constant integer := case when of_state is null then max_count else greatest(max_count, 1000) end;
+    seen constant bigint[] := sendoff.endpoint_sequences_before(e, coalesce(before, 9223372036854775807), reach);
+    page bigint[] := seen;
+begin
+    if of_state is not null then
+        page := array(select * from (
+            select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state = of_state
+            order by 1 desc limit max_count) newest order by 1);
+    end if;
+    return jsonb_build_object(
+        'items', array(select delivery from sendoff.endpoint_deliveries(e, page, 5) order by sequence desc),
+        'next', '0-' || case when cardinality(page) = max_count then page[1] when cardinality(seen) = reach then seen[1] end);
+end $$;
+
+create or replace function sendoff.scope_delivery(
+    scope jsonb, endpoint_id text, delivery_id bigint, out pos bigint, out delivery jsonb
+)
+language plpgsql stable as $$
+begin
+    select d.pos, d.delivery into pos, delivery
+    from sendoff.endpoint_deliveries(sendoff.scope_endpoint(scope, endpoint_id), array[delivery_id], 200) d;
+    if not found then
+        perform sendoff.refuse_webhooks('SD090', 'delivery', 'there is no such delivery');
+    end if;
+end $$;
+
+create or replace function sendoff.enabled_endpoint(scope jsonb, endpoint_id text) returns sendoff.webhook_endpoints
+language plpgsql stable as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.scope_endpoint(scope, endpoint_id);
+begin
+    if e.disabled_at is not null then
+        perform sendoff.refuse_webhooks('SD093', 'id', 'the endpoint is disabled; enable it first');
+    end if;
+    return e;
+end $$;
+
+-- Sends again those of an endpoint's sequences that it has missed, and brings forward those that are retrying. Returns
+-- how many that is.
+create or replace function sendoff.resend(action_id bigint, queue_id integer, sequences bigint[]) returns integer
+language plpgsql as $$
+declare
+    missed constant bigint[] := sendoff.missed(queue_id, sequences);
+    retrying constant bigint[] := array(
+        select wanted from unnest(sequences) wanted
+        where exists (select from sendoff.parked where queue = queue_id and sequence = wanted and state = 'retrying' offset 0));
+    count integer := 0;
+begin
+    if missed <> '{}' then
+        count := sendoff.command(queue_id, 'recover', sendoff.retain_for_replay(queue_id, missed), null, action_id);
+    end if;
+    if retrying <> '{}' then
+        count := count + sendoff.command(queue_id, 'run', retrying, null, action_id);
+    end if;
+    update sendoff.actions set selected = selected + count where id = action_id;
+    return count;
+end $$;
+
+-- Takes one page of a recovery, which the first page begins by giving no action. A sequence is never below the time of its
+-- round, in microseconds, so a time is a place to start from. `last` is null if there is no more.
+create or replace function sendoff.recover_endpoint(
+    scope jsonb, endpoint_id text, after bigint, inout action_id bigint, out count integer, out last bigint
+)
+language plpgsql as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.enabled_endpoint(scope, endpoint_id);
+    page constant bigint[] := sendoff.endpoint_sequences_after(e, after, 2000);
+begin
+    if action_id is null then
+        perform sendoff.use_webhooks(scope, 'recoveries');
+        action_id := sendoff.record_endpoint_action(scope, 'recover_endpoint', e);
+    end if;
+    count := sendoff.resend(action_id, e.queue, page);
+    last := page[2000];
+end $$;
+
+create or replace function sendoff.retry_delivery(scope jsonb, endpoint_id text, delivery_id bigint) returns void
+language plpgsql as $$
+declare
+    e constant sendoff.webhook_endpoints := sendoff.enabled_endpoint(scope, endpoint_id);
+    wanted record := sendoff.scope_delivery(scope, endpoint_id, delivery_id);
+    action_id bigint;
+begin
+    perform sendoff.use_webhooks(scope, 'retries');
+    action_id := sendoff.record_endpoint_action(scope, 'retry_delivery', e);
+    if wanted.delivery ->> 'state' = 'delivered' and exists (
+        select from sendoff.log
+        where sendoff.slot(position) = sendoff.slot(wanted.pos) and position = wanted.pos and payload is not null and cancelled is not true)
+    then
+        perform sendoff.command_page(action_id, e.queue, 'replay', array[delivery_id]);
+    elsif sendoff.resend(action_id, e.queue, array[delivery_id]) = 0 then
+        perform sendoff.refuse_webhooks('SD093', 'delivery', case when (wanted.delivery ->> 'state')::sendoff.state < 'unknown'
+            then 'the delivery is on its way already' else 'the message has been withdrawn, or is no longer kept' end);
+    end if;
+end $$;
+
+-- Cron expressions and time zones. Their rules are only here, so that SQL can refuse a wrong one at once, and so that
+-- all relays go by one clock and one set of zones.
+
+-- The error names the parameter at fault as its column.
+create or replace function sendoff.refuse_schedule(field text, problem text) returns void
+language plpgsql as $$
+begin
+    raise using message = field || ' ' || problem, column = field,
+        errcode = 'SD08' || array_position('{name, cron, timezone, missed, expire_after, schedule}'::text[], field) - 1;
+end $$;
+
+create or replace function sendoff.refuse_cron(cron text, problem text) returns void
+language sql return sendoff.refuse_schedule('cron', concat(to_json(left(cron, 100)), ' ', problem));
+
+-- The bits of one field, as sendoff.cron describes them. `names` stand for the numbers from `low` up.
+create or replace function sendoff.parse_cron_field(cron text, field text, what text, low integer, high integer, names text[])
+returns bigint
+language plpgsql as $$
+declare
+    -- Multiplying a weekday's bit by this repeats it for each of five weeks.
+    every_week constant bigint := 270549121;
+    item text;
+    part text[];
+    first integer;
+    last integer;
+    bits bigint := 0;
+begin
+    foreach item in array string_to_array(field, ',') loop
+        if what = 'day' and item = 'L' then
+            bits := bits | 1;
+            continue;
+        end if;
+        -- The parts are a star, the first value, the last value, the step and the week. Finding them is slow, so the
+        -- commonest items are taken first.
+        part := case when item = '*' then array[item] when item ~ '^[0-9]{1,4}$' then array[null, item] else regexp_match(
+            item, '^(\*){0,1}([0-9]{1,4}|[A-Z]{3}){0,1}(-[0-9]{1,4}|-[A-Z]{3}){0,1}(/[0-9]{1,4}){0,1}(L|#[1-5]){0,1}$') end;
+        if num_nonnulls(part[1], part[2]) <> 1 or part[1] || part[3] is not null
+            or part[5] is not null and (what <> 'weekday' or num_nonnulls(part[1], part[3], part[4]) > 0)
+        then
+            perform sendoff.refuse_cron(cron, format('has %s as its %s; write a number, a range like 1-5, a step like */2, '
+                'a list like 1,3 or a star', to_json(left(item, 20)), what));
+        end if;
+        part[3] := substr(part[3], 2);
+        first := case when part[1] = '*' then low when part[2] < 'A' collate "C" then part[2]::integer
+            else array_position(names, part[2]) + low - 1 end;
+        last := case when part[3] < 'A' collate "C" then part[3]::integer
+            when part[3] = 'SUN' and what = 'weekday' and first > 0 then 7
+            when part[3] is not null then array_position(names, part[3]) + low - 1
+            when coalesce(part[1], part[4]) is null then first
+            when what = 'weekday' then greatest(first, 6) else high end;
+        if (first between low and high and last between low and high) is not true then
+            perform sendoff.refuse_cron(cron, format('has %s as its %s, which must be from %s to %s%s', to_json(item), what,
+                low, high, ', or from ' || names[1] || ' to ' || names[cardinality(names)]));
+        elsif first > last then
+            perform sendoff.refuse_cron(cron, format('has the range %s, which runs backwards; write two ranges, like 22-23,0-2', item));
+        elsif substr(part[4], 2)::integer not between 1 and high + 1 then
+            perform sendoff.refuse_cron(cron, format('has %s as its %s, whose step must be from 1 to %s', to_json(item), what, high + 1));
+        end if;
+        for n in first..last by coalesce(substr(part[4], 2)::integer, 1) loop
+            bits := bits | case when what <> 'weekday' then 1::bigint << n
+                when part[5] is null then every_week << n % 7
+                when part[5] = 'L' then 1::bigint << 35 + n % 7
+                else 1::bigint << 7 * (substr(part[5], 2)::integer - 1) + n % 7 end;
+        end loop;
+    end loop;
+    return bits;
+end $$;
+
+create or replace function sendoff.parse_cron(cron text) returns sendoff.cron
+language plpgsql as $$
+declare
+    written constant text := upper(btrim(cron, E' \t\r\n') collate "C");
+    fields text[] := regexp_split_to_array(coalesce('{"@YEARLY": "0 0 1 1 *", "@ANNUALLY": "0 0 1 1 *", "@MONTHLY": "0 0 1 * *",
+        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written), '\s+');
+begin
+    if octet_length(cron) > 1000 then
+        perform sendoff.refuse_cron(cron, 'is over the limit of 1000 bytes');
+    elsif cardinality(fields) = 5 then
+        fields := '0'::text || fields;
+    elsif cardinality(fields) is distinct from 6 then
+        perform sendoff.refuse_cron(coalesce(cron, ''),
+            'must have five fields (minute, hour, day, month and weekday), or six with seconds first, like "30 2 * * *"');
+    end if;
+    -- Some crons write a question mark for any day.
+    fields[4:6] := array[replace(fields[4], chr(63), '*'), fields[5], replace(fields[6], chr(63), '*')];
+    return (
+        sendoff.parse_cron_field(cron, fields[1], 'second', 0, 59, null),
+        sendoff.parse_cron_field(cron, fields[2], 'minute', 0, 59, null),
+        sendoff.parse_cron_field(cron, fields[3], 'hour', 0, 23, null),
+        sendoff.parse_cron_field(cron, fields[4], 'day', 1, 31, null),
+        sendoff.parse_cron_field(cron, fields[5], 'month', 1, 12, '{JAN, FEB, MAR, APR, MAY, JUN, JUL, AUG, SEP, OCT, NOV, DEC}'),
+        sendoff.parse_cron_field(cron, fields[6], 'weekday', 0, 7, '{SUN, MON, TUE, WED, THU, FRI, SAT}'),
+        fields[4] <> '*' and fields[6] <> '*',
+        strpos(fields[2] || fields[3], '*') = 0)::sendoff.cron;
+end $$;
+
+-- PostgreSQL also takes abbreviations, which have no summer time, and offsets, whose sign it reverses. So only a name
+-- in the form of a place is allowed.
+create or replace function sendoff.check_timezone(zone text) returns void
+language plpgsql as $$
+begin
+    if (zone collate "C" ~* '^(UTC|Etc/GMT(\+([0-9]|1[0-2])|-([0-9]|1[0-4]))|[a-z]+(/[a-z_-]{1,30}){1,2})$'
+        and zone collate "C" !~* '^(right|posix)/' and now() at time zone zone is not null) is not true
+    then
+        raise invalid_parameter_value;
+    end if;
+exception when invalid_parameter_value then
+    perform sendoff.refuse_schedule('timezone', format(
+        '%s is not a zone that the database knows; write one like "Europe/Berlin" or "UTC"', to_json(coalesce(left(zone, 100), ''))));
+end $$;
+
+-- The lowest set bit from `low` up, or null.
+create or replace function sendoff.next_bit(bits bigint, low integer) returns integer
+language sql immutable parallel safe
+return low + nullif(bit_count((~(bits >> low) & ((bits >> low) - 1))::bit(64)), 64)::integer;
+
+-- The first time on a wall clock, from `wall` on, that an expression allows. Null if there is none up to `horizon`.
+create or replace function sendoff.next_wall_time(cron sendoff.cron, wall timestamp, horizon timestamp) returns timestamp
+language plpgsql immutable as $$
+declare
+    today date := wall;
+    elapsed integer := date_part('epoch', wall - today);
+    day integer;
+    found_at integer;
+begin
+    while today <= horizon loop
+        if cron.months >> date_part('month', today)::integer & 1 = 0 then
+            today := date_trunc('month', today::timestamp) + interval '1 month';
+        else
+            day := date_part('day', today);
+            if (cron.days & (1::bigint << day | (date_part('day', today + 1) = 1)::integer) <> 0)::integer
+                + (cron.weekdays >> date_part('dow', today)::integer
+                    & (1::bigint << (day - 1) / 7 * 7 | ((date_part('day', today + 7) < day)::integer::bigint << 35)) <> 0)::integer
+                >= 2 - cron.either_day::integer
+            then
+                -- The time is in this minute, in a later minute of this hour, or in a later hour.
+                found_at := coalesce(
+                    case when cron.hours >> elapsed / 3600 & 1 = 1 then coalesce(
+                        case when cron.minutes >> elapsed / 60 % 60 & 1 = 1
+                            then elapsed / 60 * 60 + sendoff.next_bit(cron.seconds, elapsed % 60) end,
+                        elapsed / 3600 * 3600 + sendoff.next_bit(cron.minutes, elapsed / 60 % 60 + 1) * 60
+                            + sendoff.next_bit(cron.seconds, 0)) end,
+                    sendoff.next_bit(cron.hours, elapsed / 3600 + 1) * 3600 + sendoff.next_bit(cron.minutes, 0) * 60
+                        + sendoff.next_bit(cron.seconds, 0));
+                if found_at is not null then
+                    return today + found_at * interval '1 second';
+                end if;
+            end if;
+            today := today + 1;
+        end if;
+        elapsed := 0;
+    end loop;
+    return null;
+end $$;
+
+-- In the functions below, a moment is a timestamp in UTC, so that no sum depends on the session's zone.
+
+create or replace function sendoff.utc_offset(zone text, moment timestamp) returns interval
+language sql immutable parallel safe return (moment at time zone interval '0' at time zone zone) - moment;
+
+-- The second at which a zone's offset changes, given that it does so once after `low` and by `high`.
+create or replace function sendoff.clock_change(zone text, low timestamp, high timestamp) returns timestamp
+language plpgsql immutable as $$
+declare
+    middle timestamp;
+begin
+    while high - low > interval '1 second' loop
+        middle := date_trunc('second', low + (high - low) / 2);
+        if sendoff.utc_offset(zone, middle) = sendoff.utc_offset(zone, low) then
+            low := middle;
+        else
+            high := middle;
+        end if;
+    end loop;
+    return high;
+end $$;
+
+-- The first tick after a time, or null if there is none in 50 years. It assumes that a zone's clocks change at most
+-- once in a day.
+create or replace function sendoff.tick_after(cron sendoff.cron, zone text, after timestamptz) returns timestamptz
+language plpgsql immutable strict as $$
+declare
+    moment timestamp := date_trunc('second', after at time zone interval '0') + interval '1 second';
+    horizon constant timestamp := moment + interval '50 years';
+    shift interval := sendoff.utc_offset(zone, moment - interval '1 second');
+    tick timestamp;
+    reach timestamp;
+    earlier_shift interval;
+begin
+    loop
+        -- This is the tick if the clocks do not change before it.
+        tick := sendoff.next_wall_time(cron, moment + shift, horizon) - shift;
+        exit when tick is null;
+        reach := least(tick, moment + interval '1 day');
+        if sendoff.utc_offset(zone, reach) <> shift then
+            moment := sendoff.clock_change(zone, moment - interval '1 second', reach);
+            -- A fixed time that the clocks skip runs as they jump.
+            if cron.is_fixed and tick + shift < moment + sendoff.utc_offset(zone, moment) then
+                return moment at time zone interval '0';
+            end if;
+        elsif reach < tick then
+            moment := greatest(reach, tick - interval '2 days');
+        else
+            -- A fixed time that the clocks repeat runs only the first time.
+            earlier_shift := sendoff.utc_offset(zone, tick - interval '1 day');
+            exit when not cron.is_fixed or earlier_shift <= shift
+                or sendoff.utc_offset(zone, tick + shift - earlier_shift) = shift;
+            moment := tick + interval '1 second';
+        end if;
+        shift := sendoff.utc_offset(zone, moment);
+    end loop;
+    return tick at time zone interval '0';
+end $$;
+
+-- The last tick up to `until`, given an earlier one. It halves the span, since there may be millions between.
+create or replace function sendoff.last_tick(cron sendoff.cron, zone text, tick timestamptz, until timestamptz)
+returns timestamptz
+language plpgsql immutable strict as $$
+declare
+    middle timestamptz := tick;
+    later timestamptz;
+begin
+    loop
+        later := sendoff.tick_after(cron, zone, middle);
+        if later <= until then
+            tick := later;
+        else
+            until := middle;
+        end if;
+        exit when until - tick < interval '1 second';
+        middle := tick + date_part('epoch', until - tick) / 2 * interval '1 second';
+    end loop;
+    return tick;
+end $$;
+
+-- The first tick of an expression after a time. It refuses a wrong expression or zone, as sendoff.put_schedule does.
+create or replace function sendoff.next_tick(cron text, timezone text default 'UTC', after timestamptz default clock_timestamp())
+returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('next_tick');
+    end if;
+    if not sendoff.is_storable(after) then
+        raise datetime_field_overflow using message = 'after must be in the years 1 to 9999';
+    end if;
+    perform sendoff.check_timezone(timezone);
+    return sendoff.tick_after(sendoff.parse_cron(cron), timezone, after);
+end $$;
+
+-- Turning schedules' ticks into messages.
+--
+-- Any relay may do it, and none needs a lease. One transaction locks a schedule, enqueues its tick and moves it on, so a
+-- tick has one message whichever process dies. The idempotency key covers what that cannot, such as a schedule that is
+-- made again after the clock has been set back.
+
+-- The scope of ticks' idempotency keys. It is not their topic, which can change.
+create or replace function sendoff.tick_scope() returns text
+language sql immutable parallel safe return '(schedule)';
+
+-- Enqueues a message for each schedule and tick, and returns their ids.
+create or replace function sendoff.enqueue_ticks(schedules sendoff.stored_schedules[], ticks timestamptz[], are_keyed boolean)
+returns text[]
+language plpgsql as $$
+begin
+    return array(
+        select m.id from (
+            select array_agg(topic) as topics, array_agg(payload) as payloads, array_agg(ordering_key) as ordering_keys,
+                array_agg(written || ' ' || name) filter (where are_keyed) as keys,
+                array_agg(sendoff.tick_metadata(name, metadata, written)) as metadata, array_agg(tenant) as tenants,
+                array_agg(tick + expire_after) as expires_ats
+            from (
+                select (s).*, tick, sendoff.tick_text(tick) as written
+                from (select unnest(schedules) as s, unnest(ticks) as tick) pairs offset 0) each_tick) batch,
+            sendoff.enqueue_many(topics, payloads::json[], ordering_keys, keys, metadata => metadata, tenants => tenants,
+                idempotency_scopes => array_fill(sendoff.tick_scope(), array[cardinality(topics)]), if_duplicate => 'ignore',
+                expires_ats => expires_ats) m);
+end $$;
+
+-- The ticks that a schedule enqueues now, from the one that is `due`, and the tick that comes after them.
+create or replace function sendoff.due_ticks(
+    cron sendoff.cron, zone text, missed text, due timestamptz, missed_before timestamptz, max_count integer,
+    out ticks timestamptz[], out next timestamptz
+)
+language plpgsql stable as $$
+begin
+    ticks := '{}';
+    next := due;
+    if due < missed_before and missed <> 'all' then
+        next := sendoff.last_tick(cron, zone, due, now());
+        if next < missed_before and missed = 'none' then
+            next := sendoff.tick_after(cron, zone, next);
+        end if;
+    end if;
+    while next <= now() and cardinality(ticks) < max_count loop
+        ticks := ticks || next;
+        next := sendoff.tick_after(cron, zone, next);
+    end loop;
+end $$;
+
+-- Ticks schedules that the caller has locked. If one of them cannot be, as when a limit has been lowered since it was
+-- made, this halves the list until it has that one alone. That schedule keeps its tick, and is tried again later.
+-- Returns the names of such schedules.
+create or replace function sendoff.tick_each(schedules sendoff.stored_schedules[], missed_before timestamptz, max_each integer)
+returns text[]
+language plpgsql as $$
+declare
+    half constant integer := cardinality(schedules) / 2;
+    planned record;
+    ids text[];
+begin
+    -- Schedules that tick together mostly have the same timing, which is then worked out once.
+    with timings as materialized (
+        select members, sendoff.due_ticks((members[1]).parsed, timezone, missed, next_tick_at, missed_before, max_each) as due
+        from (
+            select array_agg(s) as members, timezone, missed, next_tick_at from unnest(schedules) s
+            group by cron, timezone, missed, next_tick_at) alike),
+    each_schedule as materialized (select unnest(members) as s, (due).ticks, (due).next from timings)
+    select * into planned
+    from (
+        select array_agg((s).name) as names, array_agg(next) as nexts, array_agg(ticks[cardinality(ticks)]) as lasts,
+            array_agg(last_message) as last_messages
+        from (select *, sum(cardinality(ticks)) over (rows unbounded preceding) as last_message from each_schedule) counted) moves, (
+        select array_agg(s) as schedules, array_agg(tick) as ticks
+        from (select s, unnest(ticks) as tick from each_schedule) each_tick) messages;
+
+    ids := case when planned.ticks is not null then sendoff.enqueue_ticks(planned.schedules, planned.ticks, are_keyed => true) end;
+    -- A schedule that is still behind goes to the back, so that its catching up delays no other.
+    update sendoff.stored_schedules s
+    set next_tick_at = m.next, due_at = case when m.next <= now() then now() else m.next end, error = null,
+        last_tick_at = coalesce(m.last, s.last_tick_at),
+        last_message_id = case when m.last is null then s.last_message_id else ids[m.last_message] end
+    from unnest(planned.names, planned.nexts, planned.lasts, planned.last_messages) m (name, next, last, last_message)
+    where s.name = m.name;
+    return '{}';
+exception when sqlstate 'SD000' or data_exception or program_limit_exceeded then
+    if half > 0 then
+        return sendoff.tick_each(schedules[1 : half], missed_before, max_each)
+            || sendoff.tick_each(schedules[half + 1 : 2 * half + 1], missed_before, max_each);
+    end if;
+    update sendoff.stored_schedules
+    set error = regexp_replace(sqlerrm, '^message [0-9]+: ', ''), due_at = now() + interval '1 minute'
+    where name = (schedules[1]).name;
+    return array[(schedules[1]).name];
+end $$;
+
+-- The microseconds until a schedule is next due, among those that are due after a time. Null if there is none.
+create or replace function sendoff.next_due_in(after timestamptz) returns bigint
+language plpgsql stable set enable_seqscan = off as $$
+begin
+    return (
+        select greatest(0, sendoff.micros(due_at) - sendoff.micros(clock_timestamp()))
+        from sendoff.stored_schedules where due_at > after order by due_at limit 1);
+end $$;
+
+-- Enqueues a page of the ticks that are due. `due_in` is the microseconds until the next call is needed, or null. A
+-- schedule that another transaction has locked is left for a later call.
+create or replace function sendoff.tick(program integer, out due_in bigint, out failed text[])
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
+set work_mem = '32MB' as $$
+declare
+    max_count constant integer := 2000;
+    max_bytes constant integer := 16 << 20;
+    -- A tick that is no later than this is on time.
+    grace constant bigint := 5000000;
+    began constant bigint := sendoff.micros(now());
+    since bigint := began;
+    page sendoff.stored_schedules[];
+    bytes bigint;
+    is_full boolean;
+begin
+    perform sendoff.check_version(program), sendoff.check_sequence();
+    select array_agg(s), max(total), count(*) = max_count or max(total) >= max_bytes into page, bytes, is_full
+    from (
+        select s, size, sum(size) over (rows unbounded preceding) as total from (
+            select s, octet_length(payload) + pg_column_size(metadata) as size from sendoff.stored_schedules s
+            where due_at <= now() order by due_at limit max_count for no key update skip locked) locked) sized
+    where total - size < max_bytes;
+
+    if abs(began - pg_sequence_last_value('sendoff.ticks_busy_until')) <= grace then
+        since := least(began, pg_sequence_last_value('sendoff.ticks_busy_since'));
+    end if;
+    if is_full then
+        perform setval('sendoff.ticks_busy_since', since), setval('sendoff.ticks_busy_until', began);
+    end if;
+    failed := case when page is null then '{}' else sendoff.tick_each(page, sendoff.moment(since - grace),
+        greatest(1, least(max_count / cardinality(page), max_bytes / bytes))::integer) end;
+    perform setval('sendoff.ticks_busy_until', sendoff.micros(clock_timestamp())) where is_full;
+    -- The extra microsecond takes in those that were sent to the back.
+    due_in := case when is_full then 0 else sendoff.next_due_in(now() - interval '1 microsecond') end;
+end $$;
+
+-- Creating, changing and reading schedules.
+
+-- A tick's metadata, which is the schedule's own and two more entries.
+create or replace function sendoff.tick_metadata(name text, metadata jsonb, tick text) returns jsonb
+language sql stable parallel safe return metadata || jsonb_build_object('schedule', name, 'scheduled-for', tick);
+
+create or replace function sendoff.tick_text(tick timestamptz) returns text
+language sql stable parallel safe return to_char(tick at time zone interval '0', 'YYYY-MM-DD"T"HH24:MI:SS"Z"');
+
+-- Checks a definition, whose keys are those of sendoff.toml, and returns it as the row of a new schedule.
+create or replace function sendoff.read_schedule(definition jsonb) returns sendoff.stored_schedules
+language plpgsql as $$
+declare
+    s sendoff.stored_schedules := jsonb_populate_record(null::sendoff.stored_schedules, definition - 'expire_after');
+    -- The seconds and nanoseconds of a Rust Duration.
+    expire_after constant numeric :=
+        (definition #>> '{expire_after, secs}')::numeric + coalesce((definition #>> '{expire_after, nanos}')::numeric, 0) / 1e9;
+    rule text;
+begin
+    s.timezone := coalesce(s.timezone, 'UTC');
+    s.missed := coalesce(s.missed, 'latest');
+    s.metadata := coalesce(s.metadata, '{}');
+    s.tenant := nullif(s.tenant, '');
+    s.ordering_key := nullif(s.ordering_key, '');
+    if (octet_length(s.name) between 1 and 200) is not true then
+        perform sendoff.refuse_schedule('name', 'must have 1 to 200 bytes');
+    elsif s.missed not in ('latest', 'all', 'none') then
+        perform sendoff.refuse_schedule('missed', 'must be ''latest'', ''all'' or ''none''');
+    elsif expire_after not between 0.001 and 36525 * 86400.0 then
+        perform sendoff.refuse_schedule('expire_after', 'must be from 1 ms to 100 years');
+    end if;
+    s.expire_after := expire_after * interval '1 second';
+    s.parsed := sendoff.parse_cron(s.cron);
+    perform sendoff.check_timezone(s.timezone);
+    s.next_tick_at := sendoff.tick_after(s.parsed, s.timezone, clock_timestamp());
+    if s.next_tick_at is null then
+        perform sendoff.refuse_cron(s.cron, 'never ticks, as no such date or time comes');
+    end if;
+    rule := coalesce(
+        sendoff.broken_rule(s.topic, convert_to(s.payload, 'UTF8'), s.ordering_key, sendoff.tick_text(s.next_tick_at) || ' ' || s.name,
+            null, sendoff.tick_metadata(s.name, s.metadata, sendoff.tick_text(s.next_tick_at)), null, null, 1, null, null),
+        sendoff.broken_tenant_rule(s.tenant),
+        case when sendoff.first_not_json(array[s.payload]) is not null then 'SD005' end);
+    if rule is not null then
+        perform sendoff.refuse(rule);
+    end if;
+    return s;
+end $$;
+
+-- Creates or replaces a schedule, and says whether that changed anything. A pause stays. So does the next tick, unless
+-- the expression or the zone changes.
+create or replace function sendoff.store_schedule(s sendoff.stored_schedules, is_declared boolean) returns boolean
+language plpgsql as $$
+declare
+    old sendoff.stored_schedules;
+begin
+    -- A call that changes nothing takes no lock, since a lock would hold back the schedule's ticks.
+    select * into old from sendoff.stored_schedules where name = s.name;
+    if (old.cron, old.timezone, old.missed, old.topic, old.payload, old.metadata, old.tenant, old.ordering_key, old.expire_after, old.declared)
+        is not distinct from
+        (s.cron, s.timezone, s.missed, s.topic, s.payload, s.metadata, s.tenant, s.ordering_key, s.expire_after, is_declared)
+    then
+        return false;
+    end if;
+    insert into sendoff.stored_schedules as stored (
+        name, cron, parsed, timezone, missed, topic, payload, metadata, tenant, ordering_key, expire_after, declared, next_tick_at, due_at)
+    values (s.name, s.cron, s.parsed, s.timezone, s.missed, s.topic, s.payload, s.metadata, s.tenant, s.ordering_key,
+        s.expire_after, is_declared, s.next_tick_at, s.next_tick_at)
+    on conflict (name) do update set
+        cron = s.cron, parsed = s.parsed, timezone = s.timezone, missed = s.missed, topic = s.topic, payload = s.payload,
+        metadata = s.metadata, tenant = s.tenant, ordering_key = s.ordering_key, expire_after = s.expire_after,
+        declared = is_declared, error = null,
+        (next_tick_at, due_at) = (
+            select tick, tick from cast(case
+                when stored.next_tick_at is null or (stored.parsed, stored.timezone) = (s.parsed, s.timezone) then stored.next_tick_at
+                else s.next_tick_at end as timestamptz) tick)
+    where is_declared or not stored.declared;
+    if not found then
+        perform sendoff.refuse_declared(s.name);
+    end if;
+    return true;
+end $$;
+
+create or replace function sendoff.refuse_declared(name text) returns void
+language sql return sendoff.refuse_schedule('schedule', format(
+    '%s belongs to a relay''s configuration, which would undo this; change it there, or use another name', to_json(name)));
+
+-- Who is calling, as sendoff.record_action takes it.
+create or replace function sendoff.calling_role() returns jsonb
+language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
+
+create or replace function sendoff.put_schedule_as_owner(
+    name text, cron text, topic text, payload text, timezone text, missed text, tenant text, metadata text, ordering_key text,
+    expire_after interval
+) returns timestamptz
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    shown constant jsonb := jsonb_build_object('cron', cron, 'topic', topic, 'timezone', timezone, 'missed', missed, 'tenant', tenant);
+    s sendoff.stored_schedules;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('put_schedule_as_owner');
+    end if;
+    s := sendoff.read_schedule(shown || jsonb_build_object('name', name, 'payload', payload, 'ordering_key', ordering_key,
+        'metadata', sendoff.read_metadata(metadata), 'expire_after', jsonb_build_object('secs', extract(epoch from expire_after))));
+    if sendoff.store_schedule(s, false) then
+        perform sendoff.record_action(sendoff.calling_role(), 'put_schedule', null, shown || jsonb_build_object('schedule', name));
+    end if;
+    return (select stored.next_tick_at from sendoff.stored_schedules stored where stored.name = s.name);
+end $$;
+
+-- Creates or replaces a schedule, and returns its next tick. As with enqueue, there is one for each type of payload.
+
+create or replace function sendoff.put_schedule(
+    name text, cron text, topic text, payload text default '{}', timezone text default null, missed text default null,
+    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
+    expire_after interval default null
+) returns timestamptz
+language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4, $5, $6, $7, $8::text, $9, $10) $$;
+
+create or replace function sendoff.put_schedule(
+    name text, cron text, topic text, payload json, timezone text default null, missed text default null,
+    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
+    expire_after interval default null
+) returns timestamptz
+language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4::text, $5, $6, $7, $8::text, $9, $10) $$;
+
+create or replace function sendoff.put_schedule(
+    name text, cron text, topic text, payload jsonb, timezone text default null, missed text default null,
+    tenant text default null, metadata anycompatible default null::text, ordering_key text default null,
+    expire_after interval default null
+) returns timestamptz
+language sql as $$ select sendoff.put_schedule_as_owner($1, $2, $3, $4::text, $5, $6, $7, $8::text, $9, $10) $$;
+
+-- Deletes a schedule, and says whether there was one. The messages of its earlier ticks stay.
+create or replace function sendoff.delete_schedule(name text) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    was_declared boolean;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('delete_schedule');
+    end if;
+    delete from sendoff.stored_schedules s where s.name = delete_schedule.name collate "C" returning declared into was_declared;
+    if was_declared then
+        perform sendoff.refuse_declared(name);
+    elsif not was_declared then
+        perform sendoff.record_action(sendoff.calling_role(), 'delete_schedule', null, jsonb_build_object('schedule', name));
+    end if;
+    return was_declared is not null;
+end $$;
+
+-- Stores and deletes a configuration's schedules. It fails with a serialization error if a configuration has been stored
+-- since the caller looked. That check comes last, so that no wait for an application's lock holds sendoff.versions.
+create or replace function sendoff.declare_schedules(seen bigint, definitions jsonb, deleted text[], entry jsonb) returns void
+language plpgsql as $$
+begin
+    perform sendoff.take_lock('schedules');
+    perform sendoff.store_schedule(sendoff.read_schedule(value), true) from jsonb_array_elements(definitions);
+    delete from sendoff.stored_schedules where name = any(deleted) and declared;
+    perform sendoff.record_action(entry -> 'who', entry ->> 'action', null, entry -> 'details');
+    update sendoff.versions set policies = policies + 1 where single and routing + policies = seen;
+    if not found then
+        raise serialization_failure using message = 'another configuration was stored meanwhile';
+    end if;
+end $$;
+
+-- An operator's pause, resume, run or delete. Returns no row if there is no such schedule, and for a run the message's id.
+create or replace function sendoff.control_schedule(schedule text, action text, who jsonb) returns setof text
+language plpgsql as $$
+declare
+    s sendoff.stored_schedules;
+    id text;
+begin
+    select * into s from sendoff.stored_schedules where name = schedule for update;
+    if not found then
+        return;
+    end if;
+    case action
+        when 'pause' then
+            update sendoff.stored_schedules set next_tick_at = null, due_at = null, error = null where name = schedule;
+        when 'resume' then
+            update sendoff.stored_schedules set next_tick_at = tick, due_at = tick
+            from sendoff.tick_after(s.parsed, s.timezone, clock_timestamp()) tick where name = schedule and next_tick_at is null;
+        when 'run' then
+            id := (sendoff.enqueue_ticks(array[s], array[now()], are_keyed => false))[1];
+        when 'delete' then
+            delete from sendoff.stored_schedules where name = schedule;
+    end case;
+    perform sendoff.record_action(who, action || '_schedule', null, jsonb_build_object('schedule', schedule, 'id', id));
+    return next id;
+end $$;
+
+-- What the metrics say of schedules.
+create or replace function sendoff.schedule_trouble() returns json
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+begin
+    return (
+        select json_build_object('paused', count(*) filter (where next_tick_at is null), 'failing', count(error),
+            'lag_seconds', greatest(0, extract(epoch from now() - (select min(due_at) from sendoff.stored_schedules))))
+        from sendoff.stored_schedules where next_tick_at is null or error is not null);
+end $$;
+
+-- It leaves out the payload and the metadata, which readers may not see.
+create or replace view sendoff.schedules as
+select name, cron, timezone, topic, tenant, ordering_key, missed, expire_after, declared,
+    case when next_tick_at is null then 'paused' when error is not null then 'failing' else 'active' end as state,
+    last_tick_at, last_message_id, next_tick_at, error
+from sendoff.stored_schedules;
+
+-- Turning the rows of a captured table into messages.
+--
+-- The trigger runs as the schema's owner, so that the application needs no grant. It must therefore run nothing that the
+-- owner of a table or a type can define. to_json would run a type's cast to json, and an operator or a cast to text could
+-- be anyone's. So only built-in types reach to_json. Any other value is written by format, which calls the type's output
+-- function, and only a superuser can define one of those.
+
+-- A column's name as it is now, whatever the transaction's snapshot shows. Null if the table never had this column.
+create or replace function sendoff.column_name(relation oid, number integer) returns text
+language sql stable
+return (pg_identify_object_as_address('pg_catalog.pg_class'::regclass, relation, number)).object_names[3];
+
+-- A table's columns. Above READ COMMITTED the snapshot can be older than the table's last change, so a column that may
+-- have changed is looked up again, and has no type here.
+create or replace function sendoff.columns_of(relation oid, out names text[], out types oid[])
+language plpgsql as $$
+declare
+    is_fresh constant boolean := current_setting('transaction_isolation') = 'read committed';
+begin
+    -- A virtual column is left out, since reading it would run its expression.
+    select array_agg(case when attgenerated = 'v' then null when is_fresh then attname::text
+                else sendoff.column_name(relation, attnum) end order by attnum),
+        array_agg(case when is_fresh or xmax = '0' then atttypid end order by attnum)
+    into names, types from pg_attribute where attrelid = relation and attnum > 0;
+    while not is_fresh and sendoff.column_name(relation, cardinality(names) + 1) is not null loop
+        names := names || sendoff.column_name(relation, cardinality(names) + 1);
+    end loop;
+    for number in 1..coalesce(cardinality(names), 0) loop
+        if starts_with(names[number], '........pg.dropped.') then
+            names[number] := null;
+        end if;
+    end loop;
+end $$;
+
+-- The SQL for a value that to_json can safely take. The types that PostgreSQL comes with have ids below 16384.
+create or replace function sendoff.safe_value(value text, type_id oid) returns text
+language plpgsql stable as $$
+declare
+    as_text constant text := format('case when num_nulls(%s) = 0 then format(''%%s'', %1$s) end', value);
+    t record;
+    is_array boolean := false;
+begin
+    while type_id >= 16384 loop
+        select typtype, typbasetype, typelem, typinput = 'array_in'::regproc as has_elements into t from pg_type where oid = type_id;
+        if t.typtype = 'd' then
+            type_id := t.typbasetype;
+        elsif t.has_elements then
+            type_id := t.typelem;
+            is_array := true;
+        else
+            return as_text || case when is_array and t.typtype in ('e', 'c', 'r') then '::text[]' else '' end;
+        end if;
+    end loop;
+    return case when type_id is not null then value
+        else format('case when pg_typeof(%s)::oid < 16384 then to_json(%1$s) else to_json(%s) end', value, as_text) end;
+end $$;
+
+-- What the columns that an option names are called now, in this table or partition. A column that is gone has no entry.
+-- A renamed one is found by its number, except in a restored table, whose numbers may be others.
+create or replace function sendoff.present_names(chosen jsonb, options jsonb, relation oid, names text[]) returns text[]
+language plpgsql stable as $$
+declare
+    original constant oid := options ->> 'table';
+    present text[] := '{}';
+    name text;
+begin
+    for nth in 0..jsonb_array_length(chosen) - 1 loop
+        name := chosen ->> nth;
+        if array_position(names, name) is null then
+            name := (select sendoff.column_name(original, (options -> 'numbers' ->> name)::integer)
+                where original = relation or original in (select relid::oid from pg_partition_ancestors(relation)));
+        end if;
+        if name = any(names) then
+            present := present || name;
+        end if;
+    end loop;
+    return present;
+end $$;
+
+-- The query that makes a sendoff.captured_row of each row, as the column `captured`. The caller adds the rows' source
+-- to its end, under the name `r`, and then `rest`. Without `has_content`, each row counts as too large.
+create or replace function sendoff.captured_row_query(relation oid, options jsonb, has_content boolean, out start text, out rest text)
+language plpgsql as $$
+declare
+    c constant record := sendoff.columns_of(relation);
+    key text[];
+    chosen text[] := c.names;
+    tenant text;
+    value text;
+    number integer;
+    key_items text[] := '{}';
+    items text[] := '{}';
+    size text := '0::bigint';
+begin
+    foreach number in array coalesce((select conkey from pg_constraint where conrelid = relation and contype = 'p'), '{}') loop
+        key := key || c.names[number];
+    end loop;
+    key := coalesce(array_remove(key, null), sendoff.present_names(options -> 'key', options, relation, c.names));
+    if options -> 'columns' is not null then
+        chosen := sendoff.present_names(options -> 'columns', options, relation, c.names);
+    end if;
+    if options -> 'tenant' is not null then
+        tenant := (sendoff.present_names(options -> 'tenant', options, relation, c.names))[1];
+    end if;
+    for number in 1..coalesce(cardinality(c.names), 0) loop
+        continue when (c.names[number] = any(chosen) or c.names[number] = any(key)) is not true;
+        value := 'r.' || quote_ident(c.names[number]);
+        -- This is about the least that the value takes as JSON, and reading it unpacks nothing.
+        if c.names[number] = any(chosen) then
+            size := size || case
+                when c.types[number] = any('{text, varchar, bytea}'::regtype[]) then format(' + coalesce(octet_length(%s), 0)', value)
+                when c.types[number] = any('{int2, int4, int8, bool, uuid, date, timestamp, timestamptz, float8, numeric}'::regtype[]) then ''
+                else format(' + coalesce(pg_column_size(%s) / 8, 0)', value) end;
+        end if;
+        value := case when c.types[number] < 16384 then value else sendoff.safe_value(value, c.types[number]) end
+            || ' as ' || quote_ident(c.names[number]);
+        if c.names[number] = any(chosen) then
+            items := items || value;
+        end if;
+        if c.names[number] = any(key) then
+            key_items[array_position(key, c.names[number])] := value;
+        end if;
+    end loop;
+
+    start := format('select row(row_to_json(k.*)::text, %s, %s, case when %s then row_to_json(c.*)::text end)::sendoff.captured_row as captured from ',
+        case when cardinality(key) = 0 then 'null'
+            when cardinality(key) = 1 then format('format(''%%s'', r.%I)', key[1])
+            else format('to_json(array[%s])::text', (select string_agg(format('format(''%%s'', r.%I)', name), ', ') from unnest(key) name)) end,
+        case when tenant is null then 'null' else format('nullif(format(''%%s'', r.%I), '''')', tenant) end,
+        case when has_content then size || ' <= ' || sendoff.envelope_limit('payload_bytes') else 'false' end);
+    rest := format(' r, lateral (select %s) k, lateral (select %s) c', array_to_string(key_items, ', '), array_to_string(items, ', '));
+end $$;
+
+-- A name that is too long becomes its hash, so that it still stands for the same row or tenant.
+create or replace function sendoff.fitted(name text, max_bytes integer) returns text
+language sql stable parallel safe
+return case when octet_length(name) <= max_bytes then name else left(encode(sha256(convert_to(name, 'UTF8')), 'hex'), max_bytes) end;
+
+-- The messages for one change, in order. A row whose key or tenant changes is deleted and inserted, since the messages of
+-- two keys have no order between them.
+create or replace function sendoff.captured_messages(
+    prefix text, operations text[], skips_unchanged boolean, old sendoff.captured_row, new sendoff.captured_row
+) returns table (topic text, payload text, ordering_key text, tenant text)
+language sql stable as $$
+    select prefix || suffix,
+        case when octet_length(key)::bigint + octet_length(before) + octet_length(after) + 22 <= sendoff.envelope_limit('payload_bytes')
+            then concat('{"key":', key, ',"old":', before, ',"new":', after, '}')
+            else concat('{"key":', case when octet_length(key) + 47 <= sendoff.envelope_limit('payload_bytes') then key else 'null' end,
+                ',"old":null,"new":null,"truncated":true}') end,
+        sendoff.fitted(case when ordering_key = '' then '""' else ordering_key end, sendoff.envelope_limit('ordering_key_bytes')),
+        sendoff.fitted(tenant, 255)
+    from (
+        select '.updated', (new).key, (new).ordering_key, (new).tenant, (old).content, (new).content
+        where 'update' = any(operations) and (old).key = (new).key and (old).tenant is not distinct from (new).tenant
+            and (skips_unchanged and (old).content = (new).content) is not true
+        union all
+        select '.deleted', (old).key, (old).ordering_key, (old).tenant, (old).content, 'null'
+        where 'delete' = any(operations) and (old).key is not null
+            and ((old).key, (old).tenant) is distinct from ((new).key, (new).tenant)
+        union all
+        select '.inserted', (new).key, (new).ordering_key, (new).tenant, 'null', (new).content
+        where 'insert' = any(operations) and (new).key is not null
+            and ((old).key, (old).tenant) is distinct from ((new).key, (new).tenant)
+    ) m (suffix, key, ordering_key, tenant, before, after)
+$$;
+
+-- The trigger's argument has the capture's options. It writes to the log itself, because its messages already keep the
+-- rules, and because a statement may have changed more rows than fit in an array.
+create or replace function sendoff.capture_changes() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+-- A value's text must not depend on the application's settings.
+set timezone = 'UTC' set datestyle = 'ISO' set intervalstyle = 'iso_8601' set bytea_output = 'hex' set extra_float_digits = 1
+set jit = off set plan_cache_mode = force_generic_plan as $$
+declare
+    options constant jsonb := tg_argv[0];
+    prefix constant text := options ->> 'topic';
+    operations constant text[] := options ->> 'operations';
+    skips_unchanged constant boolean := options -> 'columns' is not null;
+    -- Up to this many rows are read into arrays, which costs less planning and no subtransaction id.
+    few constant integer := 50;
+    changed integer := 1;
+    has_content boolean;
+    query record;
+    olds sendoff.captured_row[];
+    news sendoff.captured_row[];
+begin
+    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
+    end if;
+    if tg_op = 'TRUNCATE' then
+        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
+        return null;
+    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
+        changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
+    elsif tg_level = 'STATEMENT' then
+        changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
+    end if;
+    if changed = 0 then
+        return null;
+    elsif not sendoff.sequence_is_checked() then
+        perform sendoff.check_sequence();
+    end if;
+
+    -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.
+    foreach has_content in array '{true, false}'::boolean[] loop
+        query := sendoff.captured_row_query(tg_relid, options, has_content);
+        begin
+            if changed > few then
+                -- PostgreSQL adds a row's old and new versions to the two tables together, so their numbers pair them.
+                execute format($insert$
+                    insert into sendoff.live (position, created_at, generated_id, topic, ordering_key, payload, tenant)
+                    select pos, clock_timestamp(), sendoff.generate_id(pos), topic, ordering_key, convert_to(payload, 'UTF8'), tenant
+                    from (
+                        select sendoff.draw() as pos, m.*
+                        from (%s offset 0) change (old, new), sendoff.captured_messages($1, $2, $3, old, new) m) drawn$insert$,
+                    format(case tg_op
+                        when 'INSERT' then 'select null::sendoff.captured_row, captured from (%2$s) n'
+                        when 'DELETE' then 'select captured, null::sendoff.captured_row from (%1$s) o'
+                        else 'select o.captured, n.captured from (select *, row_number() over () as nth from (%s) o) o
+                            join (select *, row_number() over () as nth from (%s) n) n using (nth) order by nth' end,
+                        query.start || 'old_rows' || query.rest, query.start || 'new_rows' || query.rest))
+                using prefix, operations, skips_unchanged;
+            else
+                execute format('select %s, %s',
+                    case when tg_op = 'INSERT' then 'null' else concat('array(', query.start,
+                        case when tg_level = 'ROW' then '(select ($1).*)' else 'old_rows' end, query.rest, ')') end,
+                    case when tg_op = 'DELETE' then 'null' else concat('array(', query.start,
+                        case when tg_level = 'ROW' then '(select ($2).*)' else 'new_rows' end, query.rest, ')') end)
+                into olds, news using old, new;
+            end if;
+            exit;
+        exception when program_limit_exceeded or out_of_memory or data_exception or internal_error then
+            if not has_content then
+                raise;
+            end if;
+        end;
+    end loop;
+
+    if changed <= few then
+        insert into sendoff.live (position, created_at, generated_id, topic, ordering_key, payload, tenant)
+        select pos, clock_timestamp(), sendoff.generate_id(pos), topic, ordering_key, convert_to(payload, 'UTF8'), tenant
+        from (
+            select sendoff.draw() as pos, m.*
+            from (select unnest(olds), unnest(news)) change (before, after),
+                sendoff.captured_messages(prefix, operations, skips_unchanged, before, after) m) drawn;
+    end if;
+    perform sendoff.wake_sorter();
+    return null;
+end $$;
+
+-- Putting capture's triggers on a table, and taking them off. These run as their caller, who must own the table.
+
+create or replace function sendoff.refuse_capture(code text, field text, problem text, remedy text) returns void
+language plpgsql as $$
+begin
+    raise using errcode = code, message = problem, column = field, hint = remedy;
+end $$;
+
+-- Removes a table's capture, and says whether it had one. The messages that it has enqueued stay.
+create or replace function sendoff.uncapture(relation regclass) returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    own record;
+begin
+    for own in select tgname, tgparentid from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc loop
+        if own.tgparentid <> 0 then
+            perform sendoff.refuse_capture('SD087', 'relation', format('%s is captured as part of a partitioned table', relation),
+                'Name that table instead. The view sendoff.captures lists it.');
+        end if;
+        execute format('drop trigger %I on %s', own.tgname, relation);
+    end loop;
+    return found;
+end $$;
+
+-- Enqueues each row as if it had just been inserted, and returns their number. Its settings are those of the trigger.
+-- With row_security off, a policy is an error, so that it can neither hide rows nor run its code as the caller.
+create or replace function sendoff.send_existing(relation regclass, options jsonb) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp set row_security = off
+set timezone = 'UTC' set datestyle = 'ISO' set intervalstyle = 'iso_8601' set bytea_output = 'hex' set extra_float_digits = 1 as $$
+declare
+    query constant record := sendoff.captured_row_query(relation, options, true);
+    sent bigint;
+begin
+    execute format('
+        select count(sendoff.enqueue(topic, payload, ordering_key, tenant => tenant))
+        from (%s offset 0) existing, sendoff.captured_messages($1, ''{insert}'', false, null, captured)',
+        concat(query.start, (select 'only ' from pg_class where oid = relation and relkind = 'r'), relation, query.rest))
+    into sent using options ->> 'topic';
+    return sent;
+end $$;
+
+-- Enqueues a message for each change to a table, from now on. Calling it again replaces the options. Returns the number
+-- of existing rows that it sent.
+create or replace function sendoff.capture(
+    relation regclass, topic text, operations text[] default '{insert, update, delete, truncate}', columns text[] default null,
+    tenant_column text default null, send_existing boolean default false
+) returns bigint
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    t pg_class;
+    key record;
+    numbers jsonb;
+    unknown text;
+    options jsonb;
+    is_per_row boolean;
+    operation text;
+    -- An upgrade gives every new function to the roles that may call sendoff.own_schema, so the caller must not need it.
+    home constant oid := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
+    -- Triggers fire in the order of their names, and these should come before the application's.
+    create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = home)
+        || '_%s" after %s on %s %s execute function sendoff.capture_changes(%L)';
+begin
+    select * into t from pg_class where oid = relation;
+    if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> home) is not true then
+        perform sendoff.refuse_capture('SD087', 'relation', format('%s cannot be captured', coalesce(relation::text, 'null')),
+            'Name an ordinary or partitioned table of your own, which is not temporary.');
+    end if;
+    -- No write can come between the existing rows and the triggers, and no column can change.
+    execute format('lock table %s in share row exclusive mode', relation);
+    numbers := (select jsonb_object_agg(attname, attnum) from pg_attribute
+        where attrelid = relation and attnum > 0 and not attisdropped and attgenerated <> 'v');
+    select condeferrable, array(select sendoff.column_name(relation, unnest(conkey))) as names into key
+    from pg_constraint where conrelid = relation and contype = 'p';
+    select coalesce(name, '') into unknown
+    from unnest(columns || array_remove(array[tenant_column], null)) name where numbers -> name is null;
+    operations := array(select lower(unnest(operations)));
+
+    if key.names is null then
+        perform sendoff.refuse_capture('SD086', 'relation', format('%s has no primary key, which capture needs to name and order its rows', relation),
+            format('Add one, as with: alter table %s add column id bigint generated always as identity primary key', relation));
+    elsif key.condeferrable then
+        perform sendoff.refuse_capture('SD086', 'relation', format('the primary key of %s is deferrable, so two rows can have one key', relation),
+            'Make the primary key again, without DEFERRABLE.');
+    elsif unknown is not null then
+        perform sendoff.refuse_capture('SD088', case when unknown = tenant_column then 'tenant_column' else 'columns' end,
+            format('%s has no column %s', relation, to_json(unknown)), 'Write the name as it is stored, with no quotes.');
+    elsif operations = '{}' or not operations <@ '{insert, update, delete, truncate}' then
+        perform sendoff.refuse_capture('SD088', 'operations', 'operations is empty, or has an unknown one',
+            'Choose among insert, update, delete and truncate.');
+    elsif (octet_length(topic) between 1 and sendoff.envelope_limit('topic_bytes') - length('.truncated')) is not true then
+        perform sendoff.refuse_capture('SD088', 'topic', 'topic is empty, or too long to take an ending such as .truncated',
+            'Give a short prefix, such as ''orders''.');
+    elsif send_existing and current_setting('transaction_isolation') <> 'read committed' then
+        perform sendoff.refuse_capture('SD088', 'send_existing', 'send_existing would miss rows that are newer than this transaction''s snapshot',
+            'Call it in a READ COMMITTED transaction.');
+    end if;
+    perform sendoff.uncapture(relation);
+
+    -- A statement's trigger is much quicker for many rows. But it does not fire for a write through a parent or straight
+    -- to a partition, and it fires after the table's own triggers, which may have changed the same row again.
+    is_per_row := t.relkind = 'p' or exists (select from pg_inherits where relation in (inhrelid, inhparent))
+        or exists (select from pg_trigger where tgrelid = relation and not tgisinternal and tgtype & 3 = 1);
+    options := jsonb_strip_nulls(jsonb_build_object(
+        'topic', topic, 'operations', operations::text, 'columns', columns, 'tenant', nullif(array[tenant_column], '{null}'),
+        'key', key.names, 'table', relation::oid,
+        'numbers', (select jsonb_object_agg(name, numbers -> name) from unnest(key.names || columns || tenant_column) name where name is not null)));
+    -- Every capture has the trigger for updates, since a change of key is a delete and an insert.
+    for operation in select unnest(operations) union select 'update' loop
+        execute format(create_trigger, operation, operation, relation, case
+            when operation = 'truncate' then ''
+            when is_per_row then 'for each row'
+            else concat('referencing', case when operation <> 'insert' then ' old table old_rows' end,
+                case when operation <> 'delete' then ' new table new_rows' end) end, options);
+    end loop;
+    if not is_per_row then
+        -- This never fires. PostgreSQL refuses to give a parent to a table that has such a trigger.
+        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row when (false)', options);
+    elsif t.relkind = 'p' and not has_function_privilege(t.relowner, 'sendoff.capture_changes'::regproc, 'execute') then
+        -- Whoever adds a partition creates its copy of the triggers.
+        execute format('grant execute on function sendoff.capture_changes to %s', t.relowner::regrole);
+    end if;
+    return case when send_existing then sendoff.send_existing(relation, options) else 0 end;
+end $$;
+
+-- Lets a role capture the tables that it owns, and enqueue. Those who only write to a captured table need no grant.
+create or replace function sendoff.grant_capture(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.grant_producer(role);
+    execute format('grant execute on function sendoff.capture, sendoff.uncapture, sendoff.refuse_capture, sendoff.send_existing,
+        sendoff.capture_changes, sendoff.captured_row_query, sendoff.captured_messages, sendoff.columns_of, sendoff.column_name,
+        sendoff.present_names, sendoff.safe_value, sendoff.fitted, sendoff.envelope_limit, sendoff.envelope_limits to %I', role);
+end $$;
+
+-- The options name columns as they were called when sendoff.capture ran. Those that the table no longer has under that
+-- name are in `changed_columns`.
+create or replace view sendoff.captures as
+select format('%I.%I', nspname, relname) as relation, options ->> 'topic' as topic, (options ->> 'operations')::text[] as operations,
+    case when options -> 'columns' is not null then array(select jsonb_array_elements_text(options -> 'columns')) end as columns,
+    options -> 'tenant' ->> 0 as tenant_column, tgtype & 1 = 1 as per_row,
+    not exists (select from pg_trigger other
+        where other.tgrelid = t.tgrelid and other.tgfoid = t.tgfoid and other.tgenabled not in ('O', 'A')) as enabled,
+    array(
+        select jsonb_array_elements_text(coalesce(options -> 'columns', '[]') || coalesce(options -> 'tenant', '[]'))
+        except select attname::text from pg_attribute where attrelid = tgrelid order by 1) as changed_columns
+from (
+    select tgrelid, tgfoid, tgtype, convert_from(rtrim(tgargs, '\x00'), 'UTF8')::jsonb as options from pg_trigger
+    where tgfoid = 'sendoff.capture_changes'::regproc and tgparentid = 0 and tgtype & 16 <> 0 offset 0) t
+join pg_class c on c.oid = tgrelid join pg_namespace n on n.oid = relnamespace;
+
+-- Following messages as they arrive and are attempted, for `sendoff tail`. It reads the rows that relays write anyway,
+-- each lane's in order, so a reader that falls behind misses nothing and slows no relay. Times are in microseconds.
+
+-- Where a tail begins: the newest round, and each lane's newest batch and checkpoint.
+create or replace function sendoff.tail_start(queue_name text) returns json
+language plpgsql stable as $$
+begin
+    return json_build_object('round', (select coalesce(max(number), 0) from sendoff.rounds), 'lanes', array(
+        select json_build_object('lane', l.id, 'queue', q.name, 'checkpoint', s.number, 'at', sendoff.micros(s.committed_at),
+            'sequence', (select coalesce(max(last_sequence), 0) from sendoff.batches where lane = l.id))
+        from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id, sendoff.newest_checkpoint(l.id) s
+        where q.name = coalesce(queue_name, q.name)));
+end $$;
+
+-- Describes those of some events that pass a selector. An event with no time is a message's arrival.
+create or replace function sendoff.tail_events(queue_id integer, events json, selector jsonb) returns json[]
+language plpgsql stable as $$
+declare
+    states text[] := array(select jsonb_array_elements_text(coalesce(selector -> 'states', '[]') || coalesce(selector -> 'unqueued', '[]')));
+    pattern text := sendoff.like_pattern(selector ->> 'topic');
+    enqueued tstzrange := tstzrange((selector ->> 'since')::timestamptz, (selector ->> 'until')::timestamptz);
+    queue_name text := (select name from sendoff.subscriptions where id = queue_id);
+begin
+    return array(
+        select json_build_object(
+            'at', coalesce(e.at, sendoff.micros(m.created_at)), 'queue', queue_name, 'sequence', e.sequence, 'state', e.state,
+            'id', coalesce(m.given_id, m.generated_id::text), 'topic', m.topic, 'tenant', m.tenant, 'ordering_key', m.ordering_key,
+            'due_at', e.due, 'attempt', e.attempt, 'outcome', e.outcome, 'duration_ms', e.duration / 1000.0, 'status', e.status,
+            'reason', sendoff.shown_reason(e.reason), 'position', e.pos, 'payload_bytes', m.size)
+        from json_to_recordset(events) e (
+            at bigint, sequence bigint, pos bigint, state text, due bigint, attempt integer, outcome text, duration bigint,
+            status integer, reason text),
+        lateral (
+            select given_id, generated_id, topic, tenant, ordering_key, created_at, octet_length(payload) as size
+            from sendoff.remembered where sendoff.slot(position) = sendoff.slot(e.pos) and position = e.pos offset 0) m
+        where (states = '{}' or e.state = any(states))
+            and (selector ->> 'error' is null or strpos(lower(sendoff.shown_reason(e.reason)), lower(selector ->> 'error')) > 0)
+            and (selector ->> 'cause' is null
+                or e.state = 'dead' and sendoff.shown_reason(sendoff.cause_of(e.reason)) = selector ->> 'cause')
+            and (selector ->> 'key' is null or m.ordering_key = selector ->> 'key')
+            and (selector ->> 'tenant' is null or coalesce(m.tenant, '') = selector ->> 'tenant')
+            and (pattern is null or m.topic like pattern) and m.created_at <@ enqueued);
+end $$;
+
+-- The messages in a lane's batches after one sequence, up to and including the batch that ends at another.
+create or replace function sendoff.tail_arrivals(of_lane integer, after bigint, upto bigint) returns json
+language plpgsql stable as $$
+begin
+    return (
+        select json_agg(e) from (
+            select coalesce(u.sequence, b.first_sequence + u.nth - 1) as sequence, u.pos, nullif(u.due, 0) as due,
+                case when u.due > 0 then 'scheduled' else 'pending' end as state
+            from sendoff.batches b, unnest(b.sequences, b.positions, b.dues) with ordinality u (sequence, pos, due, nth)
+            where b.lane = of_lane and b.last_sequence > after and b.last_sequence <= upto) e
+        where e.sequence > after);
+end $$;
+
+-- The outcomes in a lane's checkpoints after one number, up to and including another. A packed checkpoint may have
+-- deliveries from before the first, which was committed at `after_time`.
+create or replace function sendoff.tail_outcomes(queue_id integer, of_lane integer, after bigint, after_time bigint, upto bigint)
+returns json
+language plpgsql stable as $$
+begin
+    return (
+        with others as materialized (
+            select sendoff.micros(c.committed_at) as at, (e ->> 0)::bigint as sequence, e ->> 1 as state, (e ->> 2)::bigint as ended_at
+            from sendoff.checkpoints c, json_array_elements(c.events) e
+            where c.lane = of_lane and c.number > after and c.number <= upto)
+        select json_agg(e) from (
+            select sendoff.micros(f.ended_at) as at, f.sequence, f.pos, 'delivered' as state, 1 as attempt, 'delivered' as outcome,
+                f.duration, f.status, null as reason
+            from sendoff.first_attempts f
+            where f.lane = of_lane and f.checkpoint > after and f.checkpoint <= upto
+                and (sendoff.micros(f.ended_at) > after_time or f.checkpoint in (
+                    select number from sendoff.checkpoints
+                    where lane = of_lane and number > after and number <= upto and earlier_by is null))
+            union all
+            select x.at, x.sequence, x.pos, x.state, o.number, o.outcome, o.duration, o.status,
+                coalesce(o.reason, case when o.outcome is null then (
+                    select reason from sendoff.parked p
+                    where p.queue = queue_id and p.sequence = x.sequence and p.state::text = x.state) end)
+            -- A full join cannot be a nested loop, which would take time in the square of the messages.
+            from (
+                select * from others full join sendoff.batch_entries(queue_id, array(select distinct sequence from others order by 1))
+                using (sequence) offset 0) x
+            left join lateral (
+                select * from sendoff.outcomes
+                where queue = queue_id and sequence = x.sequence and ended_at = x.ended_at order by id desc limit 1) o on true) e);
+end $$;
+
+-- Reads on from a cursor, in whole batches and checkpoints, until it has looked at about `budget` events. It returns
+-- those that pass the selector, and the parts of the cursor that have moved. `gaps` says where some may be missing.
+create or replace function sendoff.tail(queue_name text, cursor json, selector jsonb, with_arrivals boolean, budget integer)
+returns json
+language plpgsql stable as $$
+declare
+    round_read bigint := cursor ->> 'round';
+    newest_round constant bigint := (select coalesce(max(number), 0) from sendoff.rounds);
+    l record;
+    item record;
+    sequence_read bigint;
+    checkpoint_read bigint;
+    time_read bigint;
+    room integer;
+    more boolean := false;
+    packed boolean;
+    events json[] := '{}';
+    moved json[] := '{}';
+    gaps json[] := '{}';
+    deleted json[] := '{}';
+begin
+    if queue_name is null and with_arrivals then
+        room := budget;
+        for item in select round, count from sendoff.unrouted_batches where round > round_read order by round loop
+            more := room <= 0 and item.round > round_read;
+            exit when more;
+            room := room - item.count;
+            round_read := item.round;
+        end loop;
+        if room < budget then
+            events := sendoff.tail_events(null, (
+                select json_agg(json_build_object('pos', pos, 'state', 'unrouted')) from sendoff.unrouted_batches, unnest(positions) pos
+                where round > (cursor ->> 'round')::bigint and round <= round_read), selector);
+        end if;
+    end if;
+    if not more then
+        round_read := newest_round;
+    end if;
+
+    -- The order is random, so that a flood in one lane cannot hide another.
+    for l in
+        select * from (
+            select lane, stored.queue_id, coalesce(stored.queue, seen.queue) as queue, newest_sequence, newest_checkpoint, newest_time,
+                seen.queue is null as is_new, coalesce(seen.sequence, 0) as sequence, coalesce(seen.checkpoint, 0) as checkpoint,
+                coalesce(seen.at, 0) as at
+            from json_to_recordset(cursor -> 'lanes') seen (lane integer, queue text, sequence bigint, checkpoint bigint, at bigint)
+            full join (
+                select own.id as lane, q.id as queue_id, q.name::text collate "default" as queue, s.number as newest_checkpoint,
+                    sendoff.micros(s.committed_at) as newest_time,
+                    (select coalesce(max(last_sequence), 0) from sendoff.batches where lane = own.id) as newest_sequence
+                from sendoff.subscriptions q join sendoff.lanes own on own.queue = q.id, sendoff.newest_checkpoint(own.id) s
+                where q.name = coalesce(queue_name, q.name)) stored using (lane)) all_lanes
+        where is_new or queue_id is null or newest_checkpoint <> checkpoint or newest_sequence > sequence
+        order by random()
+    loop
+        if l.queue_id is null then
+            deleted := deleted || to_json(l.lane);
+            gaps := gaps || json_build_object('queue', l.queue, 'cause', 'deleted');
+            continue;
+        elsif budget <= 0 then
+            more := true;
+            continue;
+        end if;
+        select l.sequence, l.checkpoint, l.at into sequence_read, checkpoint_read, time_read;
+        if l.newest_checkpoint < l.checkpoint then
+            select l.newest_sequence, l.newest_checkpoint, l.newest_time into sequence_read, checkpoint_read, time_read;
+            gaps := gaps || json_build_object('queue', l.queue, 'cause', 'rewound');
+        elsif not with_arrivals then
+            sequence_read := greatest(l.newest_sequence, l.sequence);
+        end if;
+
+        room := budget;
+        while room > 0 and sequence_read < l.newest_sequence loop
+            select last_sequence, room - cardinality(positions) into sequence_read, room
+            from sendoff.batches where lane = l.lane and last_sequence > sequence_read order by last_sequence limit 1;
+        end loop;
+        if room < budget then
+            events := events || sendoff.tail_events(l.queue_id, sendoff.tail_arrivals(l.lane, l.sequence, sequence_read), selector);
+        end if;
+
+        packed := false;
+        budget := budget - (budget - room) / 2;
+        while checkpoint_read < l.newest_checkpoint and (budget > 0 or checkpoint_read = l.checkpoint) loop
+            select number, sendoff.micros(committed_at) as at, greatest(upper(delivered) - 1, others.last) as last,
+                1 + others.count + (select coalesce(sum(upper(part) - lower(part)), 0) from unnest(delivered) part) as count
+            into item
+            from (select * from sendoff.checkpoints where lane = l.lane and number > checkpoint_read order by number limit 1) c,
+                lateral (select count(*), max((e ->> 0)::bigint) as last from json_array_elements(c.events) e) others;
+            -- An outcome waits until its message's arrival has been read.
+            exit when item.last > sequence_read and sequence_read < l.newest_sequence;
+            packed := packed or item.number > checkpoint_read + 1;
+            select item.number, item.at, budget - item.count into checkpoint_read, time_read, budget;
+        end loop;
+        if checkpoint_read > l.checkpoint then
+            events := events || sendoff.tail_events(
+                l.queue_id, sendoff.tail_outcomes(l.queue_id, l.lane, l.checkpoint, l.at, checkpoint_read), selector);
+        end if;
+        if packed then
+            gaps := gaps || json_build_object('queue', l.queue, 'cause', 'packed');
+        end if;
+        more := more or sequence_read < l.newest_sequence or checkpoint_read < l.newest_checkpoint;
+        moved := moved || json_build_object(
+            'lane', l.lane, 'queue', l.queue, 'sequence', sequence_read, 'checkpoint', checkpoint_read, 'at', time_read);
+    end loop;
+    return json_build_object('events', events, 'round', round_read, 'lanes', moved, 'deleted', deleted, 'gaps', gaps, 'more', more);
+end $$;
+
 -- For an application's tests.
 
 -- The messages that this transaction has enqueued or rescheduled and has not cancelled, oldest first. `committed` adds
@@ -7621,7 +10084,7 @@ create or replace function sendoff.enqueued(committed boolean default false)
 returns table (
     id text, topic text, payload bytea, payload_version integer, metadata jsonb, ordering_key text,
     idempotency_key text, tenant text, available_at timestamptz, created_at timestamptz, content_type text,
-    sequence bigint)
+    sequence bigint, expires_at timestamptz)
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     own constant bigint := pg_current_xact_id_if_assigned()::text::bigint;
@@ -7630,7 +10093,7 @@ begin
     return query
     select coalesce(m.given_id, m.generated_id::text), m.topic, m.payload, coalesce(m.payload_version, 1),
         coalesce(m.metadata, '{}'), m.ordering_key, m.idempotency_key, m.tenant, coalesce(m.available_at, m.created_at),
-        m.created_at, coalesce(m.content_type, 'application/json'), m.position
+        m.created_at, coalesce(m.content_type, 'application/json'), m.position, m.expires_at
     -- A row has only the low 32 bits of its writer's id.
     from sendoff.log m, lateral (select (m.xmin::text::bigint - own) & 4294967295 as later) writer
     -- A row that can be seen while its writer is in progress is this transaction's own, also if a savepoint wrote it.
@@ -7667,10 +10130,14 @@ begin
             'sample', 'series', 'trends', 'recent_rates', 'stalls', 'attention', 'dead_groups', 'blocked_keys', 'failed_compensations',
             'change_tenant', 'check_tenant_lanes', 'publish_tenants', 'starts_since', 'limit_reached',
             'flow_backlogs', 'tenants_at',
-            'unrouted_topics', 'find', 'envelope_json',
+            'unrouted_topics', 'find', 'envelope_json', 'tail', 'tail_start',
             'blocked_behind', 'candidate_sequences', 'count_unsorted', 'describe', 'erase', 'erase_reasons', 'inspect', 'matching',
             'oldest_pending_at', 'replay_as_new', 'sweep_deleted', 'unchanged_since_selected',
             'archive_contents', 'archive_attempts', 'kept_page', 'retain_for_replay', 'rotate', 'retain_needed', 'to_retire', 'retire', 'retire_kept', 'recycle', 'prune_page',
+            'scope_endpoints', 'endpoint_keys', 'endpoints_to_rekey', 'rekey_endpoints', 'create_endpoint', 'update_endpoint',
+            'delete_endpoint', 'report_endpoints', 'list_endpoint_deliveries', 'scope_delivery', 'recover_endpoint',
+            'retry_delivery', 'create_portal_link', 'revoke_portal_links',
+            'lanes_to_expire', 'expiries', 'watch_backlog', 'without_expired', 'debounce_as_owner',
             'pack_page')
     loop
         execute format('alter function %s set enable_seqscan = off set enable_bitmapscan = off set jit = off
@@ -7717,6 +10184,11 @@ with stale as (
     returning position, due)
 insert into sendoff.notices (position) select position from stale where due > sendoff.micros(now());
 
+-- Whoever could enqueue can debounce.
+perform sendoff.copy_grants(old.proacl, 'function ' || p.oid::regprocedure)
+from pg_proc p join pg_proc old on old.pronamespace = p.pronamespace and old.proname = 'enqueue_as_owner'
+where p.pronamespace = sendoff.own_schema() and p.proname in ('debounce', 'debounce_bytes', 'debounce_as_owner');
+
 -- Version 1 kept no record of copies. Finding them means reading the log, which sendoff.find_old_copies does later.
 insert into sendoff.sweeps (name, after) select 'copies', '{0}' where sendoff.drawn() > sendoff.first_position();
 
@@ -7758,6 +10230,15 @@ loop
     execute format('revoke all on sendoff.kept_replies, sendoff.replies from %s', upgrade_object.name);
 end loop;
 
+-- Whoever could both enqueue and cancel can keep schedules, and whoever could read the queues can read the new views.
+perform sendoff.copy_grants(array(
+    select unnest(proacl) from pg_proc where pronamespace = upgrade_schema and proname = 'cancel'
+    intersect
+    select unnest(proacl) from pg_proc where oid = 'sendoff.enqueue_as_owner'::regproc), 'function ' || p.oid::regprocedure)
+from pg_proc p
+where pronamespace = upgrade_schema and proname in ('put_schedule', 'put_schedule_as_owner', 'delete_schedule', 'next_tick');
+perform sendoff.copy_grants(relacl, 'table sendoff.schedules, sendoff.captures') from pg_class where oid = 'sendoff.queues'::regclass;
+
 -- Version 1 knew a Cloud Tasks queue by its name. This must follow origin.sql, which reads these rows' xmin.
 update sendoff.subscriptions set cancels_unsorted = true, keys_are_names = true where starts_with(name, 'projects/');
 
@@ -7770,6 +10251,9 @@ from pg_class where oid = 'sendoff.backlog'::regclass;
 -- Whoever could read the messages, the attempts or the backlog needs the function that those views now call.
 perform sendoff.copy_grants(proacl, 'function sendoff.without_jit')
 from pg_proc where oid in ('sendoff.slot'::regproc, 'sendoff.oldest_pending_at'::regproc);
+
+-- Whoever could read the backlog can read the endpoints.
+perform sendoff.copy_grants(relacl, 'table sendoff.endpoints') from pg_class where oid = 'sendoff.backlog'::regclass;
 
 
 -- This ends every lease, after waiting for any that is being taken. An older relay cannot take another.

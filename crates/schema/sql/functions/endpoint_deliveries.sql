@@ -3,9 +3,9 @@
 -- Those of some sequences that an endpoint has missed, because they are dead or came while it was disabled. It leaves out
 -- what an operator has discarded, which has another reason or, if it was discarded after a recovery, no attempt.
 create or replace function sendoff.missed(queue_id integer, sequences bigint[]) returns bigint[]
-language plpgsql stable set plan_cache_mode = force_custom_plan as $$
+language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
-    return array(
+    return sendoff.without_expired(queue_id, array(
         select wanted from unnest(sequences) wanted, lateral (
             select position as pos from sendoff.parked
             where queue = queue_id and sequence = wanted
@@ -15,7 +15,7 @@ begin
             select from sendoff.log
             where sendoff.slot(position) = sendoff.slot(p.pos) and position = p.pos and payload is not null and cancelled is not true
             offset 0)
-        order by 1);
+        order by 1));
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that

@@ -214,7 +214,7 @@ impl Config {
         let relay = self.retention.iter().cloned().fold(relay, RelayBuilder::retention);
         let relay = self.archive()?.into_iter().fold(relay, RelayBuilder::archive);
         let mut endpoints = BTreeMap::from_iter(self.endpoints()?);
-        self.queues.iter().try_fold(relay, |relay, QueueConfig { queue, destination }| {
+        self.queues.iter().try_fold(relay, |relay, QueueConfig { queue, destination, .. }| {
             Ok(match (destination, endpoints.remove(&queue.name)) {
                 (DestinationConfig::Webhooks(config), _) => {
                     relay.webhooks(queue.clone(), &config.connect(database, &queue.name)?)

@@ -57,7 +57,8 @@ impl FromRequestParts<Service> for Scoped {
         let Path(TenantPath { queue, tenant }) = Path::from_request_parts(parts, service).await?;
         let caller = parts.extensions.get::<Caller>().expect("every route is authorized first");
         caller.require_queue(&queue)?;
-        let Some(webhooks) = service.relay().webhooks().into_iter().find(|it| it.name() == queue) else {
+        let Some(webhooks) = service.relay().webhooks().into_iter().find(|it| it.name() == queue)
+        else {
             let why = format!("this relay has no webhooks queue {queue:?}");
             return Err(Problem::new(StatusCode::NOT_FOUND, why).about("queue"));
         };

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, fmt};
 use sendoff_core::{State, family};
 use sendoff_postgres::{
     Database, Error, HeldUp,
-    operations::{EndpointState, Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble},
+    operations::{
+        EndpointState, Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble,
+    },
 };
 use tokio::time::Instant;
 

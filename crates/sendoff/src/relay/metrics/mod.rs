@@ -91,7 +91,8 @@ impl Scraper {
     /// Waits for the read in progress, or starts one, and stores its result.
     async fn read(&mut self) {
         let (database, seen) = (self.database.clone(), self.horizon_seen);
-        let has_webhooks = self.relay.0.queues.iter().any(|(queue, _)| queue.policy.webhooks);
+        let has_webhooks =
+            self.relay.configuration().queues.iter().any(|(queue, _)| queue.policy.webhooks);
         let read = async move {
             timeout(READ_TIMEOUT, Backlog::read(&database, seen, has_webhooks))
                 .await
