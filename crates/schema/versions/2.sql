@@ -165,6 +165,59 @@ language sql immutable return array(select left(split_part(pattern, '*', 1), 200
 create index subscriptions_with_next_steps_idx on sendoff.subscriptions using gin (sendoff.pattern_prefixes(topics))
     with (fastupdate = off) where coalesce(policy ->> 'delivered_topic', policy ->> 'dead_letter_topic') is not null;
 
+-- Messages that a lane started together, for workers. A claim's place is its subscript in the arrays, and its token is
+-- the offer's id and its secret. The row goes once checkpoints have recorded every claim's outcome.
+create table sendoff.offers (
+    id bigint primary key,
+    relay bigint, -- the one whose workers get it
+    number bigint not null, -- that of the queue's row in sendoff.asks
+    began_at bigint not null,
+    timeout bigint not null,
+    expires_at bigint not null,
+    queue integer not null,
+    lane integer not null,
+    hold boolean not null,
+    open int4multirange not null, -- the places that have not been settled, unless by sendoff.complete
+    unrecorded int4multirange not null, -- those whose outcomes no checkpoint has
+    sequences bigint[] not null,
+    positions bigint[] not null,
+    secrets bigint[] not null, -- each has its place in the low 16 bits
+    expiries bigint[], -- in place of expires_at, once a claim has been extended
+    pasts json -- the earlier attempts of the messages that have any
+);
+create index offers_relay_queue_number_idx on sendoff.offers (relay, queue, number);
+alter table sendoff.offers alter sequences set storage external, alter positions set storage external,
+    alter secrets set storage external;
+-- How some claims of one offer ended. sendoff.complete, and every outcome but a delivery, writes a row for each claim.
+-- So the key lets only one of them win. Other deliveries share a row, whose place is negative.
+create table sendoff.settlements (
+    offer bigint,
+    xact xid8 not null default pg_current_xact_id(), -- tells a lane which rows are new, in whatever order they commit
+    wait bigint,
+    place integer,
+    lane integer not null,
+    status smallint,
+    places int4multirange not null,
+    outcome text not null,
+    reason text,
+    reply json,
+    primary key (offer, place)
+);
+create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
+create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
+-- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
+-- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.
+create unlogged table sendoff.asks (
+    number bigint,
+    since timestamptz not null default clock_timestamp(), -- when the first lane's turn began
+    queue integer,
+    relays bigint[] not null default '{}', -- oldest ask first
+    wanted integer[] not null default '{}', -- by each of those
+    lanes integer[] not null default '{}', -- those that want a turn, in order
+    last_offers jsonb not null default '{}', -- for each lane, its token and the serial of its last offer
+    primary key (queue, number)
+);
+
 -- What operators are shown, and their sessions.
 alter table sendoff.actions add column previous jsonb;
 drop function sendoff.record_action;
@@ -206,6 +259,22 @@ begin
 end $$;
 call sendoff.pack('sendoff.batches', 'sequences');
 call sendoff.pack('sendoff.checkpoints', 'durations', 'statuses', 'earlier_by');
+-- An attempt in sendoff.outcomes or sendoff.first_attempts has the same queue, sequence and ended_at as its reply.
+create table sendoff.kept_replies (
+    position bigint,
+    sequence bigint,
+    ended_at bigint,
+    queue integer,
+    number integer not null,
+    status smallint,
+    truncated boolean not null,
+    content_type text,
+    body bytea not null,
+    primary key (position, queue, sequence, ended_at)
+);
+call sendoff.pack('sendoff.kept_replies', 'body');
+-- What a follow-up carries in place of its cause's payload. `lacks` says why that has no reply: 'none' or 'truncated'.
+create type sendoff.content as (payload bytea, content_type text, lacks text);
 drop procedure sendoff.pack;
 -- The last checkpoint and batch of each lane that packing has read. For lane 0 the number is that of a round.
 create table sendoff.packed_through (
@@ -446,6 +515,15 @@ begin
     execute format('grant execute on function sendoff.inbox_accept, sendoff.inbox_accept_as_owner, sendoff.inbox_guard,
         sendoff.inbox_prune, sendoff.inbox_accept_v1 to %I', role);
     execute format('grant select on sendoff.inbox_horizons, sendoff.inbox_too_old to %I', role);
+end $$;
+
+-- Lets a role complete the claims whose tokens it has. It can read nothing.
+create or replace function sendoff.grant_worker(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.revoke_public();
+    execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
+    execute format('grant execute on function sendoff.complete to %I', role);
 end $$;
 
 -- Gives the holders of some privileges the same ones on another object, such as 'table sendoff.lanes'.
@@ -1842,6 +1920,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
+        'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;
 
@@ -2175,6 +2254,15 @@ language sql stable as $$
     select * from sendoff.checkpoints where lane = of_lane order by number desc limit 1
 $$;
 
+-- A claim must be durable before its messages start, and a worker's outcome before it is answered.
+create or replace function sendoff.commit_durably() returns void
+language plpgsql as $$
+begin
+    if current_setting('synchronous_commit') = 'off' then
+        perform set_config('synchronous_commit', 'on', true);
+    end if;
+end $$;
+
 -- Enqueues the next steps: copies of messages under a delivered_topic or dead_letter_topic, each naming its cause.
 create or replace function sendoff.follow_up(queue_id integer, follow_ups json) returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -2187,24 +2275,32 @@ begin
     perform sendoff.check_sequence();
     with wanted as (
         select *, sendoff.draw() as pos
-        from json_to_recordset(follow_ups) f (position bigint, topic text, outcome text, doubt boolean)),
+        from json_to_recordset(follow_ups) f (
+            position bigint, topic text, outcome text, doubt boolean, carries text, body text, content_type text, truncated boolean)),
     first_time as (
         insert into sendoff.followed (position, queue, delivered, effect)
         select position, queue_id, outcome = 'delivered', pos from wanted on conflict do nothing returning effect),
     written as (
         insert into sendoff.log (
             position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
-        select pos, clock_timestamp(), cause.payload_version, sendoff.generate_id(pos), next.topic, cause.ordering_key,
-            cause.content_type, coalesce(cause.metadata, '{}') || jsonb_build_object(
+        select pos, clock_timestamp(), case when next.carries is distinct from 'reply' then cause.payload_version end,
+            sendoff.generate_id(pos), next.topic, cause.ordering_key, coalesce((made).content_type, cause.content_type),
+            coalesce(cause.metadata, '{}') - 'cause-reply' || jsonb_strip_nulls(jsonb_build_object(
                 'cause-id', coalesce(cause.given_id, cause.generated_id::text), 'cause-topic', cause.topic,
-                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text),
-            cause.payload, cause.tenant
+                'cause-queue', queue_name, 'cause-outcome', next.outcome, 'cause-unknown', next.doubt::text,
+                'cause-reply', (made).lacks)),
+            coalesce((made).payload, cause.payload), cause.tenant
         from (select * from wanted where (pos in (select effect from first_time)) is true) next,
         lateral (
             select * from sendoff.log
             where sendoff.slot(position) = sendoff.slot(next.position) and position = next.position
                 and sendoff.slot(position) = any(slots) and payload is not null
-            offset 0) cause
+            offset 0) cause,
+        lateral (
+            select case when next.carries is not null then sendoff.follow_up_content(
+                next.carries, cause.payload, cause.content_type, decode(next.body, 'base64'), next.content_type, next.truncated)
+            end as made
+            offset 0) content
         returning position)
     select array_agg(pos), array_agg(position) into positions, sources
     from wanted where (pos in (select position from written)) is true;
@@ -2257,7 +2353,7 @@ declare
 begin
     select * into parts from json_to_record(changes) c (
         rows json, dead bigint[], unparked bigint[], chunks json, left_chunks json, attempts json, follow_ups json,
-        unhandled_topics json, flows json, command bigint, changed bigint);
+        unhandled_topics json, flows json, command bigint, changed bigint, replies json, closed json);
 
     if parts.dead is not null then
         compensating := sendoff.compensations(parts.dead);
@@ -2316,11 +2412,17 @@ begin
             sequence bigint[], ended_at bigint[], duration bigint[], number integer[], outcome text[], reason text[],
             status smallint[]);
     end if;
+    if parts.replies is not null then
+        perform sendoff.record_replies(lane_id, queue_id, parts.replies);
+    end if;
     if erased is not null then
         perform sendoff.erase_again(lane_id, queue_id, erased);
     end if;
     if parts.follow_ups is not null then
         perform sendoff.follow_up(queue_id, parts.follow_ups);
+    end if;
+    if parts.closed is not null then
+        perform sendoff.close_claims(parts.closed);
     end if;
     if parts.command is not null then
         perform sendoff.finish_command(lane_id, parts.command, parts.changed);
@@ -2339,10 +2441,7 @@ declare
     nth integer := 0;
     refused integer[] := '{}';
 begin
-    -- A claim must be durable before its messages start.
-    if current_setting('synchronous_commit') = 'off' then
-        perform set_config('synchronous_commit', 'on', true);
-    end if;
+    perform sendoff.commit_durably();
     -- This lock keeps out sendoff.erase. It comes before any other lock, since an erase might be waiting for that.
     if array_remove(changes, null) <> '{}' then
         lock table sendoff.erasures in row share mode;
@@ -3207,6 +3306,404 @@ begin
     from sendoff.versions v where single;
 end $$;
 
+-- Where relays ask for the messages that their workers want, and lanes take turns to answer.
+
+-- Locks a queue's asks, and returns them.
+create or replace function sendoff.lock_asks(queue_id integer) returns sendoff.asks
+language plpgsql as $$
+declare
+    state sendoff.asks;
+begin
+    loop
+        perform from sendoff.asks where queue = queue_id and number = 0 for update;
+        exit when found;
+        insert into sendoff.asks (queue, number) values (queue_id, 0) on conflict do nothing;
+    end loop;
+    select * into state from sendoff.asks where queue = queue_id order by number desc limit 1;
+    return state;
+end $$;
+
+-- Replaces a relay's ask. It keeps its place in line, unless it is withdrawn.
+create or replace function sendoff.with_ask(state sendoff.asks, relay bigint, wanted integer) returns sendoff.asks
+language plpgsql immutable as $$
+declare
+    place integer := array_position(state.relays, relay);
+begin
+    if wanted > 0 then
+        place := coalesce(place, cardinality(state.relays) + 1);
+        state.relays[place] := relay;
+        state.wanted[place] := wanted;
+    elsif place is not null then
+        state.relays := array_remove(state.relays, relay);
+        state.wanted := state.wanted[1 : place - 1] || state.wanted[place + 1 : 2147483647];
+    end if;
+    return state;
+end $$;
+
+-- Tells a lane's owner that it has something to read, unless that is the `caller`, which tells the lane itself.
+create or replace function sendoff.wake_lane(lane_id integer, caller bigint) returns void
+language plpgsql as $$
+begin
+    perform sendoff.signal('exchange ' || id) from sendoff.lanes where id = lane_id and owner <> coalesce(caller, 0);
+end $$;
+
+-- Stores the asks if they differ from the `old` ones.
+create or replace function sendoff.save_asks(old sendoff.asks, new sendoff.asks) returns void
+language plpgsql as $$
+begin
+    if new = old then
+        return;
+    elsif new.lanes[1] is distinct from old.lanes[1] or old.relays = '{}' then
+        new.since := clock_timestamp();
+    end if;
+    new.number := old.number + 1;
+    insert into sendoff.asks values (new.*);
+    delete from sendoff.asks where queue = old.queue and number = old.number and number > 0;
+end $$;
+
+-- Returns a relay's offers after a number. If there are none, stores its ask, and returns the lane that should see it.
+create or replace function sendoff.ask(of_relay bigint, queue_name text, wanted integer, after bigint)
+returns table (offer sendoff.offers, turn integer)
+language plpgsql as $$
+declare
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+    old sendoff.asks;
+    new sendoff.asks;
+begin
+    if queue_id is null then
+        return;
+    end if;
+    old := sendoff.lock_asks(queue_id);
+    return query
+    select o, null::integer from sendoff.offers o where relay = of_relay and queue = queue_id and number > after order by number;
+    new := sendoff.with_ask(old, of_relay, wanted);
+    if not found and new <> old then
+        perform sendoff.save_asks(old, new), sendoff.wake_lane(new.lanes[1], of_relay);
+        return query select null::sendoff.offers, new.lanes[1];
+    end if;
+end $$;
+
+-- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
+
+-- Writes how some open claims ended. Returns their places, without any that sendoff.complete has settled or is settling.
+create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int4multirange, how json)
+returns int4multirange
+language plpgsql set lock_timeout = 0 as $$
+declare
+    it record;
+    added int4multirange;
+begin
+    select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint, reply json);
+    if it.outcome = 'delivered' then
+        insert into sendoff.settlements (offer, place, places, lane, outcome, status, reply)
+        values (offer_id, -lower(claimed), claimed, lane_id, it.outcome, it.status, it.reply);
+        return claimed;
+    end if;
+    set local lock_timeout = '20ms';
+    begin
+        with written as (
+            insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status, reply)
+            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id,
+                it.outcome, it.reason, it.wait, it.status, it.reply
+            from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place
+            on conflict do nothing returning places)
+        select range_agg(run) into added from written, unnest(places) run;
+    exception when lock_not_available then
+        -- An open transaction is completing one of the claims. The others do not wait for it.
+        select range_agg(one) into added
+        from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place,
+            unnest(sendoff.add_settlement(offer_id, lane_id, int4multirange(int4range(place, place + 1)), how)) one
+        where upper(claimed) - lower(claimed) > 1;
+    end;
+    return coalesce(added, '{}');
+end $$;
+
+-- Locks the offers that a caller may change. Checkpoints lock them in the same order.
+create or replace function sendoff.lock_offers(ids bigint[], queue_names text[])
+returns table (id bigint, lane integer, open int4multirange, secrets bigint[])
+language plpgsql as $$
+begin
+    perform sendoff.commit_durably();
+    return query
+    select o.id, o.lane, o.open, o.secrets from sendoff.offers o
+    where o.id = any(ids)
+        and (queue_names is null or o.queue = any(array(select q.id from sendoff.subscriptions q where name = any(queue_names))))
+    order by o.lane, o.id for no key update of o;
+end $$;
+
+-- The places of the open claims that have the `given` secrets.
+create or replace function sendoff.held_places(secrets bigint[], open int4multirange, given bigint[]) returns int4multirange
+language plpgsql immutable as $$
+declare
+    first constant integer := given[1] & 65535;
+    -- Concatenation unpacks the array once, where each subscript would do so again.
+    known constant bigint[] := secrets || 0::bigint;
+begin
+    -- A worker that settles claims in the order of their offer is spared the sort.
+    if known[first : first + cardinality(given) - 1] = given then
+        return open * int4multirange(int4range(first, first + cardinality(given)));
+    end if;
+    return open * (
+        select coalesce(range_agg(int4range(place, place + 1)), '{}')
+        from (select secret, (secret & 65535)::integer as place from unnest(given) secret) g where known[place] = secret);
+end $$;
+
+create or replace function sendoff.secrets_at(secrets bigint[], places int4multirange) returns bigint[]
+language plpgsql immutable as $$
+declare
+    known constant bigint[] := secrets || 0::bigint;
+    found_secrets bigint[] := '{}';
+    run int4range;
+begin
+    for run in select unnest(places) loop
+        found_secrets := found_secrets || known[lower(run) : upper(run) - 1];
+    end loop;
+    return found_secrets;
+end $$;
+
+-- Settles claims, and returns the secrets of those that were open. For each offer's id, `parts` has a list. Each item
+-- has the `first` and `last` subscripts of some of `given`, and how those claims ended.
+create or replace function sendoff.settle_claims(caller bigint, queue_names text[], ids bigint[], parts jsonb, given bigint[])
+returns table (offer bigint, secrets bigint[], lane integer)
+language plpgsql as $$
+declare
+    it record;
+    part json;
+    places int4multirange;
+    ended int4multirange;
+    has_news boolean;
+begin
+    for it in select * from sendoff.lock_offers(ids, queue_names) loop
+        ended := '{}';
+        has_news := false;
+        for part in select * from jsonb_array_elements(parts -> it.id::text) loop
+            places := sendoff.held_places(it.secrets, it.open - ended,
+                given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
+            if not isempty(places) then
+                ended := ended + sendoff.add_settlement(it.id, it.lane, places, part);
+                -- If that added nothing, sendoff.complete has, and it wakes nobody.
+                has_news := true;
+            end if;
+        end loop;
+        if not isempty(ended) then
+            update sendoff.offers set open = open - ended where id = it.id;
+        end if;
+        if has_news then
+            perform sendoff.wake_lane(it.lane, caller);
+            return query select it.id, sendoff.secrets_at(it.secrets, ended), it.lane;
+        end if;
+    end loop;
+end $$;
+
+-- Keeps claims for so long from now, or else for their offer's timeout, and returns the secrets of those that are open.
+-- `parts` is as in sendoff.settle_claims, with one item for each offer.
+create or replace function sendoff.extend_claims(micros bigint, queue_names text[], ids bigint[], parts jsonb, given bigint[])
+returns table (offer bigint, secrets bigint[])
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    part jsonb;
+    places int4multirange;
+begin
+    for it in select * from sendoff.lock_offers(ids, queue_names) loop
+        part := parts -> it.id::text -> 0;
+        places := sendoff.held_places(it.secrets, it.open, given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
+        continue when isempty(places);
+        update sendoff.offers o set expiries = array(
+            select case when places @> place::integer then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
+            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)])))
+                with ordinality e (expiry, place)
+            order by place)
+        where id = it.id;
+        return query select it.id, sendoff.secrets_at(it.secrets, places);
+    end loop;
+end $$;
+
+-- Settles a claim as delivered, in the caller's transaction. It sends no signal, since that would make all workers
+-- commit one at a time. The lane polls while it has claims open.
+create or replace function sendoff.complete(token text, reply jsonb default null) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+declare
+    digits constant text collate "C" := token;
+    body constant bytea := convert_to(reply::text, 'UTF8');
+    offer_id bigint;
+    secret bigint;
+    nth integer;
+begin
+    if sendoff.is_open_to_public() then
+        perform sendoff.check_grant('complete');
+    end if;
+    if length(body) > 1048576 then
+        raise sqlstate 'SD061' using message = format('reply is %s bytes, and the limit is 1048576', length(body));
+    elsif digits ~ '^[0-9a-f]{32}$' then
+        offer_id := ('x' || left(digits, 16))::bit(64)::bigint;
+        secret := ('x' || right(digits, 16))::bit(64)::bigint;
+        nth := secret & 65535;
+    end if;
+    -- The lock keeps the offer, and so any settlement that this one would conflict with, whatever the caller's snapshot.
+    insert into sendoff.settlements (offer, place, places, lane, outcome, reply)
+    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered', (
+        select json_build_object(
+            'body', translate(encode(body, 'base64'), chr(10), ''), 'content_type', 'application/json', 'truncated', false)
+        where body is not null)
+    from (
+        select id, lane from sendoff.offers where id = offer_id and open @> nth and secrets[nth] = secret for key share) held
+    on conflict do nothing;
+    if not found then
+        raise sqlstate 'SD060' using message = 'token is not that of a claim that is held',
+            detail = 'The claim has run out or been settled, or the token is wrong.',
+            hint = 'Roll back: the message may be running elsewhere.';
+    end if;
+end $$;
+
+-- A lane's side of the claims that workers hold. Times are in microseconds.
+
+-- Settles an offer's claims whose time has run out. Returns when the next one does, or null if none is open.
+create or replace function sendoff.expire_claims(offer_id bigint) returns bigint
+language plpgsql as $$
+declare
+    moment constant bigint := sendoff.micros(clock_timestamp());
+    it record;
+    late int4multirange;
+    soonest bigint;
+begin
+    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
+    from sendoff.offers where id = offer_id and not isempty(open) for no key update;
+    select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
+        min(expiry) filter (where expiry > moment)
+    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    if late is null then
+        return soonest;
+    end if;
+    it.open := it.open - sendoff.add_settlement(offer_id, it.lane, late, '{"outcome": "timed_out"}');
+    update sendoff.offers set open = it.open where id = offer_id;
+    -- A late claim stays open while a transaction is completing it, and that may yet roll back.
+    return case when it.open && late then least(soonest, moment + 1000000) else soonest end;
+end $$;
+
+-- One call of Store::exchange. Returns no row if the lease is gone.
+create or replace function sendoff.exchange(
+    lane_id integer, lane_token bigint, ready boolean, seen pg_snapshot, expire bigint[],
+    offered json, sequences bigint[], positions bigint[], secrets bigint[]
+) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
+language plpgsql as $$
+declare
+    mine record;
+    given record;
+    old sendoff.asks;
+    new sendoff.asks;
+    taken integer := cardinality(sequences);
+begin
+    if not (case when offered is null and expire = '{}' then sendoff.owns_lane(lane_id, lane_token)
+        else sendoff.fence(lane_id, lane_token) end)
+    then
+        return;
+    end if;
+    select queue, owner into mine from sendoff.lanes where id = lane_id;
+    if ready is not null or offered is not null then
+        old := sendoff.lock_asks(mine.queue);
+        new := old;
+    end if;
+
+    select * into given from json_to_record(offered) o (
+        id bigint, serial bigint, relay bigint, began_at bigint, timeout bigint, hold boolean, pasts json);
+    -- The serial shows a repeat, even one that arrives after its offer has gone.
+    if offered is not null and ((old.last_offers -> lane_id::text ->> 0)::bigint = lane_token
+        and (old.last_offers -> lane_id::text ->> 1)::bigint >= given.serial) is not true
+    then
+        perform sendoff.commit_durably();
+        new.last_offers := old.last_offers || jsonb_build_object(lane_id, array[lane_token, given.serial]);
+        if given.relay is not null then
+            taken := least(taken, coalesce(old.wanted[array_position(old.relays, given.relay)], 0));
+            new := sendoff.with_ask(new, given.relay, 0);
+            new.lanes := array_remove(new.lanes, lane_id);
+            perform sendoff.signal(format('offered %s %s', given.relay, name))
+            from sendoff.subscriptions where id = mine.queue and given.relay <> mine.owner;
+        end if;
+        insert into sendoff.offers (
+            id, relay, number, began_at, timeout, expires_at, queue, lane, hold, open, unrecorded,
+            sequences, positions, secrets, pasts)
+        values (given.id, given.relay, old.number + 1, given.began_at, given.timeout,
+            sendoff.micros(clock_timestamp()) + given.timeout, mine.queue, lane_id, given.hold,
+            int4multirange(int4range(1, taken + 1)), int4multirange(int4range(1, cardinality(sequences) + 1)),
+            sequences, positions, secrets, given.pasts);
+        if taken < cardinality(sequences) then
+            perform sendoff.add_settlement(given.id, lane_id,
+                int4multirange(int4range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
+        end if;
+    end if;
+
+    if ready is not null then
+        while new.relays <> '{}' and not exists (select from sendoff.running_relays where id = new.relays[1]) loop
+            new := sendoff.with_ask(new, new.relays[1], 0);
+        end loop;
+        if not ready then
+            new.lanes := array_remove(new.lanes, lane_id);
+        elsif lane_id <> all(new.lanes) then
+            new.lanes := new.lanes || lane_id;
+        end if;
+        if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
+            and old.since < clock_timestamp() - interval '1 second'
+        then
+            new.lanes := new.lanes[2 : 2147483647];
+        end if;
+        if new.lanes[1] = lane_id then
+            select new.relays[1], new.wanted[1] into asker, wanted;
+        elsif new.relays <> '{}' and new.lanes[1] is distinct from old.lanes[1] then
+            next_lane := new.lanes[1];
+            perform sendoff.wake_lane(next_lane, mine.owner);
+        end if;
+    end if;
+    if old.queue is not null then
+        perform sendoff.save_asks(old, new);
+    end if;
+
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
+    -- This is one statement, so the snapshot that it returns is the one that it reads with.
+    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
+        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
+            select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
+            union all
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+    return next;
+end $$;
+
+-- Forgets the claims whose outcomes a checkpoint records.
+create or replace function sendoff.close_claims(closed json) returns void
+language plpgsql as $$
+declare
+    it record;
+begin
+    for it in select * from json_to_recordset(closed) c (offer bigint, places int4multirange) order by offer loop
+        -- A transaction that has completed one of the claims may still be open, and a checkpoint must not wait for it.
+        delete from sendoff.offers where id = (
+            select id from sendoff.offers where id = it.offer and unrecorded <@ it.places for update skip locked);
+        if found then
+            delete from sendoff.settlements where offer = it.offer;
+        else
+            update sendoff.offers set open = open - it.places, unrecorded = unrecorded - it.places where id = it.offer;
+            -- The rows must stay for their keys. Their text may quote a payload, and an erase does not look here.
+            update sendoff.settlements set reason = null, reply = null
+            where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
+        end if;
+    end loop;
+end $$;
+
+-- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.
+create or replace function sendoff.prune_offers() returns void
+language plpgsql as $$
+begin
+    with gone as (
+        delete from sendoff.offers where id in (
+            select id from sendoff.offers o
+            where isempty(unrecorded) or not exists (select from sendoff.subscriptions where id = o.queue)
+            for update skip locked)
+        returning id)
+    delete from sendoff.settlements where offer in (select id from gone);
+    delete from sendoff.asks a where not exists (select from sendoff.subscriptions where id = a.queue);
+end $$;
+
 -- Which relay owns each lane.
 
 -- Who owns what, and each queue's settings. Given a recent version, it has only the queues that have
@@ -3451,13 +3948,13 @@ select q.name, q.topics, q.paused, p.ordering, p.rate, p.burst, p.concurrency, p
     p.on_unknown, p.on_dead, p.delivered_topic, p.dead_letter_topic, q.overrides,
     coalesce(r.names, '{}') as served_by, q.created_at, q.pause_reason, coalesce(p.weight, 1) as weight,
     (p.tenants ->> 'rate')::float8 as tenant_rate, (p.tenants ->> 'burst')::bigint as tenant_burst,
-    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency,
+    (p.tenants ->> 'concurrency')::bigint as tenant_concurrency, coalesce(p.delivered_payload, 'original') as delivered_payload,
     make_interval(secs => (p.expire_after ->> 'secs')::bigint + (p.expire_after ->> 'nanos')::bigint / 1e9) as expire_after
 from sendoff.subscriptions q
 cross join lateral jsonb_to_record(q.policy || q.overrides) p (
     ordering text, rate float8, burst bigint, concurrency bigint, "limit" text, lanes integer, timeout jsonb,
     on_unknown text, on_dead text, delivered_topic text, dead_letter_topic text, weight bigint, tenants jsonb,
-    expire_after jsonb)
+    delivered_payload text, expire_after jsonb)
 left join (
     select served.name as queue, array_agg(relay.name order by relay.name) as names
     from sendoff.running_relays relay, unnest(relay.queues) listed (name) join (
@@ -3608,6 +4105,119 @@ select id, at, actor, database_user, action, queue, reason,
         as details,
     selected, changed
 from sendoff.actions;
+
+-- Keeping receivers' replies, and passing them on to the next step.
+
+-- Stores the replies of the checkpoint that a lane has just written. One for a message that was erased while it was in
+-- flight is left out.
+create or replace function sendoff.record_replies(lane_id integer, queue_id integer, replies json) returns void
+language plpgsql as $$
+declare
+    -- A delivery at the first try counts as ending when it is recorded.
+    recorded_at constant bigint := (select sendoff.micros(committed_at) from sendoff.newest_checkpoint(lane_id));
+begin
+    insert into sendoff.kept_replies (position, sequence, ended_at, queue, number, status, truncated, content_type, body)
+    select r.position, sequence, coalesce(ended_at, recorded_at), queue_id, number, status, truncated, content_type,
+        decode(body, 'base64')
+    from json_to_recordset(replies) r (
+        position bigint, sequence bigint, ended_at bigint, number integer, status smallint, truncated boolean,
+        content_type text, body text)
+    where not exists (select from sendoff.erasures where position = r.position offset 0)
+    on conflict do nothing;
+end $$;
+
+create or replace function sendoff.base64(bytes bytea) returns text
+language sql immutable parallel safe return replace(encode(bytes, 'base64'), e'\n', '');
+
+-- A member of a JSON object. JSON goes in as it is, other text as a string, and the rest as base64.
+create or replace function sendoff.json_member(name text, bytes bytea, content_type text) returns text
+language plpgsql stable as $$
+declare
+    content text;
+begin
+    content := convert_from(bytes, 'UTF8');
+    -- Many servers send JSON under another type.
+    if content_type ~* '^[^;]*[/+]json\s*(;|$)' or left(ltrim(left(content, 1000), e' \t\r\n'), 1) in ('{', '[') then
+        return format('"%s": %s', name, content::json);
+    end if;
+    return format('"%s": %s', name, to_json(content));
+exception when data_exception or statement_too_complex then
+    return case when content is null then format('"%s_base64": "%s"', name, sendoff.base64(bytes))
+        else format('"%s": %s', name, to_json(content)) end;
+end $$;
+
+-- The content of a follow-up that carries the 'reply' or 'both'. A reply that is not whole is left out, and so is one
+-- that would take the payload past its limit.
+create or replace function sendoff.follow_up_content(
+    carries text, message bytea, message_type text, reply bytea, reply_type text, truncated boolean
+) returns sendoff.content
+language plpgsql stable as $$
+declare
+    payload bytea;
+    content_type text;
+    lacks text;
+begin
+    lacks := case when truncated then 'truncated' when reply is null then 'none' end;
+    payload := case when lacks is null then reply else 'null' end;
+    content_type := case when lacks is null then coalesce(reply_type, 'application/octet-stream') else 'application/json' end;
+    if carries = 'both' then
+        payload := convert_to(format('{%s, %s}',
+            sendoff.json_member('message', message, coalesce(message_type, 'application/json')),
+            sendoff.json_member('reply', payload, content_type)), 'UTF8');
+        content_type := 'application/json';
+    end if;
+    if lacks is null and octet_length(payload) > sendoff.envelope_limit('payload_bytes') then
+        return sendoff.follow_up_content(carries, message, message_type, null, null, true);
+    end if;
+    return (payload, content_type, lacks);
+end $$;
+
+-- The reply to one attempt, as a part of that attempt's JSON, or null. Its content is there only on request.
+create or replace function sendoff.reply_json(
+    pos bigint, queue_id integer, of_sequence bigint, attempt_ended_at bigint, with_content boolean
+) returns jsonb
+language plpgsql stable as $$
+begin
+    return (
+        select jsonb_build_object('reply_bytes', octet_length(body), 'reply', case when with_content and sendoff.sees_content()
+            then jsonb_build_object('content_type', content_type, 'truncated', truncated, 'body', sendoff.base64(body)) end)
+        from sendoff.kept_replies
+        where position = pos and queue = queue_id and sequence = of_sequence and ended_at = attempt_ended_at);
+end $$;
+
+-- The bytes of the replies to the messages at some positions.
+create or replace function sendoff.reply_bytes(ranges int8multirange) returns bigint
+language sql stable
+return (
+    select coalesce(sum(bytes), 0) from unnest(ranges) part, lateral (
+        select octet_length(body) as bytes from sendoff.kept_replies
+        where position >= lower(part) and position < upper(part) offset 0) r);
+
+create or replace function sendoff.delete_replies(ranges int8multirange) returns void
+language sql as $$
+    delete from sendoff.kept_replies where ctid = any(array(
+        select r.ctid from unnest(ranges) part, lateral (
+            select ctid from sendoff.kept_replies where position >= lower(part) and position < upper(part) offset 0) r))
+$$;
+
+-- Every kept reply. Unlike the public views, this is only for roles that can read payloads.
+create or replace view sendoff.replies as
+select q.name as queue, (m).id, (m).topic, (m).ordering_key, (m).tenant, r.sequence, r.number,
+    sendoff.moment(r.ended_at) as ended_at, r.status::integer, r.content_type, r.truncated, r.body, r.position
+from sendoff.kept_replies r join sendoff.subscriptions q on q.id = r.queue,
+lateral (
+    select (select m from sendoff.envelopes m where slot = sendoff.slot(r.position) and position = r.position) as m
+    offset 0) logged
+where sendoff.sees_content() and sendoff.without_jit();
+
+-- The kept replies to one message, oldest first. This finds them by index.
+create or replace function sendoff.replies_to(message_id text) returns setof sendoff.replies
+language plpgsql stable as $$
+declare
+    pos constant bigint := sendoff.position_of(message_id);
+begin
+    return query select * from sendoff.replies where position = pos order by ended_at;
+end $$;
 
 -- Messages that no queue took: finding them for a queue that now does, and dropping them.
 
@@ -4004,7 +4614,7 @@ language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 declare
     deliveries jsonb := (
         select jsonb_agg(sendoff.describe(given.queue, d) || jsonb_build_object('history', array(
-            select to_jsonb(a) from (
+            select to_jsonb(a) || coalesce(sendoff.reply_json(pos, given.queue, given.sequence, a.ended_at, with_content), '{}') from (
                 select number, outcome, ended_at, duration / 1000.0 as duration_ms, reason, status
                 from sendoff.attempts_of(given.queue, given.batch_lane, int8multirange(int8range(given.sequence, given.sequence + 1)))
                 order by ended_at) a)) order by given.queue)
@@ -4026,7 +4636,7 @@ begin
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
-            'payload', case when with_content then translate(encode(payload, 'base64'), e'\n', '') end,
+            'payload', case when with_content then sendoff.base64(payload) end,
             'queues', coalesce(deliveries, '[]')) || sendoff.lineage(pos, metadata)
         from sendoff.remembered m where sendoff.slot(position) = sendoff.slot(pos) and position = pos);
 end $$;
@@ -4337,7 +4947,7 @@ begin
             or exists (select from sendoff.copies where position = any(positions) and origin < 0));
 end $$;
 
--- Removes the content of messages and of their copies at once, with the reasons, and then tells each queue.
+-- Removes the content of messages and of their copies at once, with the reasons and replies, and then tells each queue.
 -- A message counts once for each queue that has it, or once if none does.
 create or replace function sendoff.erase(action_id bigint, positions bigint[], out in_flight bigint, out archived boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
@@ -4373,6 +4983,7 @@ begin
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);
+    perform sendoff.delete_replies(sendoff.as_ranges(positions));
 
     in_flight := 0;
     for given in
@@ -4518,6 +5129,7 @@ begin
             select count(*) from sendoff.outcomes o
             where o.queue = s.queue and sequence >= lower(sequences) and sequence < upper(sequences))), 0)
         into records from (select * from sendoff.sequence_ranges(page) limit allowed * 8) s;
+        records := records + sendoff.reply_bytes(page) / 1024;
         exit when records <= allowed;
         max_count := greatest(max_count * allowed / records * 3 / 4, 1);
     end loop;
@@ -4575,10 +5187,11 @@ language sql stable return sendoff.prunable(source, ranges, sendoff.cutoff('deli
 create or replace function sendoff.archive_attempts(positions bigint[])
 returns table (
     pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer)
+    status integer, reply jsonb)
 language plpgsql stable as $$
 declare
     ranges int8multirange := sendoff.as_ranges(positions);
+    has_replies constant boolean := sendoff.reply_bytes(ranges) > 0;
     one record;
 begin
     for one in
@@ -4587,7 +5200,8 @@ begin
         group by q.id order by q.name
     loop
         return query
-        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status
+        select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status,
+            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end
         from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
         full join (
             select tried.*
@@ -4833,7 +5447,7 @@ begin
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
         from %s where position between $1[1] and $1[cardinality($1)] and position + 0 = any($1)
         on conflict do nothing$insert$, source) using positions;
-    perform sendoff.drop_unrouted(positions);
+    perform sendoff.drop_unrouted(positions), sendoff.delete_replies(sendoff.as_ranges(positions));
     -- A failure is cleared now, since the pass may have far to go. Two stay until its end: an overdue slot may still be
     -- blocked, and a full disk may have room for only this page.
     update sendoff.retention set held_up = null
@@ -5003,6 +5617,8 @@ begin
     delete from sendoff.deleted_batches b
     where span && range_merge(aged) and not exists (
         select from sendoff.log where position >= lower(b.span) and position < upper(b.span) offset 0);
+    -- A message that was replayed just after it went to the history can have had replies since.
+    perform sendoff.delete_replies(aged);
     delete from sendoff.followed where position >= lower(aged) and position < upper(aged) and aged @> position;
     delete from sendoff.copies c where position >= lower(aged) and position < upper(aged) and aged @> position
         and not exists (select from sendoff.copies where origin = c.position offset 0);
@@ -5112,6 +5728,9 @@ begin
                 select from sendoff.envelopes where slot = sendoff.slot(d.position) and position = d.position offset 0)',
                 cursor, max_count);
     end case;
+    if what = 'checkpoints' and cursor is null then
+        perform sendoff.prune_offers();
+    end if;
     perform sendoff.save_sweep_cursor(what, cursor);
     done := cursor is null;
 end $$;
@@ -7446,6 +8065,43 @@ language sql as $$
     select sendoff.debounce_as_owner($1, $2, $3, $4, $5, $6::text, $7, $8, coalesce($9, 'application/octet-stream'), $10, false)
 $$;
 
+-- For an application's tests.
+
+-- The messages that this transaction has enqueued or rescheduled and has not cancelled, oldest first. `committed` adds
+-- those of committed transactions. It reads the whole log.
+--
+-- Producers do not get this function. Even without `committed`, one could read any message by rescheduling it.
+create or replace function sendoff.enqueued(committed boolean default false)
+returns table (
+    id text, topic text, payload bytea, payload_version integer, metadata jsonb, ordering_key text,
+    idempotency_key text, tenant text, available_at timestamptz, created_at timestamptz, content_type text,
+    sequence bigint, expires_at timestamptz)
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    own constant bigint := pg_current_xact_id_if_assigned()::text::bigint;
+begin
+    perform sendoff.check_grant('enqueued') where sendoff.is_open_to_public();
+    return query
+    select coalesce(m.given_id, m.generated_id::text), m.topic, m.payload, coalesce(m.payload_version, 1),
+        coalesce(m.metadata, '{}'), m.ordering_key, m.idempotency_key, m.tenant, coalesce(m.available_at, m.created_at),
+        m.created_at, coalesce(m.content_type, 'application/json'), m.position, m.expires_at
+    -- A row has only the low 32 bits of its writer's id.
+    from sendoff.log m, lateral (select (m.xmin::text::bigint - own) & 4294967295 as later) writer
+    -- A row that can be seen while its writer is in progress is this transaction's own, also if a savepoint wrote it.
+    where m.cancelled is not true and m.payload is not null and (committed
+        or case when later < 2147483648 then pg_xact_status((own + later)::text::xid8) = 'in progress' end)
+    order by m.position;
+end $$;
+
+-- Lets a role call sendoff.enqueued, and so read every stored message's payload. It is for a test's database.
+create or replace function sendoff.grant_tester(role name) returns void
+language plpgsql as $$
+begin
+    perform sendoff.revoke_public();
+    execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
+    execute format('grant execute on function sendoff.enqueued to %I', role);
+end $$;
+
 -- Planner settings. The tables that these functions read go from empty to huge between two ANALYZEs, so each read is
 -- written to follow one index, whatever the statistics say. The functions that only the sorter and the lanes call get
 -- these settings from their connections.
@@ -7552,6 +8208,15 @@ perform sendoff.copy_grants(array(
         union all
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
+
+-- A reply is as private as a payload, so only those who can read the log get the new table.
+for upgrade_object in
+    select distinct case when grantee = 0 then 'public' else grantee::regrole::text end as name
+    from pg_class, aclexplode(relacl) where oid = 'sendoff.kept_replies'::regclass
+        and (grantee = 0 or not has_table_privilege(grantee, 'sendoff.log', 'select'))
+loop
+    execute format('revoke all on sendoff.kept_replies, sendoff.replies from %s', upgrade_object.name);
+end loop;
 
 -- Version 1 knew a Cloud Tasks queue by its name. This must follow origin.sql, which reads these rows' xmin.
 update sendoff.subscriptions set cancels_unsorted = true, keys_are_names = true where starts_with(name, 'projects/');
