@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use crate::JSON;
 
 const MAX_CONTENT_TYPE: usize = 255;
+const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// What the receiver said in one attempt, besides its [`Outcome`](crate::Outcome).
 ///
@@ -46,7 +47,12 @@ impl Reply {
             (1..=MAX_CONTENT_TYPE).contains(&text.len())
                 && text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
         };
-        let (body, content_type) = (body.into(), content_type.filter(is_plain).map(Into::into));
+        let (mut body, content_type) = (body.into(), content_type.filter(is_plain));
+        // A byte-order mark would keep the JSON from being read as such by the next step.
+        if content_type.is_some_and(|it| it.contains("json")) && body.starts_with(BOM) {
+            body = body.slice(BOM.len()..);
+        }
+        let content_type = content_type.map(Into::into);
         let kept = KeptReply { content_type, truncated: self.truncated, body };
         let body = (!kept.body.is_empty()).then(|| kept.into());
         Self { body, ..self }.cut_to(Self::MAX_BODY)
@@ -146,6 +152,12 @@ mod tests {
             let reply = Reply::default().with_body("1", Some(wrong));
             assert_eq!(reply.kept().unwrap().content_type, None);
         }
+    }
+
+    #[test]
+    fn json_loses_its_byte_order_mark() {
+        let kept = |kind| Reply::default().with_body("\u{feff}{}", Some(kind)).size();
+        assert_eq!(["application/json", "text/csv"].map(kept), [2, 5]);
     }
 
     #[test]

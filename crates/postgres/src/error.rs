@@ -153,7 +153,7 @@ pub enum Error {
     Pruned(String),
     /// A replay names a message that is past its expiry.
     #[error(
-        "message {0:?} is past its expiry, so it is never sent again; to send a copy, replay it with --as-new"
+        "message {0:?} is past its expiry, so it is never sent again; enqueue it anew or, except in a webhooks queue, replay it with --as-new"
     )]
     Expired(String),
     /// A message cannot be erased while its outcome is unknown.

@@ -52,7 +52,7 @@ impl Tail {
             "Following {}. Ctrl-C stops it.",
             self.queue.as_deref().unwrap_or("every queue")
         ));
-        follow(tail, globals.format, |_| true).await
+        follow(tail, globals.format, |_| true, |_| true).await
     }
 }
 
@@ -72,7 +72,8 @@ pub(super) async fn start(
 pub(super) async fn follow(
     mut tail: operations::Tail,
     format: Format,
-    matters: impl Fn(&Gap) -> bool,
+    shows_gap: impl Fn(&Gap) -> bool,
+    shows_event: impl Fn(&TailEvent) -> bool,
 ) -> Result<()> {
     let (mut out, mut last_error, mut level_at) = (stdout(), None, Instant::now());
     loop {
@@ -93,13 +94,14 @@ pub(super) async fn follow(
         last_error = None;
 
         let mut text = String::new();
-        for gap in page.gaps.iter().filter(|gap| matters(gap)) {
+        for gap in page.gaps.iter().filter(|gap| shows_gap(gap)) {
             note(describe_gap(gap));
             text.extend(
                 format.json.then(|| format.render(&json!({ "gap": gap }), |_| String::new())),
             );
         }
-        text.extend(page.events.iter().map(|event| format.render(event, line)));
+        let events = page.events.iter().filter(|event| shows_event(event));
+        text.extend(events.map(|event| format.render(event, line)));
         match async { out.write_all(text.as_bytes()).await.and(out.flush().await) }.await {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
             written => written.into_diagnostic()?,

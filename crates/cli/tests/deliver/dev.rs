@@ -110,6 +110,13 @@ fn the_demo_shows_rollback_retry_tenants_and_what_to_fix_and_leaves_no_queue_beh
     );
     line(&["delivered", "key customer-7"]);
 
+    // The user's own messages are shown, and a first file leaves the exercise as it is.
+    Session::open(&url).sql(r#"select "order".enqueue('early', '1')"#);
+    line(&["unrouted", "early"]);
+    let file = dir.path().join("sendoff.toml");
+    fs::write(&file, "[queues.mine]\ntopics = 'early'\npull = {}").unwrap();
+    line(&["  mine  pending  ", "early"]);
+
     let mut replay = sendoff(dir.path());
     replay.args(
         "messages replay --queue dev-demo --state dead --schema order --reason mended".split(' '),
@@ -122,6 +129,7 @@ fn the_demo_shows_rollback_retry_tenants_and_what_to_fix_and_leaves_no_queue_beh
     let stdout = demo.stop().stdout;
     assert!(!stdout.contains(r#"{"order":2}"#), "{stdout}");
 
+    fs::remove_file(file).unwrap();
     fs::write(dir.path().join("mine.toml"), "[queues.mine]\ntopics = 'mine'\nstdout = {}").unwrap();
     let (mine, url) = dev(dir.path(), &[&args[..], &["--config", "mine.toml", "--json"]].concat());
     let welcome: serde_json::Value = serde_json::from_str(&mine.stdout()).unwrap();

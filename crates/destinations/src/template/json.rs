@@ -18,7 +18,7 @@ pub(super) struct Payload<'a> {
 
 impl<'a> Payload<'a> {
     pub(super) fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, top: None }
+        Self { bytes: bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes), top: None }
     }
 
     /// The string, number or boolean at a path, which is not empty.

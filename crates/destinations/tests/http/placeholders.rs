@@ -23,7 +23,8 @@ fn with_payload(payload: impl ToString) -> Delivery {
 async fn each_placeholder_gets_its_value_over_both_protocols() {
     let mut receiver = Receiver::ok().await;
     let mut message = with_payload(
-        r#" {"a": 1, "a": {"b": [0, 12345678901234567890.10]}, "\u00e9": "\u0041 b", "t": true, "e": ""}"#,
+        "\u{feff}".to_owned()
+            + r#" {"a": 1, "a": {"b": [0, 12345678901234567890.10]}, "\u00e9": "\u0041 b", "t": true, "e": ""}"#,
     );
     message.envelope.tenant = Some("acme.eu".into());
     message.envelope.metadata.insert("x.y".into(), "&z=1".into());

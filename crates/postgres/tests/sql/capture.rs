@@ -149,6 +149,7 @@ async fn a_table_or_option_that_cannot_work_is_refused_with_the_remedy() {
         ("'sendoff.kept', 't'", "SD087", "of your own"),
         ("null, 't'", "SD087", "table"),
         ("'t', ''", "SD088", "prefix"),
+        ("'t', 't.*'", "SD088", "start of the topics"),
         ("'t', repeat('t', 250)", "SD088", "prefix"),
         ("'t', 't', '{upsert}'", "SD088", "Choose among"),
         ("'t', 't', null", "SD088", "Choose among"),

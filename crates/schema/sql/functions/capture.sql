@@ -87,6 +87,9 @@ begin
     elsif operations = '{}' or not operations <@ '{insert, update, delete, truncate}' then
         perform sendoff.refuse_capture('SD088', 'operations', 'operations is empty, or has an unknown one',
             'Choose among insert, update, delete and truncate.');
+    elsif topic like '%*%' then
+        perform sendoff.refuse_capture('SD088', 'topic', 'topic has a *, and is not a pattern',
+            'Give the start of the topics, such as orders for orders.inserted.');
     elsif (octet_length(topic) between 1 and sendoff.envelope_limit('topic_bytes') - length('.truncated')) is not true then
         perform sendoff.refuse_capture('SD088', 'topic', 'topic is empty, or too long to take an ending such as .truncated',
             'Give a short prefix, such as ''orders''.');

@@ -15,10 +15,9 @@ use crate::output::{self, note};
 
 /// The queue that takes every message while there is no configuration file.
 pub(super) const PRINT: &str = "dev-print";
-/// The queue that delivers the demo shop's messages. While there is no file it takes the place of
-/// [`PRINT`], which would deliver each of them a second time.
+/// The queue that delivers the demo shop's messages. There is no [`PRINT`] beside it, which would
+/// deliver each of them a second time.
 pub(super) const DEMO: &str = "dev-demo";
-pub(super) const DEMO_TOPICS: &str = "demo.";
 
 /// What `dev` runs: the file if there is one, and the built-in queues that go with it.
 pub(super) fn with_file(file: Option<Config>, receiver: Option<SocketAddr>) -> Result<Config> {
@@ -26,10 +25,10 @@ pub(super) fn with_file(file: Option<Config>, receiver: Option<SocketAddr>) -> R
         (None, None) => {
             Config::parse(PRINT, &format!("[queues.{PRINT}]\ntopics = '*'\nstdout = {{}}"))?
         }
-        (None, Some(receiver)) => demo(receiver, "")?,
+        (None, Some(receiver)) => demo(receiver)?,
         (Some(file), None) => file,
         (Some(mut file), Some(receiver)) => {
-            let demo = demo(receiver, DEMO_TOPICS)?;
+            let demo = demo(receiver)?;
             file.queues.extend(demo.queues);
             file.schedules.extend(demo.schedules);
             file
@@ -37,10 +36,10 @@ pub(super) fn with_file(file: Option<Config>, receiver: Option<SocketAddr>) -> R
     })
 }
 
-fn demo(receiver: SocketAddr, prefix: &str) -> Result<Config> {
+fn demo(receiver: SocketAddr) -> Result<Config> {
     let text = format!(
         "[queues.{DEMO}]
-        topics = '{prefix}*'
+        topics = 'demo.*'
         on_unknown = 'hold'
         retry.min_backoff = '2s'
         http = {{ url = 'http://{receiver}', dead_on = [422] }}

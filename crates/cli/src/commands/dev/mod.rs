@@ -15,7 +15,7 @@ use sendoff::{
     postgres::operations::Filter,
 };
 use sendoff_devdb::Server;
-use sendoff_postgres::operations::Gap;
+use sendoff_postgres::operations::{Gap, TailEvent};
 use tokio::net::TcpListener;
 
 use self::{built_in::Accept, welcome::Welcome};
@@ -84,12 +84,7 @@ impl Dev {
         let has_tasks = config.cloud_tasks.is_some();
         let welcome = Welcome::new(&server, &schema, queues, listening.address, token, has_tasks);
         relay.declare().await.into_diagnostic()?;
-        let mut shown = Filter::default();
-        if self.demo {
-            // The shop says what it enqueues.
-            shown.states.extend(State::ALL.into_iter().filter(|&state| state != State::Pending));
-        }
-        let events = tail::start(&database, None, shown, true).await?;
+        let events = tail::start(&database, None, Filter::default(), true).await?;
         globals.format.print(&welcome, |welcome| welcome.text(prints, self.demo))?;
 
         // On shutdown the shop stops first, then the relay, and then the receiver that it sends to.
@@ -109,10 +104,14 @@ impl Dev {
             }
         };
         let is_users = |gap: &Gap| ![built_in::PRINT, built_in::DEMO].contains(&&*gap.queue);
+        // The shop says what it enqueues.
+        let is_news = |it: &TailEvent| {
+            it.queue.as_deref() != Some(built_in::DEMO) || it.state != State::Pending.name()
+        };
         let printing = async {
             if !globals.format.json {
                 // With nowhere to print, there is still a relay to run.
-                _ = tail::follow(events, globals.format, is_users).await;
+                _ = tail::follow(events, globals.format, is_users, is_news).await;
             }
             pending::<Infallible>().await
         };

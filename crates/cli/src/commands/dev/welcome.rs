@@ -63,6 +63,7 @@ impl Welcome {
         let tasks = cloud_tasks.map_or_else(String::new, |address| {
             format!("The Cloud Tasks API: {address}, with the token {token}\n")
         });
+        let topic = if demo { "demo.hello" } else { "orders.created" };
         let mut text = format!(
             r#"
 Sendoff is ready. {relaying} Ctrl-C stops it.
@@ -77,7 +78,7 @@ In another terminal:
 
 And in psql:
 
-  select {identifier}.enqueue('orders.created', '{{"id": 42}}', ordering_key => 'customer-7');
+  select {identifier}.enqueue('{topic}', '{{"id": 42}}', ordering_key => 'customer-7');
 "#
         );
         if demo {
