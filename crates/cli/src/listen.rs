@@ -27,8 +27,8 @@ pub(crate) fn tokens(config: &Config) -> Result<Tokens> {
 #[derive(Clone)]
 pub(crate) struct Site {
     routes: Routes,
-    /// Health and metrics.
-    probes: Router,
+    /// Health, metrics and the portal, which need none of the tokens.
+    open: Router,
     service: Service,
     /// The tokens that are not from the file.
     own_tokens: Tokens,
@@ -44,8 +44,13 @@ pub(crate) struct Access {
 impl Site {
     /// It answers nothing until it is given an [`Access`].
     pub(crate) fn new(relay: &Relay, own_tokens: Tokens) -> Self {
-        let (routes, probes) = (Router::new().into(), sendoff_server::router(relay));
-        Self { routes, probes, service: Service::new(relay, Tokens::default()), own_tokens }
+        let open = sendoff_server::router(relay).merge(sendoff_server::portal(relay));
+        Self {
+            routes: Router::new().into(),
+            open,
+            service: Service::new(relay, Tokens::default()),
+            own_tokens,
+        }
     }
 
     /// Reads the file's tokens and keys.
@@ -63,7 +68,7 @@ impl Site {
 
     pub(crate) fn replace(&self, Access { tokens, router }: Access) {
         let service = self.service.with_tokens(tokens);
-        let router = self.probes.clone().merge(router).merge(service.router());
+        let router = self.open.clone().merge(router).merge(service.router());
         self.routes.replace(router.merge(service.fallback()));
     }
 }
@@ -79,22 +84,45 @@ impl Listening {
     /// Binds the port for health, metrics, public keys, and the routes that need a token.
     pub(crate) async fn bind(address: &str, site: Site, access: Access) -> Result<Self> {
         site.replace(access);
-        let help = "give --listen a free port, or a host and a free port, like 0.0.0.0:8080";
-        let listener = TcpListener::bind(address).await;
-        let listener =
-            listener.map_err(|e| miette!(help = help, "cannot listen on {address:?}: {e}"))?;
-        Ok(Self { address: listener.local_addr().into_diagnostic()?, site, listener })
+        let (listener, address) = bind("--listen", address).await?;
+        Ok(Self { address, site, listener })
     }
 
-    /// Serves until `work` ends.
-    pub(crate) async fn serve_during<T>(self, work: impl Future<Output = T>) -> T {
-        let (close, closed) = oneshot::channel::<()>();
-        let server = tokio::spawn(sendoff_server::serve(self.listener, self.site.routes, closed));
-        let done = work.await;
-        drop(close);
-        _ = timeout(DRAIN_TIMEOUT, async { tokio::join!(server, self.site.service.stop()) }).await;
-        done
+    /// Serves until `work` ends, as one of the process's `listeners`.
+    pub(crate) async fn serve_during<T>(
+        self,
+        listeners: usize,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let Site { routes, service, .. } = self.site;
+        serve_during(listeners, self.listener, routes, work, service.stop()).await
     }
+}
+
+/// Binds the address that `flag` gave.
+pub(crate) async fn bind(flag: &str, address: &str) -> Result<(TcpListener, SocketAddr)> {
+    let help = format!("give {flag} a free port, or a host and a free port, like 0.0.0.0:8080");
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.map_err(|e| miette!(help = help, "cannot listen on {address:?}: {e}"))?;
+    let address = listener.local_addr().into_diagnostic()?;
+    Ok((listener, address))
+}
+
+/// Serves until `work` ends, and then waits a little for the requests in progress and for `stop`.
+pub(crate) async fn serve_during<T>(
+    listeners: usize,
+    listener: TcpListener,
+    routes: Routes,
+    work: impl Future<Output = T>,
+    stop: impl Future,
+) -> T {
+    let (close, closed) = oneshot::channel::<()>();
+    let server = tokio::spawn(sendoff_server::serve_among(listeners, listener, routes, closed));
+    let done = work.await;
+    drop(close);
+    _ = timeout(DRAIN_TIMEOUT, async { tokio::join!(server, stop) }).await;
+    done
 }
 
 #[test]

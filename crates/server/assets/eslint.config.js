@@ -4,6 +4,7 @@ import globals from "globals";
 
 export default [
   { ...js.configs.recommended, files: ["*.js"], languageOptions: { globals: globals.browser } },
+  { files: ["shared.js", "console.js", "portal.js"], languageOptions: { sourceType: "script" } },
   {
     files: ["*.css"],
     language: "css/css",

@@ -43,12 +43,23 @@ impl From<Router> for Routes {
 }
 
 /// Serves HTTP/1.1 and HTTP/2 until `shutdown` completes, and then finishes the requests in progress.
-pub async fn serve(mut listener: TcpListener, routes: impl Into<Routes>, shutdown: impl Future) {
+pub async fn serve(listener: TcpListener, routes: impl Into<Routes>, shutdown: impl Future) {
+    serve_among(1, listener, routes, shutdown).await;
+}
+
+/// As [`serve`], for one of several `listeners`, which get equal shares of the process's files for
+/// clients. A crowd at one port then keeps nobody from another.
+pub async fn serve_among(
+    listeners: usize,
+    mut listener: TcpListener,
+    routes: impl Into<Routes>,
+    shutdown: impl Future,
+) {
     let routes = routes.into();
     let (mut open, stopping) = (JoinSet::new(), watch::Sender::new(()));
     let mut shutdown = pin!(async { drop(shutdown.await) });
     // Further clients wait to be accepted, so that they cannot use up the files that deliveries need.
-    let most = sendoff::OpenFiles::raise().for_clients();
+    let most = sendoff::OpenFiles::raise().for_clients().div_ceil(listeners.max(1));
     loop {
         tokio::select! {
             (stream, _) = Listener::accept(&mut listener), if open.len() < most => {

@@ -7,6 +7,7 @@ mod documents;
 mod input;
 mod metrics;
 mod operations;
+mod portal;
 mod probe;
 mod problem;
 mod service;
@@ -16,8 +17,9 @@ use sendoff::Relay;
 
 pub use self::{
     api::MessageJson,
-    connections::{Routes, serve},
+    connections::{Routes, serve, serve_among},
     documents::documents,
+    portal::portal,
     problem::Problem,
     service::Service,
 };

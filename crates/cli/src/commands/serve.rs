@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use miette::{IntoDiagnostic, Result};
 use sendoff::{Relay, State, access::Tokens, config::Config};
 use sendoff_cloud_tasks::CloudTasks;
-use tokio::signal::unix::Signal;
+use tokio::{net::TcpListener, signal::unix::Signal};
 
 use crate::{
     globals::Globals,
@@ -26,6 +26,9 @@ pub(crate) struct Serve {
     #[arg(long, env = "SENDOFF_LISTEN", value_name = "ADDR", num_args = 0..=1,
         default_missing_value = "8080", value_parser = listen::address)]
     listen: Option<String>,
+    /// Serve the customers' portal, and nothing else, on another port. ADDR is as for --listen.
+    #[arg(long, env = "SENDOFF_PORTAL_LISTEN", value_name = "ADDR", value_parser = listen::address)]
+    portal_listen: Option<String>,
 }
 
 impl Serve {
@@ -40,6 +43,10 @@ impl Serve {
             Some(address) => Some(bind(address, &relay, &config, tasks).await?),
             None => None,
         };
+        let portal = match &self.portal_listen {
+            Some(address) => Some(bind_portal(address).await?),
+            None => None,
+        };
         let site = listening.as_ref().map(|listening| listening.site.clone());
         let reloader = Reloader::new(globals, &config, &relay, site)?;
         relay.declare().await.into_diagnostic()?;
@@ -51,8 +58,18 @@ impl Serve {
                 never = follow_file(globals, reloader, hangups, watcher) => match never {},
             }
         });
-        let counts = match listening {
-            Some(listening) => listening.serve_during(work).await,
+        let listeners = usize::from(listening.is_some()) + usize::from(portal.is_some());
+        let work = Box::pin(async {
+            match listening {
+                Some(listening) => listening.serve_during(listeners, work).await,
+                None => work.await,
+            }
+        });
+        let counts = match portal {
+            Some(listener) => {
+                let routes = sendoff_server::portal(&relay).into();
+                listen::serve_during(listeners, listener, routes, work, async {}).await
+            }
             None => work.await,
         };
         let counts = counts.into_diagnostic()?;
@@ -97,4 +114,10 @@ async fn bind(
         tracing::info!("the console and the API are off until SENDOFF_TOKEN is set");
     }
     Ok(listening)
+}
+
+async fn bind_portal(address: &str) -> Result<TcpListener> {
+    let (listener, address) = listen::bind("--portal-listen", address).await?;
+    note(format!("The portal is on http://{address}/portal"));
+    Ok(listener)
 }

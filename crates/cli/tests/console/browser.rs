@@ -91,6 +91,11 @@ impl Browser {
         self.post("/url", json!({ "url": url })).unwrap();
     }
 
+    /// Turns to the page's first frame.
+    pub(crate) fn enter_frame(&self) {
+        self.post("/frame", json!({ "id": 0 })).unwrap();
+    }
+
     /// Presses the browser's Back button.
     pub(crate) fn back(&self) {
         self.post("/back", json!({})).unwrap();

@@ -9,6 +9,7 @@ mod limits;
 mod lineage;
 mod looking;
 mod nginx;
+mod portal;
 mod replies;
 mod schedules;
 mod sessions;

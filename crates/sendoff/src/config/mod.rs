@@ -13,6 +13,7 @@ mod error;
 mod google;
 mod http;
 mod issuer;
+mod portal;
 mod queue;
 mod retention;
 mod schedule;

@@ -5,7 +5,10 @@ use std::time::Duration;
 use sendoff_destinations::http::Trust;
 use sendoff_postgres::Database;
 
-use super::{Result, client::ClientConfig, document::Node, error::Places, setting::Setting};
+use super::{
+    Result, client::ClientConfig, document::Node, error::Places, portal::PortalConfig,
+    setting::Setting,
+};
 use crate::webhooks::{EncryptionKey, Exposed, InvalidOptions, Options, Webhooks};
 
 const KEYS: &[&str] = &[
@@ -15,6 +18,7 @@ const KEYS: &[&str] = &[
     "max_endpoints",
     "expose",
     "portal_url",
+    "portal",
     "allow_hosts",
     "ca_file",
     "cert_file",
@@ -32,6 +36,7 @@ pub(super) struct WebhooksConfig {
     max_endpoints: Option<u32>,
     expose: Vec<Exposed>,
     portal_url: Option<String>,
+    portal: PortalConfig,
     client: ClientConfig,
     places: Places,
 }
@@ -51,6 +56,7 @@ impl WebhooksConfig {
             max_endpoints: table.read("max_endpoints", |node| node.number(1, 100))?,
             expose: table.read("expose", |node| node.list(exposed))?.unwrap_or_default(),
             portal_url: table.read("portal_url", Node::string)?,
+            portal: table.read("portal", PortalConfig::read)?.unwrap_or_default(),
             client: ClientConfig::read(&table, node.place())?,
             places: table.places(node.place()),
         })
@@ -67,6 +73,7 @@ impl WebhooksConfig {
             max_endpoints: self.max_endpoints.map_or(default.max_endpoints, |most| most as u16),
             expose: self.expose.clone(),
             portal_url: self.portal_url.clone(),
+            portal: self.portal.options()?,
             http: self.client.apply(default.http.clone(), &mut Trust::default())?,
             ..default
         };

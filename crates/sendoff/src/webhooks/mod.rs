@@ -10,6 +10,7 @@ mod directory;
 mod endpoints;
 mod keys;
 mod portal;
+mod portal_options;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -33,6 +34,7 @@ pub use self::{
     endpoints::{CreatedEndpoint, EndpointChange, EndpointLimit, NewEndpoint, WebhookEndpoint},
     keys::{EncryptionKey, InvalidKey},
     portal::{Portal, PortalLink},
+    portal_options::{Logo, PortalOptions},
 };
 use crate::{OpenFiles, QueueBuilder};
 
@@ -63,6 +65,8 @@ pub struct Options {
     pub expose: Vec<Exposed>,
     /// Where customers reach the portal, like `https://hooks.example.com`.
     pub portal_url: Option<String>,
+    /// How the portal presents itself.
+    pub portal: PortalOptions,
     /// How to connect. Its `guard` lists the hosts that are allowed besides public `https://` ones.
     pub http: http::Options,
 }
@@ -78,6 +82,7 @@ impl Options {
             max_endpoints: 20,
             expose: Vec::new(),
             portal_url: None,
+            portal: PortalOptions::default(),
             http: http::Options::default(),
         }
     }
@@ -97,7 +102,7 @@ impl Options {
         } else if !self.portal_url.iter().all(is_base) {
             ("portal_url", "must be like \"https://hooks.example.com\", with no user or query")
         } else {
-            return Ok(());
+            return self.portal.check();
         };
         Err(InvalidOptions::Setting { field, problem })
     }
@@ -219,6 +224,11 @@ impl TenantWebhooks {
     /// The tenant's name.
     pub fn tenant(&self) -> &str {
         &self.scope.tenant
+    }
+
+    /// How the queue's portal presents itself.
+    pub fn portal_options(&self) -> &PortalOptions {
+        &self.webhooks.options().portal
     }
 }
 

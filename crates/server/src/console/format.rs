@@ -1,9 +1,10 @@
 //! Formats numbers, times and names for the templates.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sendoff::{State, jiff::Timestamp, postgres::operations::Moment};
 use sendoff_core::text::format_rate;
 
-pub(super) trait Count {
+pub(crate) trait Count {
     /// `12,345`
     fn grouped(&self) -> String;
     /// `1 lane`, `2 lanes`
@@ -26,7 +27,7 @@ impl<T: Copy + TryInto<i64>> Count for T {
     }
 }
 
-pub(super) trait Measure {
+pub(crate) trait Measure {
     /// A number to about three significant figures: `0.25`, `12.5`, `1.25k`.
     fn figure(&self) -> String;
     /// Events per second: `12.5/s`. A low rate is shown per minute or per hour.
@@ -83,7 +84,7 @@ impl Measure for f64 {
     }
 }
 
-pub(super) trait When {
+pub(crate) trait When {
     /// `5m ago`, `in 1h 59m`
     fn relative(&self) -> String;
     /// `2026-03-01 09:30:00 UTC`
@@ -106,7 +107,7 @@ impl When for Moment {
     }
 }
 
-pub(super) trait Sentence {
+pub(crate) trait Sentence {
     /// Capitalises the first letter, so that an error's text can stand as a sentence.
     fn capitalised(&self) -> String;
     /// Replaces underscores with spaces.
@@ -124,9 +125,27 @@ impl Sentence for str {
     }
 }
 
+pub(crate) trait Body {
+    /// A body as text, or in base64 if it is not UTF-8, and whether it is text.
+    fn shown(&self, is_cut: bool) -> (String, bool);
+}
+
+impl Body for [u8] {
+    fn shown(&self, is_cut: bool) -> (String, bool) {
+        match str::from_utf8(self) {
+            Ok(text) => (text.into(), true),
+            // The cut can fall inside a character.
+            Err(error) if is_cut && error.error_len().is_none() => {
+                (String::from_utf8_lossy(self).into(), true)
+            }
+            Err(_) => (BASE64_STANDARD.encode(self), false),
+        }
+    }
+}
+
 /// The heading over a count of messages in a state. A relay claims messages shortly before it sends
 /// them, so more can be `in_flight` than the concurrency allows.
-pub(super) fn heading(state: &str) -> String {
+pub(crate) fn heading(state: &str) -> String {
     if state == State::InFlight.name() {
         "In flight or next".into()
     } else {

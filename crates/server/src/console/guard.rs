@@ -26,7 +26,7 @@ const SECURITY_HEADERS: [(&str, &str); 7] = [
 ];
 
 /// Gives a response each of the [`SECURITY_HEADERS`] that it has not set for itself.
-pub(super) async fn security_headers(request: Request, next: Next) -> Response {
+pub(crate) async fn security_headers(request: Request, next: Next) -> Response {
     let mut response = next.run(request).await;
     for (name, value) in SECURITY_HEADERS {
         response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
@@ -36,7 +36,7 @@ pub(super) async fn security_headers(request: Request, next: Next) -> Response {
 
 /// Refuses a form that did not come from one of our pages. The cookie's `SameSite` is not enough:
 /// another port or subdomain counts as the same site.
-pub(super) async fn same_origin(request: Request, next: Next) -> Response {
+pub(crate) async fn same_origin(request: Request, next: Next) -> Response {
     if request.method().is_safe() || is_same_origin(&request) {
         return next.run(request).await;
     }
@@ -44,7 +44,7 @@ pub(super) async fn same_origin(request: Request, next: Next) -> Response {
     Failure::from(Problem::new(StatusCode::FORBIDDEN, refusal)).into_response()
 }
 
-fn is_same_origin(request: &Request) -> bool {
+pub(crate) fn is_same_origin(request: &Request) -> bool {
     let headers = request.headers();
     // Browsers send `sec-fetch-site` only over HTTPS and to loopback. Elsewhere, check `Origin`.
     if let Some(site) = header(headers, "sec-fetch-site") {
@@ -55,10 +55,10 @@ fn is_same_origin(request: &Request) -> bool {
 }
 
 /// The host and port that a request was sent to.
-pub(super) fn host<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> Option<&'a str> {
+pub(crate) fn host<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> Option<&'a str> {
     header(headers, "host").or_else(|| Some(uri.authority()?.as_str()))
 }
 
-pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }

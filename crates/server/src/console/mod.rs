@@ -3,15 +3,15 @@
 //! Names and ids travel in query strings, since a browser would rewrite one like `..` in a path.
 
 mod actions;
-mod assets;
+pub(crate) mod assets;
 mod change;
 mod chart;
 mod filter;
-mod format;
-mod guard;
-mod page;
+pub(crate) mod format;
+pub(crate) mod guard;
+pub(crate) mod page;
 mod pages;
-mod params;
+pub(crate) mod params;
 mod queue_controls;
 mod schedule_controls;
 mod session;
@@ -32,6 +32,7 @@ pub(crate) fn router(service: &Service) -> Router {
         .route("/queues", get(pages::queues::show))
         .route("/queue", get(pages::queue::show))
         .route("/tenants", get(pages::tenants::show))
+        .route("/endpoints", get(pages::endpoints::show))
         .route("/schedules", get(pages::schedules::show))
         .route("/schedules/change", post(schedule_controls::ask))
         .route("/schedules/change/apply", post(schedule_controls::apply))

@@ -13,20 +13,20 @@ use sendoff::access::{Caller, Role};
 use super::{assets::VERSION, format::Sentence, session};
 use crate::{Problem, Service};
 
-pub(super) type Answer = Result<Page, Failure>;
+pub(crate) type Answer = Result<Page, Failure>;
 
 /// A page's own content. The [`frame`] middleware adds the shared layout.
 #[derive(Clone)]
-pub(super) struct Page {
-    title: String,
-    html: String,
-    live: bool,
+pub(crate) struct Page {
+    pub(crate) title: String,
+    pub(crate) html: String,
+    pub(crate) live: bool,
     /// It shows an error in place of what was asked for.
     failed: bool,
 }
 
 impl Page {
-    pub(super) fn new(title: &str, content: &impl Template) -> Answer {
+    pub(crate) fn new(title: &str, content: &impl Template) -> Answer {
         let broken = |error: askama::Error| {
             Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
         };
@@ -35,7 +35,7 @@ impl Page {
     }
 
     /// A page that the browser keeps refreshing while it is open.
-    pub(super) fn live(title: &str, content: &impl Template) -> Answer {
+    pub(crate) fn live(title: &str, content: &impl Template) -> Answer {
         Ok(Self { live: true, ..Self::new(title, content)? })
     }
 }
@@ -49,7 +49,7 @@ impl IntoResponse for Page {
 /// A [`Problem`], as a page.
 #[derive(Template)]
 #[template(path = "failure.html")]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     problem: Problem,
 }
 
@@ -65,7 +65,9 @@ impl IntoResponse for Failure {
         let title = status.canonical_reason().unwrap_or_default().into();
         // Keep refreshing after a server error, since the database may come back.
         let live = status.is_server_error();
-        (status, Page { title, html: self.to_string(), live, failed: true }).into_response()
+        let page = Page { title, html: self.to_string(), live, failed: true };
+        // The portal words the problem for itself.
+        (status, Extension(self.problem), page).into_response()
     }
 }
 
@@ -79,7 +81,7 @@ pub(super) async fn not_found(State(service): State<Service>, request: Request) 
 /// The navigation bar's entries: an icon, a label, and the paths under it. It links to the first.
 const SECTIONS: [(&str, &str, &[&str]); 5] = [
     ("overview", "Overview", &["/", "/attention"]),
-    ("queues", "Queues", &["/queues", "/queue", "/tenants", "/schedules"]),
+    ("queues", "Queues", &["/queues", "/queue", "/tenants", "/endpoints", "/schedules"]),
     ("messages", "Messages", &["/messages", "/message", "/search"]),
     ("relays", "Relays", &["/relays"]),
     ("audit", "Audit log", &["/audit"]),
@@ -106,16 +108,20 @@ pub(super) async fn frame(request: Request, next: Next) -> Response {
     let mut response = next.run(request).await;
     if let Some(page) = response.extensions_mut().remove::<Page>() {
         let caller = response.extensions_mut().remove();
-        let html = Frame { page, caller, path, version: *VERSION }.to_string();
-        let kind = HeaderValue::from_static("text/html; charset=utf-8");
-        response.headers_mut().insert(header::CONTENT_TYPE, kind);
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-        // The templates have escaped markup. Also escape characters that are invisible or reorder text.
-        let spell = |c: char| match c {
-            '\n' | '\t' => c.into(),
-            _ => c.escape_default().to_string(),
-        };
-        *response.body_mut() = sendoff_core::text::escape(&html, spell).into();
+        set_html(&mut response, &Frame { page, caller, path, version: *VERSION }.to_string());
     }
     response
+}
+
+/// Makes a whole document the response's body.
+pub(crate) fn set_html(response: &mut Response, html: &str) {
+    let kind = HeaderValue::from_static("text/html; charset=utf-8");
+    response.headers_mut().insert(header::CONTENT_TYPE, kind);
+    response.headers_mut().remove(header::CONTENT_LENGTH);
+    // The templates have escaped markup. Also escape characters that are invisible or reorder text.
+    let spell = |c: char| match c {
+        '\n' | '\t' => c.into(),
+        _ => c.escape_default().to_string(),
+    };
+    *response.body_mut() = sendoff_core::text::escape(html, spell).into();
 }

@@ -19,7 +19,7 @@ const MAX_CURSORS: usize = 200;
 
 /// A request's fields, in order. `Display` writes them as a query string.
 #[derive(Clone, Default)]
-pub(super) struct Params(Vec<(String, String)>);
+pub(crate) struct Params(Vec<(String, String)>);
 
 impl<S: Send + Sync> FromRequest<S> for Params {
     type Rejection = Failure;
@@ -47,24 +47,34 @@ impl<S: Send + Sync> FromRequest<S> for Params {
 }
 
 impl Params {
-    pub(super) fn all<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> {
+    /// The fields of a query string alone, unchecked.
+    pub(crate) fn of_query(query: &str) -> Self {
+        Self(form_urlencoded::parse(query.as_bytes()).into_owned().collect())
+    }
+
+    pub(crate) fn all<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> {
         self.0.iter().filter(move |field| field.0 == name).map(|field| field.1.as_str())
     }
 
     /// A field's value. An empty one counts as missing.
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.all(name).find(|value| !value.is_empty())
     }
 
-    pub(super) fn text(&self, name: &str) -> &str {
+    pub(crate) fn text(&self, name: &str) -> &str {
         self.get(name).unwrap_or_default()
     }
 
-    pub(super) fn required(&self, name: &str) -> Result<&str, Problem> {
+    /// Whether a field has this value. A missing one has the empty value.
+    pub(crate) fn has(&self, name: &str, value: &str) -> bool {
+        self.text(name) == value
+    }
+
+    pub(crate) fn required(&self, name: &str) -> Result<&str, Problem> {
         self.get(name).ok_or_else(|| Problem::invalid(name, "it is needed"))
     }
 
-    pub(super) fn read<T, E: fmt::Display>(
+    pub(crate) fn read<T, E: fmt::Display>(
         &self,
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
@@ -75,7 +85,7 @@ impl Params {
             .map_err(|it| Problem::invalid(name, it))
     }
 
-    pub(super) fn parse<T: FromStr<Err: fmt::Display>>(
+    pub(crate) fn parse<T: FromStr<Err: fmt::Display>>(
         &self,
         name: &str,
     ) -> Result<Option<T>, Problem> {
@@ -83,30 +93,30 @@ impl Params {
     }
 
     /// A copy with one field set.
-    pub(super) fn with(&self, name: &str, value: impl fmt::Display) -> Self {
+    pub(crate) fn with(&self, name: &str, value: impl fmt::Display) -> Self {
         self.without(name).and(name, value)
     }
 
     /// Adds a field, beside any others of its name.
-    pub(super) fn and(mut self, name: &str, value: impl fmt::Display) -> Self {
+    pub(crate) fn and(mut self, name: &str, value: impl fmt::Display) -> Self {
         self.0.push((name.into(), value.to_string()));
         self
     }
 
     /// The fields of the page at `cursor`. Cursors only lead on, so those of the pages before it follow.
-    pub(super) fn next_page(&self, name: &str, cursor: impl fmt::Display) -> Self {
+    pub(crate) fn next_page(&self, name: &str, cursor: impl fmt::Display) -> Self {
         self.all(name).take(MAX_CURSORS).fold(self.with(name, cursor), |it, old| it.and(name, old))
     }
 
-    pub(super) fn previous_page(&self, name: &str) -> Self {
+    pub(crate) fn previous_page(&self, name: &str) -> Self {
         self.all(name).skip(1).fold(self.without(name), |it, old| it.and(name, old))
     }
 
-    pub(super) fn without(&self, name: &str) -> Self {
+    pub(crate) fn without(&self, name: &str) -> Self {
         Self(self.0.iter().filter(|field| field.0 != name).cloned().collect())
     }
 
-    pub(super) fn only(&self, names: &[&str]) -> Self {
+    pub(crate) fn only(&self, names: &[&str]) -> Self {
         Self(self.0.iter().filter(|field| names.contains(&field.0.as_str())).cloned().collect())
     }
 }

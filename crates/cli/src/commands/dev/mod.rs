@@ -118,7 +118,7 @@ impl Dev {
         };
         tokio::select! {
             never = printing => match never {},
-            counts = listening.serve_during(relay.run(until)) => counts.into_diagnostic().and(ended)?,
+            counts = listening.serve_during(1, relay.run(until)) => counts.into_diagnostic().and(ended)?,
             Some(()) = OptionFuture::from(listener.map(receiver::run)) => {}
         }
         drop(server);

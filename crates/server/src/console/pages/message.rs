@@ -2,7 +2,6 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sendoff::{
-    KeptReply,
     access::Role,
     jiff::Timestamp,
     operate::Verb,
@@ -10,7 +9,10 @@ use sendoff::{
 };
 
 use super::prelude::*;
-use crate::console::actions::{Action, actions};
+use crate::console::{
+    actions::{Action, actions},
+    format::Body,
+};
 
 /// The timeline shows this many of the latest attempts, and collapses the rest.
 const RECENT_ATTEMPTS: usize = 6;
@@ -39,18 +41,6 @@ impl MessagePage<'_> {
             _ => true,
         });
         actions
-    }
-
-    /// A reply as text, or in base64 if it is not UTF-8, and whether it is text.
-    fn shown(&self, reply: &KeptReply) -> (String, bool) {
-        match str::from_utf8(&reply.body) {
-            Ok(text) => (text.into(), true),
-            // The cut can fall inside a character.
-            Err(error) if reply.truncated && error.error_len().is_none() => {
-                (String::from_utf8_lossy(&reply.body).into(), true)
-            }
-            Err(_) => (BASE64_STANDARD.encode(&reply.body), false),
-        }
     }
 
     fn fold<'a>(&self, history: &'a [Attempt]) -> (&'a [Attempt], &'a [Attempt]) {

@@ -2,6 +2,7 @@
 
 pub(super) mod attention;
 pub(super) mod audit;
+pub(super) mod endpoints;
 pub(super) mod message;
 pub(super) mod messages;
 pub(super) mod overview;

@@ -20,6 +20,7 @@ struct Queue<'a> {
     dead: Paged<DeadGroup>,
     blocked: Paged<BlockedKey>,
     charts: Charts,
+    has_endpoints: bool,
     is_operator: bool,
 }
 
@@ -49,8 +50,17 @@ pub(in crate::console) async fn show(request: PageRequest) -> Answer {
         rate_limit: limit(queue),
     };
     let charts = Charts::new(&history, &current, &request.params);
+    let has_endpoints = request.service.relay().webhooks().iter().any(|it| it.name() == name);
     Page::live(
         name,
-        &Queue { queue, settings, dead, blocked, charts, is_operator: request.is_operator() },
+        &Queue {
+            queue,
+            settings,
+            dead,
+            blocked,
+            charts,
+            has_endpoints,
+            is_operator: request.is_operator(),
+        },
     )
 }
