@@ -2185,6 +2185,14 @@ create or replace function sendoff.shown_reason(reason text) returns text
 language sql stable parallel safe
 return case when reason is null or sendoff.sees_content() then reason else sendoff.public_reason(reason) end;
 
+-- The part of a message's content type that readers see, and that outlasts its payload. A follow-up's can be a receiver's
+-- text, so it too is reduced to words that are written here.
+create or replace function sendoff.public_content_type(content_type text, metadata jsonb) returns text
+language sql immutable parallel safe
+return case when content_type is null or metadata -> 'cause-queue' is null then content_type else coalesce(
+    substring(lower(content_type) from '^(application/(?:json|xml|pdf)|text/(?:plain|html|xml|csv))\s*(?:;|$)'),
+    'application/octet-stream') end;
+
 -- What holds up retention, as a reader may see it. An archive's error can quote a message.
 create or replace function sendoff.shown_hold(hold jsonb) returns jsonb
 language sql stable
@@ -3190,9 +3198,9 @@ begin
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
     update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
     where id = done.action;
-    -- A replayed message has no timer left, and a rescheduled one may now expire before its timer.
+    -- A replayed or recovered message has no timer left, and a rescheduled one may now expire before its timer.
     queue_id := (select queue from sendoff.lanes where id = of_lane);
-    if done.verb = 'replay' or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
+    if done.verb in ('replay', 'recover') or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
         perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
         from sendoff.batch_entries(queue_id, done.sequences);
     end if;
@@ -4909,7 +4917,9 @@ begin
     return (
         select jsonb_build_object(
             'id', coalesce(given_id, generated_id::text), 'topic', topic, 'ordering_key', ordering_key,
-            'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(content_type, 'application/json'),
+            'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(
+                case when sendoff.sees_content() then content_type else sendoff.public_content_type(content_type, metadata) end,
+                'application/json'),
             'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
             'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
             'expires_at', sendoff.micros(expires_at), 'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
@@ -5271,7 +5281,7 @@ begin
         select unnest(positions) except select unnest(held)
         except select position from sendoff.erasures where position = any(positions) and action = action_id);
     fresh := sendoff.record_erasures(action_id, positions);
-    update sendoff.log set payload = null, metadata = null
+    update sendoff.log set payload = null, metadata = null, content_type = sendoff.public_content_type(content_type, metadata)
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);
@@ -5733,7 +5743,7 @@ begin
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
             idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, expires_at, cancelled,
+            idempotency_key, sendoff.public_content_type(content_type, metadata), tenant, expires_at, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
@@ -8465,6 +8475,8 @@ language plpgsql as $$
 declare
     has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
 begin
+    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another.
+    perform nextval('sendoff.interventions') where new.sealed is not null and old.topics is distinct from new.topics;
     if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
         or old.flow is null and has_settings
         or (old.disabled_at is null) <> (new.disabled_at is null and new.sealed is not null) and (
@@ -8741,7 +8753,7 @@ begin
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
--- has had no attempt is left out unless it is due, since its producer may not want it known.
+-- has had no attempt is left out unless it is or was due, since its producer may not want it known.
 create or replace function sendoff.endpoint_deliveries(e sendoff.webhook_endpoints, sequences bigint[], most_attempts integer)
 returns table (sequence bigint, pos bigint, delivery jsonb)
 language plpgsql stable as $$
@@ -8767,7 +8779,10 @@ begin
     cross join sendoff.envelope_json(d.position) m
     left join histories h on h.sequence = d.sequence
     where m ->> 'tenant' = e.tenant and (h.attempts is not null
-        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true);
+        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true
+        or d.state = 'expired' and (
+            select available_at > expires_at from sendoff.envelopes
+            where slot = sendoff.slot(d.position) and position = d.position) is not true);
 end $$;
 
 -- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
@@ -8862,7 +8877,9 @@ declare
 begin
     perform sendoff.use_webhooks(scope, 'retries');
     action_id := sendoff.record_endpoint_action(scope, 'retry_delivery', e);
-    if wanted.delivery ->> 'state' = 'delivered' and exists (
+    if sendoff.without_expired(e.queue, array[delivery_id]) = '{}' then
+        perform sendoff.refuse_webhooks('SD093', 'delivery', 'the message has expired');
+    elsif wanted.delivery ->> 'state' = 'delivered' and exists (
         select from sendoff.log
         where sendoff.slot(position) = sendoff.slot(wanted.pos) and position = wanted.pos and payload is not null and cancelled is not true)
     then
@@ -9662,22 +9679,28 @@ declare
     olds sendoff.captured_row[];
     news sendoff.captured_row[];
 begin
-    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
+    -- While the schema is open to PUBLIC, any role that can use it could put this trigger on a table of its own. The owner
+    -- of a table that was restored without privileges cannot use it.
     if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
+        perform sendoff.check_grant('capture_changes') from pg_class
+        where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage') and has_schema_privilege(relowner, sendoff.own_schema(), 'usage');
     end if;
-    if tg_op = 'TRUNCATE' then
-        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
-        return null;
-    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
+    if tg_level = 'STATEMENT' and tg_op = 'DELETE' then
         changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
-    elsif tg_level = 'STATEMENT' then
+    elsif tg_level = 'STATEMENT' and tg_op <> 'TRUNCATE' then
         changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
     end if;
     if changed = 0 then
         return null;
     elsif not sendoff.sequence_is_checked() then
         perform sendoff.check_sequence();
+    end if;
+    if tg_op = 'TRUNCATE' then
+        insert into sendoff.live (position, created_at, generated_id, topic, payload)
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', '{"key":null,"old":null,"new":null}'
+        from sendoff.draw() pos;
+        perform sendoff.wake_sorter();
+        return null;
     end if;
 
     -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.
@@ -10221,13 +10244,14 @@ perform sendoff.copy_grants(array(
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
 
--- A reply is as private as a payload, so only those who can read the log get the new table.
+-- Only those who can read the log get the new tables that hold replies or payloads.
 for upgrade_object in
     select distinct case when grantee = 0 then 'public' else grantee::regrole::text end as name
     from pg_class, aclexplode(relacl) where oid = 'sendoff.kept_replies'::regclass
         and (grantee = 0 or not has_table_privilege(grantee, 'sendoff.log', 'select'))
 loop
-    execute format('revoke all on sendoff.kept_replies, sendoff.replies from %s', upgrade_object.name);
+    execute format('revoke all on sendoff.kept_replies, sendoff.replies, sendoff.settlements, sendoff.stored_schedules from %s',
+        upgrade_object.name);
 end loop;
 
 -- Whoever could both enqueue and cancel can keep schedules, and whoever could read the queues can read the new views.

@@ -16,7 +16,7 @@ fn picky() -> Receiver {
 }
 
 /// Moves the clock on for every message and timer, so that no test races a real one.
-fn let_pass(app: &App, time: &str) {
+pub(crate) fn let_pass(app: &App, time: &str) {
     app.sql(&format!(
         "lock table sendoff.expiry_timers in exclusive mode;
         update sendoff.log set created_at = created_at - interval '{time}', expires_at = expires_at - interval '{time}';
@@ -24,7 +24,7 @@ fn let_pass(app: &App, time: &str) {
     ));
 }
 
-fn in_hours(hours: u32) -> String {
+pub(crate) fn in_hours(hours: u32) -> String {
     format!("expires_at => now() + interval '{hours} hours'")
 }
 
@@ -231,4 +231,31 @@ fn retention_archives_an_expired_message_and_keeps_the_expiry_of_one_that_waits(
     let _relay = app.serve();
     app.await_states("q", "delivered 1, expired 3");
     assert_eq!(receiver.bodies(), ["late"]);
+}
+
+#[test]
+fn a_late_tick_expires_by_its_own_time_and_tail_shows_that() {
+    let receiver = Receiver::ok();
+    let schedule = |name, more| {
+        format!(
+            "[schedules.{name}]\ncron = '@yearly'\ntopic = 'q'\npayload = '\"{name}\"'\n{more}\n"
+        )
+    };
+    let app = App::with(
+        &(receiver.queue("q", "")
+            + &schedule("brief", "expire_after = '1ms'")
+            + &schedule("lasting", "expire_after = '400d'")),
+    );
+    app.cli("apply").ok();
+    app.sql(
+        "update sendoff.stored_schedules
+        set next_tick_at = next_tick_at - interval '3 years', due_at = due_at - interval '3 years'",
+    );
+    let tail = app.start("tail --state expired");
+    eventually("it follows", || tail.log().contains("Following"));
+    let _relay = app.serve();
+    app.await_states("q", "delivered 1, expired 1");
+    assert_eq!(receiver.bodies(), ["\"lasting\""]);
+    let id = app.sql("select last_message_id from sendoff.schedules where name = 'brief'");
+    eventually("it is printed", || tail.stdout().contains(&id));
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{App, Gate, Process, Receiver, Reply, api::READ, examples};
+use crate::support::{App, Gate, Process, Receiver, Reply, api::READ, eventually, examples};
 
 const PAGE: &str = include_str!("../../../../docs/calling-an-api.md");
 const NEXT: &str =
@@ -174,4 +174,31 @@ fn more_replies_than_a_lane_holds_at_once_all_arrive_whole() {
     let whole = "select count(*) from sendoff.replies
         where not truncated and length(body) = 1048576 and get_byte(body, 1048575) = ordering_key::integer";
     assert_eq!(app.number(whole), 40);
+}
+
+#[test]
+fn the_content_type_of_a_reply_is_as_private_as_its_body() {
+    const NAMED: &str = "application/pdf; name=Hildegard";
+    let receiver = Receiver::new(|_| Reply::ok().header("content-type", NAMED).body("%PDF"));
+    let next = Receiver::ok();
+    let passes = "delivered_topic = 'next'\ndelivered_payload = 'reply'\nhttp.keep_reply = '1KiB'";
+    let queues = receiver.queue("q", passes) + &next.queue("next", "");
+    let app = App::alone();
+    app.config(&queues);
+    let api = app.listen();
+    let first = app.enqueue("q", "", "erased");
+    app.await_states("next", "delivered 1");
+    assert_eq!(next.arrivals()[0].header("content-type"), NAMED);
+    let path = format!("messages/{}", next.arrivals()[0].header("webhook-id"));
+    assert_eq!(api.get(&path)["content_type"], NAMED);
+    let seen = api.send(READ, &format!("GET {path}"), "", "").json(200);
+    assert_eq!(seen["content_type"], "application/pdf");
+    app.cli(&format!("messages erase --reason r {first}")).ok();
+    assert!(!app.stores("Hildegard"));
+
+    app.enqueue("q", "", "pruned");
+    next.await_count(2);
+    app.config(&(queues + "[retention]\ndelivered = '1ms'\ndiscarded = '1ms'"));
+    app.cli("apply").ok();
+    eventually("retention removes it", || (app.cli("prune"), !app.stores("Hildegard")).1);
 }

@@ -36,3 +36,22 @@ fn a_restored_table_is_still_captured_and_its_rows_are_not_sent_again() {
         assert_eq!(receiver.await_count(nth + 1)[nth].json(), change);
     }
 }
+
+#[test]
+fn no_write_fails_after_a_restore_without_privileges() {
+    let mut app = App::new();
+    app.sql(
+        "create role restored_owner; create table t (id int primary key); alter table t owner to restored_owner;
+        create table own (id int primary key); select sendoff.capture('t', 't'), sendoff.capture('own', 'own')",
+    );
+    app.dump(&[]);
+    app.move_to(fresh_database());
+    app.restore(&app.url, &["--no-privileges"]).ok();
+    assert_eq!(app.sql("select sendoff.is_open_to_public()"), "t");
+    app.sql(
+        "grant all on own to restored_owner; set role restored_owner;
+        insert into t values (1); truncate t; insert into own values (1); truncate own; reset role",
+    );
+    let topics = "select string_agg(topic, ' ' order by position) from sendoff.log";
+    assert_eq!(app.sql(topics), "t.inserted t.truncated own.inserted own.truncated");
+}

@@ -177,6 +177,21 @@ fn keys_markers_limits_and_grants_still_hold() {
 }
 
 #[test]
+fn only_those_who_could_read_payloads_get_the_new_tables_that_hold_content() {
+    let shop = Shop::released(&Schema::default());
+    shop.sql("grant select on sendoff.lanes to by_hand");
+    shop.upgrade();
+
+    let (relay, by_hand) = (shop.session_of("relay"), shop.session_of("by_hand"));
+    by_hand.sql("table sendoff.expiry_timers");
+    for table in ["kept_replies", "replies", "stored_schedules", "settlements"] {
+        let read = format!("table sendoff.{table}");
+        relay.sql(&read);
+        assert_eq!(by_hand.refusal(&read).code().code(), "42501", "{table}");
+    }
+}
+
+#[test]
 fn what_users_built_on_the_functions_without_a_tenant_still_works() {
     let shop = Shop::released(&Schema::default());
     shop.sql(

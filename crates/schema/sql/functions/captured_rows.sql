@@ -184,22 +184,28 @@ declare
     olds sendoff.captured_row[];
     news sendoff.captured_row[];
 begin
-    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
+    -- While the schema is open to PUBLIC, any role that can use it could put this trigger on a table of its own. The owner
+    -- of a table that was restored without privileges cannot use it.
     if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
+        perform sendoff.check_grant('capture_changes') from pg_class
+        where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage') and has_schema_privilege(relowner, sendoff.own_schema(), 'usage');
     end if;
-    if tg_op = 'TRUNCATE' then
-        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
-        return null;
-    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
+    if tg_level = 'STATEMENT' and tg_op = 'DELETE' then
         changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
-    elsif tg_level = 'STATEMENT' then
+    elsif tg_level = 'STATEMENT' and tg_op <> 'TRUNCATE' then
         changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
     end if;
     if changed = 0 then
         return null;
     elsif not sendoff.sequence_is_checked() then
         perform sendoff.check_sequence();
+    end if;
+    if tg_op = 'TRUNCATE' then
+        insert into sendoff.live (position, created_at, generated_id, topic, payload)
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', '{"key":null,"old":null,"new":null}'
+        from sendoff.draw() pos;
+        perform sendoff.wake_sorter();
+        return null;
     end if;
 
     -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.

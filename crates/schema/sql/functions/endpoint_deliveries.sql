@@ -19,7 +19,7 @@ begin
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
--- has had no attempt is left out unless it is due, since its producer may not want it known.
+-- has had no attempt is left out unless it is or was due, since its producer may not want it known.
 create or replace function sendoff.endpoint_deliveries(e sendoff.webhook_endpoints, sequences bigint[], most_attempts integer)
 returns table (sequence bigint, pos bigint, delivery jsonb)
 language plpgsql stable as $$
@@ -45,7 +45,10 @@ begin
     cross join sendoff.envelope_json(d.position) m
     left join histories h on h.sequence = d.sequence
     where m ->> 'tenant' = e.tenant and (h.attempts is not null
-        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true);
+        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true
+        or d.state = 'expired' and (
+            select available_at > expires_at from sendoff.envelopes
+            where slot = sendoff.slot(d.position) and position = d.position) is not true);
 end $$;
 
 -- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
@@ -140,7 +143,9 @@ declare
 begin
     perform sendoff.use_webhooks(scope, 'retries');
     action_id := sendoff.record_endpoint_action(scope, 'retry_delivery', e);
-    if wanted.delivery ->> 'state' = 'delivered' and exists (
+    if sendoff.without_expired(e.queue, array[delivery_id]) = '{}' then
+        perform sendoff.refuse_webhooks('SD093', 'delivery', 'the message has expired');
+    elsif wanted.delivery ->> 'state' = 'delivered' and exists (
         select from sendoff.log
         where sendoff.slot(position) = sendoff.slot(wanted.pos) and position = wanted.pos and payload is not null and cancelled is not true)
     then

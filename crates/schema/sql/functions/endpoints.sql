@@ -85,6 +85,8 @@ language plpgsql as $$
 declare
     has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
 begin
+    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another.
+    perform nextval('sendoff.interventions') where new.sealed is not null and old.topics is distinct from new.topics;
     if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
         or old.flow is null and has_settings
         or (old.disabled_at is null) <> (new.disabled_at is null and new.sealed is not null) and (

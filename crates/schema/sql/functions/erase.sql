@@ -116,7 +116,7 @@ begin
         select unnest(positions) except select unnest(held)
         except select position from sendoff.erasures where position = any(positions) and action = action_id);
     fresh := sendoff.record_erasures(action_id, positions);
-    update sendoff.log set payload = null, metadata = null
+    update sendoff.log set payload = null, metadata = null, content_type = sendoff.public_content_type(content_type, metadata)
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);

@@ -36,6 +36,14 @@ create or replace function sendoff.shown_reason(reason text) returns text
 language sql stable parallel safe
 return case when reason is null or sendoff.sees_content() then reason else sendoff.public_reason(reason) end;
 
+-- The part of a message's content type that readers see, and that outlasts its payload. A follow-up's can be a receiver's
+-- text, so it too is reduced to words that are written here.
+create or replace function sendoff.public_content_type(content_type text, metadata jsonb) returns text
+language sql immutable parallel safe
+return case when content_type is null or metadata -> 'cause-queue' is null then content_type else coalesce(
+    substring(lower(content_type) from '^(application/(?:json|xml|pdf)|text/(?:plain|html|xml|csv))\s*(?:;|$)'),
+    'application/octet-stream') end;
+
 -- What holds up retention, as a reader may see it. An archive's error can quote a message.
 create or replace function sendoff.shown_hold(hold jsonb) returns jsonb
 language sql stable

@@ -212,7 +212,7 @@ begin
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
             idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, expires_at, cancelled,
+            idempotency_key, sendoff.public_content_type(content_type, metadata), tenant, expires_at, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end

@@ -274,7 +274,9 @@ begin
     return (
         select jsonb_build_object(
             'id', coalesce(given_id, generated_id::text), 'topic', topic, 'ordering_key', ordering_key,
-            'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(content_type, 'application/json'),
+            'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(
+                case when sendoff.sees_content() then content_type else sendoff.public_content_type(content_type, metadata) end,
+                'application/json'),
             'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
             'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
             'expires_at', sendoff.micros(expires_at), 'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,

@@ -5,6 +5,7 @@ mod engine;
 mod keys;
 mod managing;
 mod sending;
+mod timing;
 
 use std::sync::Arc;
 
