@@ -49,7 +49,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.queue }} is over 10 minutes behind"
-          description: It is slow, limited or paused. The console shows its rate beside its limit.
+          description: It is slow, limited or paused, or it lacks workers. The console shows which.
 
       - alert: SendoffQueuePaused
         expr: max by (job, queue) (sendoff_queue_paused) > 0

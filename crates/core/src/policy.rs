@@ -138,6 +138,12 @@ impl Policy {
         let queues = time(message.available_at.max(message.created_at)) + after;
         Some(own.map_or(queues, |own| own.min(queues)))
     }
+
+    /// Whether it is too late for an attempt at a message to start.
+    #[doc(hidden)]
+    pub fn has_expired(&self, message: &Envelope, now: Time) -> bool {
+        self.expiry(message).is_some_and(|at| at <= now)
+    }
 }
 
 /// A tenant's limits, inside its queue's. They do not apply to messages with no tenant.

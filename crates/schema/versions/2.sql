@@ -205,6 +205,7 @@ create table sendoff.settlements (
 );
 create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
 create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
+alter table sendoff.settlements alter reply set storage external; -- so that pg_column_size is its length
 -- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
 -- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.
 create unlogged table sendoff.asks (
@@ -3635,7 +3636,7 @@ begin
     elsif new.lanes[1] is distinct from old.lanes[1] or old.relays = '{}' then
         new.since := clock_timestamp();
     end if;
-    new.number := old.number + 1;
+    new.number := greatest(old.number, new.number) + 1;
     insert into sendoff.asks values (new.*);
     delete from sendoff.asks where queue = old.queue and number = old.number and number > 0;
 end $$;
@@ -3656,10 +3657,25 @@ begin
     return query
     select o, null::integer from sendoff.offers o where relay = of_relay and queue = queue_id and number > after order by number;
     new := sendoff.with_ask(old, of_relay, wanted);
+    -- The relay may have counted the offers of a deleted queue with this name. Its next offer must come after those.
+    new.number := greatest(old.number, after);
     if not found and new <> old then
         perform sendoff.save_asks(old, new), sendoff.wake_lane(new.lanes[1], of_relay);
         return query select null::sendoff.offers, new.lanes[1];
     end if;
+end $$;
+
+-- Whether a queue is pulled and served, and no worker is asking for its messages. A standby cannot tell.
+create or replace function sendoff.lacks_workers(queue_id integer) returns boolean
+language plpgsql stable as $$
+begin
+    if pg_is_in_recovery() or not exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"pull": true}') then
+        return false;
+    end if;
+    return exists (select from sendoff.lanes where queue = queue_id and owner in (select id from sendoff.running_relays))
+        and not exists (
+            select from (select relays from sendoff.asks where queue = queue_id order by number desc limit 1) newest
+            join sendoff.running_relays r on r.id = any(newest.relays));
 end $$;
 
 -- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
@@ -3868,6 +3884,7 @@ create or replace function sendoff.exchange(
 ) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
 language plpgsql as $$
 declare
+    max_reply_bytes constant integer := 16 << 20;
     mine record;
     given record;
     old sendoff.asks;
@@ -3879,6 +3896,8 @@ begin
     then
         return;
     end if;
+    -- This can wait for a lock, so it comes before the lock on the asks, which every lane and relay of the queue needs.
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
     select queue, owner into mine from sendoff.lanes where id = lane_id;
     if ready is not null or offered is not null then
         old := sendoff.lock_asks(mine.queue);
@@ -3923,7 +3942,7 @@ begin
             new.lanes := new.lanes || lane_id;
         end if;
         if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
-            and old.since < clock_timestamp() - interval '1 second'
+            and old.since not between clock_timestamp() - interval '1 second' and clock_timestamp()
         then
             new.lanes := new.lanes[2 : 2147483647];
         end if;
@@ -3938,13 +3957,18 @@ begin
         perform sendoff.save_asks(old, new);
     end if;
 
-    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
-    -- This is one statement, so the snapshot that it returns is the one that it reads with.
-    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
-        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
+    -- This is one statement, so the snapshot that it returns is the one that it reads with. If it leaves some replies for
+    -- later, it returns the old snapshot. The rows that it did return are small once a checkpoint has them.
+    select case when bool_or(not fits) then coalesce(seen, '1:1:') else pg_current_snapshot() end,
+        coalesce(json_agg(item) filter (where fits), '[]')
+    into snapshot, settlements
+    from (
+        select *, reply is null or sum(pg_column_size(reply)) over (rows unbounded preceding) <= max_reply_bytes as fits from (
             select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
             union all
-            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) s
+        where reply is null or (select unrecorded && s.places from sendoff.offers where id = s.offer)) unread,
+    lateral (select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply) item;
     return next;
 end $$;
 
@@ -3967,6 +3991,14 @@ begin
             where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
         end if;
     end loop;
+end $$;
+
+-- Ends the claims of a queue that is being deleted, so that its workers learn of that.
+create or replace function sendoff.void_claims(queue_id integer) returns void
+language plpgsql as $$
+begin
+    update sendoff.offers set open = '{}'
+    where id = any(array(select id from sendoff.lock_offers(array(select id from sendoff.offers where queue = queue_id), null)));
 end $$;
 
 -- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.
@@ -5017,6 +5049,7 @@ begin
     if queue_id is not null and (undelivered = 0 or force) then
         update sendoff.lanes set stage = 'retired', owner = null, token = null where queue = queue_id;
         delete from sendoff.commands where lane in (select id from sendoff.lanes where queue = queue_id);
+        perform sendoff.void_claims(queue_id);
         delete from sendoff.subscriptions where id = queue_id returning cancels_unsorted into cancelling;
         if cancelling then
             with marked as (
@@ -6989,7 +7022,9 @@ declare
     holder jsonb;
 begin
     select * into first from sendoff.parked where lane = of_lane and key = of_key and in_line order by sequence limit 1;
-    if not found or first.state in ('pending', 'blocked') and first.unhandled is null then
+    if not found or first.state in ('pending', 'blocked') and first.unhandled is null
+        or sendoff.is_long_job(of_lane, first.sequence)
+    then
         return null;
     end if;
     holder := sendoff.list_item(first);
@@ -7690,7 +7725,8 @@ begin
             array(select id from sendoff.subscriptions where policy ->> 'limit' = l.name), settings) as reached
         from sendoff.limits l where name in (select policy ->> 'limit' from busy)),
     limited as materialized (
-        select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached) as reached
+        select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached,
+            case when sendoff.lacks_workers(q.id) then 'workers' end) as reached
         from busy q left join shared on shared.name = q.policy ->> 'limit'),
     counted as (
         select queue, flow = 0 as no_tenant, state, count(*) from sendoff.slowed_flows
@@ -7764,6 +7800,25 @@ begin
         where oldest <= since);
 end $$;
 
+-- Whether a worker is keeping a claim of a queue alive. A resize stops the queue until its claims end, so none counts then.
+create or replace function sendoff.has_live_claims(queue_id integer) returns boolean
+language plpgsql stable as $$
+begin
+    return not exists (select from sendoff.lanes where queue = queue_id and stage = 'closing') and exists (
+        select from sendoff.offers
+        where queue = queue_id and not isempty(open) and sendoff.micros(now()) < any(coalesce(expiries, array[expires_at])));
+end $$;
+
+-- Whether a worker has had a message for over a minute. Its row still shows how its last attempt ended.
+create or replace function sendoff.is_long_job(of_lane integer, of_sequence bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from sendoff.newest_checkpoint(of_lane) where claimed @> of_sequence) and exists (
+        select from sendoff.offers
+        where lane = of_lane and began_at < sendoff.micros(now() - interval '1 minute')
+            and open @> array_position(sequences, of_sequence));
+end $$;
+
 -- The queues that are stalled, each with the JSON of a Stall. Waiting for a rate or a pause is no stall.
 create or replace function sendoff.stalls() returns table (queue text, stall jsonb)
 language plpgsql stable rows 10 as $$
@@ -7787,11 +7842,14 @@ begin
             or jsonb_exists_any(slowdowns -> 'tenants', '{rate, paused}'))
     select q.name::text collate "default", jsonb_build_object('cause', cause, 'since', sendoff.micros(since))
     from busy q, lateral (
+        select 'no_worker', since from sendoff.waiting_without_progress(q.id, q.delivered, long_ago) since
+        where q.in_flight = 0 and sendoff.lacks_workers(q.id) and sendoff.oldest_pending_at(q.id) < long_ago and since is not null
+        union all
         -- Its row stays while it is in flight again.
         select 'retrying', failing_since from (
-            select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since from sendoff.parked
+            select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since, lane, sequence from sendoff.parked
             where state = 'retrying' and queue = q.id order by sequence limit 1) first
-        where failing_since < long_ago and not q.webhooks
+        where not q.webhooks and case when failing_since < long_ago then not sendoff.is_long_job(lane, sequence) end
         union all
         select 'blocked', since from sendoff.first_blocked(q.id) first, sendoff.available_since(first.pos) since
         where q.blocked > 0 and not q.webhooks and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
@@ -7799,7 +7857,8 @@ begin
         -- An attempt may take its whole timeout, and then reaches a sample within two ticks.
         select 'no_progress', since from sendoff.waiting_without_progress(q.id, q.delivered,
             least(long_ago, case when q.in_flight > 0 then now() - q.timeout - interval '20 seconds' end)) since
-        where q.served and case when since is not null then q.name not in (select queue collate "C" from told_to_wait) end
+        where q.served and case when since is not null
+            then q.name not in (select queue collate "C" from told_to_wait) and not sendoff.has_live_claims(q.id) end
         limit 1) found (cause, since);
 end $$;
 

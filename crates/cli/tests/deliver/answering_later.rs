@@ -74,3 +74,12 @@ fn a_receiver_can_settle_before_it_answers() {
         "failed|\ndelivered|"
     );
 }
+
+#[test]
+fn a_message_that_expires_as_its_claim_is_written_is_not_sent() {
+    let receiver = Receiver::ok();
+    let app = App::with(&queue(&receiver, "").replace("'2s'", "'15s'"));
+    let _relay = app.serve();
+    crate::workers::expire_while_the_store_is_slow(&app);
+    assert_eq!(receiver.count(), 0);
+}

@@ -109,3 +109,26 @@ fn it_needs_its_own_grant_and_allows_nothing_else() {
     session.sql(&complete(&claim));
     app.await_states("q", "delivered 1");
 }
+
+#[test]
+fn large_replies_are_read_a_few_at_a_time_and_all_are_kept() {
+    let settings = "timeout = '1h'\ndelivered_topic = 'done'\ndelivered_payload = 'reply'";
+    let app = App::with(&pulled(settings).replace("'2s'", "'15s'"));
+    let (api, worker) = (app.listen(), app.connect());
+    app.enqueue_numbers("q", "null", 0..14);
+    worker.sql("begin");
+    for claim in api.claim("q", 14) {
+        worker.sql(&complete(&claim).replace("')", "', to_jsonb(repeat('x', 999998)))"));
+    }
+    let read = worker.number(
+        "select json_array_length(settlements)::bigint
+        from sendoff.lanes, sendoff.exchange(id, token, null, null, '{}', null, '{}', '{}', '{}')
+        where queue is not null",
+    );
+    assert!((1..14).contains(&read), "{read} in one call");
+    worker.sql("commit");
+    app.await_states("q", "delivered 14");
+    let kept =
+        "select count(*) from sendoff.log where topic = 'done' and length(payload) = 1000000";
+    assert_eq!(app.sql(kept), "14");
+}

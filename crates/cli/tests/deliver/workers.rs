@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     App, Process,
-    api::{Api, ENQUEUE, READ, WORKER},
+    api::{Api, ENQUEUE, READ, WORKER, request},
     eventually, eventually_eq, examples,
 };
 
@@ -206,12 +206,7 @@ fn a_worker_that_hangs_up_or_is_turned_away_uses_no_attempt() {
     let wait = |api: &Api| {
         let asked = "select count(*) from sendoff.asks where relays <> '{}'";
         eventually_eq(|| app.sql(asked), "0");
-        let waiting = api.open(&crate::support::api::request(
-            WORKER,
-            "POST queues/q/claim",
-            "",
-            r#"{"wait": "1m"}"#,
-        ));
+        let waiting = api.open(&request(WORKER, "POST queues/q/claim", "", r#"{"wait": "1m"}"#));
         eventually_eq(|| app.sql(asked), "1");
         waiting
     };
@@ -294,7 +289,8 @@ fn a_token_for_some_topics_enqueues_no_others() {
 
 #[test]
 fn what_a_worker_says_of_an_erased_message_is_not_kept() {
-    let app = App::with(&pulled(""));
+    // The other claim must keep the offer, whose end would also delete the text.
+    let app = App::with(&pulled("timeout = '1h'"));
     let api = app.listen();
     let erased = app.sql("select sendoff.enqueue('q', '\"Hildegard\"'), sendoff.enqueue('q', '1')");
     let claims = api.claim("q", 2);
@@ -305,4 +301,88 @@ fn what_a_worker_says_of_an_erased_message_is_not_kept() {
     eventually("it is gone", || {
         !app.stores("Hildegard") && !app.stores("SGlsZGVnYXJk") && !app.stores("IkhpbGRlZ2FyZC")
     });
+}
+
+/// Enqueues a message, and keeps its claim from being written until it has expired.
+pub(crate) fn expire_while_the_store_is_slow(app: &App) {
+    let slow = app.connect();
+    slow.sql("begin; lock table sendoff.offers in share mode");
+    app.enqueue_with("q", "", "late", "expires_at => now() + interval '2 seconds'");
+    let is_late = "select expires_at < now() - interval '0.5 seconds' from sendoff.log";
+    eventually_eq(|| app.sql(is_late), "t");
+    slow.sql("commit");
+    app.await_states("q", "expired 1");
+}
+
+#[test]
+fn a_message_that_expires_as_it_is_offered_reaches_no_worker() {
+    let app = App::with(&pulled("timeout = '1h'").replace("'2s'", "'15s'"));
+    let api = app.listen();
+    api.try_claim("q", 1, "0s");
+    let request = request(WORKER, "POST queues/q/claim", "", r#"{"wait": "1m"}"#);
+    let _waiting = api.open(&request);
+    expire_while_the_store_is_slow(&app);
+}
+
+#[test]
+fn a_deleted_queues_claims_end_and_a_new_queue_of_its_name_is_served() {
+    let app = App::with(&pulled("timeout = '1h'"));
+    let api = app.listen();
+    app.enqueue_numbers("q", "null", 0..10);
+    let old = Vec::from_iter((0..10).map(|_| api.claim("q", 1).remove(0)));
+    app.sql("select sendoff.delete_queue('q', true, '{\"actor\": \"test\"}')");
+    assert!(!api.extend(&old[0], "1h") && !api.settle(&old[1], "delivered"));
+
+    app.declare();
+    eventually_eq(|| api.as_worker("queues/q/claim", json!({})).status, 200);
+    let new = app.enqueue("q", "", "new");
+    assert_eq!(ids(&api.claim("q", 1)), [&new]);
+}
+
+#[test]
+fn a_resize_waits_for_open_claims_and_keeps_each_key_in_order() {
+    let app = App::with(&pulled("timeout = '1h'"));
+    let api = app.listen();
+    let sent = ["1", "2"].map(|body| app.enqueue("q", "k", body));
+    let claim = api.claim("q", 1).remove(0);
+    app.config(&pulled("timeout = '1h'\nlanes = 3"));
+    app.declare();
+    eventually_eq(|| app.sql("select count(*) from sendoff.lanes where stage = 'closing'"), "1");
+    assert!(api.try_claim("q", 5, "1s").is_empty() && api.settle(&claim, "delivered"));
+    let next = api.claim("q", 1);
+    assert_eq!((ids(&next)[0], &next[0]["attempt"]), (&*sent[1], &json!(1)));
+}
+
+#[test]
+fn a_lane_that_waits_to_expire_a_claim_keeps_no_other_from_the_asks() {
+    let app = App::with(&pulled("timeout = '2s'").replacen("'2s'", "'15s'", 1));
+    let (api, settling) = (app.listen(), app.connect());
+    app.enqueue("q", "", "a");
+    api.claim("q", 1);
+    settling.sql("begin; select from sendoff.offers for no key update");
+    let waits = "select count(*) from pg_stat_activity where datname = current_database()
+        and wait_event_type = 'Lock' and query like '%sendoff.exchange(%'";
+    eventually_eq(|| app.sql(waits), "1");
+    let free =
+        "select count(*) from (select from sendoff.asks where number = 0 for update skip locked) a";
+    assert_eq!(app.sql(free), "1");
+}
+
+#[test]
+fn an_offer_that_arrives_again_after_it_has_gone_is_not_written() {
+    let app = App::with(&pulled("").replace("'2s'", "'15s'"));
+    let api = app.listen();
+    app.enqueue("q", "", "a");
+    let claim = api.claim("q", 1).remove(0);
+    let again = app.sql(
+        "select format('select count(*) from sendoff.exchange(%s, %s, null, null, ''{}'', %L, %L, %L, %L)',
+            lane, token, to_jsonb(o) || jsonb_build_object('serial', (
+                select last_offers -> lane::text -> 1 from sendoff.asks order by number desc limit 1)),
+            sequences, positions, secrets)
+        from sendoff.offers o join sendoff.lanes l on l.id = lane",
+    );
+    assert!(api.settle(&claim, "delivered"));
+    let offers = || app.sql("select count(*) from sendoff.offers");
+    eventually_eq(offers, "0");
+    assert_eq!((app.sql(&again), offers()), ("1".into(), "0".into()));
 }

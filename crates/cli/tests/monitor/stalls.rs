@@ -146,3 +146,28 @@ fn waiting_for_a_pause_a_rate_or_a_timer_is_no_stall() {
     assert_eq!(stalled(&app, &api), [""; 0]);
     assert_eq!(oldest_waits(&api), [1, 1, 1, 0]);
 }
+
+#[test]
+fn a_pulled_queue_is_stalled_without_workers_and_not_by_a_long_job() {
+    let queue = |name| {
+        format!("[queues.{name}]\ntopics = ['{name}']\npull = {{}}\nretry.min_backoff = '10ms'\n")
+    };
+    let app = App::with(&["absent", "long"].map(queue).concat());
+    let api = app.listen();
+    for queue in ["absent", "long", "long"] {
+        app.enqueue_with(queue, "k", "job", OLD);
+    }
+    assert!(api.settle(&api.claim("long", 1)[0], "retry"));
+    assert!(api.extend(&api.claim("long", 1)[0], "1h"));
+    app.await_states("absent", "pending 1");
+    app.await_states("long", "blocked 1, in_flight 1");
+    let said = "absent is waiting for a worker to ask for its messages.";
+    assert!(app.cli("status").ok().stdout.contains(said));
+
+    five_minutes_pass(&app);
+    app.sql("update sendoff.offers set began_at = began_at - 300e6");
+    assert_eq!(stalled(&app, &api), ["absent no_worker"]);
+    assert_eq!(api.get("attention")["blocked"]["items"], serde_json::json!([]));
+    api.claim("absent", 1);
+    assert_eq!(stalled(&app, &api), [""; 0]);
+}

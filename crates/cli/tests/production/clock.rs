@@ -100,3 +100,21 @@ fn a_step_back_neither_stops_a_rate_nor_lets_it_be_passed() {
 fn a_step_forward_does_not_let_a_rate_be_passed() {
     rates_go_on_after_a_step_of(10);
 }
+
+#[test]
+fn a_completed_claim_is_noticed_after_the_clock_is_set_back() {
+    let (_server, app, offset) = with_settable_clock("[queues.q]\ntopics = ['q']\npull = {}");
+    let api = app.listen();
+    app.enqueue("q", "", "a");
+    let claim = api.claim("q", 1).remove(0);
+    let complete =
+        format!("begin; select sendoff.complete('{}')", claim["token"].as_str().unwrap());
+    let worker = app.connect();
+    worker.sql(&complete);
+    // The worker's ask is withdrawn by then, so only a poll can find the outcome.
+    std::thread::sleep(Duration::from_secs(1));
+    offset.set(-3600);
+    eventually("the relay sees the step", || api.process.log().contains("clock"));
+    worker.sql("commit");
+    app.await_states("q", "delivered 1");
+}

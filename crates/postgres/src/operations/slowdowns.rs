@@ -44,16 +44,18 @@ pub enum QueueLimit {
     SharedRate,
     /// The concurrency of the limit that it shares.
     SharedConcurrency,
+    /// The workers that pull from it. There are none, or all are busy.
+    Workers,
 }
 
 impl QueueLimit {
     /// Every limit.
-    pub const ALL: [Self; 4] =
-        [Self::Rate, Self::Concurrency, Self::SharedRate, Self::SharedConcurrency];
+    pub const ALL: [Self; 5] =
+        [Self::Rate, Self::Concurrency, Self::SharedRate, Self::SharedConcurrency, Self::Workers];
 
     /// Its name in JSON and in metrics.
     pub fn name(self) -> &'static str {
-        ["rate", "concurrency", "shared_rate", "shared_concurrency"][self as usize]
+        ["rate", "concurrency", "shared_rate", "shared_concurrency", "workers"][self as usize]
     }
 
     /// Words that follow "waiting for".
@@ -63,6 +65,7 @@ impl QueueLimit {
             Self::Concurrency => "its own concurrency limit",
             Self::SharedRate => "the rate of its shared limit",
             Self::SharedConcurrency => "the concurrency of its shared limit",
+            Self::Workers => "a worker to ask for its messages",
         }
     }
 }

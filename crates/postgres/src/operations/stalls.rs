@@ -27,6 +27,8 @@ pub enum StallCause {
     Blocked,
     /// Messages wait, and no attempt has ended. An attempt in flight is first given its timeout.
     NoProgress,
+    /// Workers pull from the queue, and none has a claim or is asking for one.
+    NoWorker,
 }
 
 impl StallCause {
@@ -35,6 +37,7 @@ impl StallCause {
         match self {
             Self::Retrying => "a message is still retrying, and was first tried",
             Self::Blocked => "a message is blocked behind another, and began to wait",
+            Self::NoWorker => "no worker is asking for its messages, and one began to wait",
             Self::NoProgress => {
                 "no attempt has ended for over a minute, and a message began to wait"
             }

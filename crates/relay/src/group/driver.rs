@@ -81,6 +81,7 @@ impl LaneDriver {
     pub(super) fn handle_clock_step(&mut self, step: i64, now: Time) {
         self.warned_at.0 += step;
         self.lane.handle_clock_step(step, now);
+        self.offers.iter_mut().for_each(|offers| offers.handle_clock_step(now));
     }
 
     pub(super) fn stop(&mut self, now: Time) {
@@ -267,7 +268,12 @@ impl LaneDriver {
             Reply::Input(input) => self.lane.handle(input, now),
             Reply::Exchanged(answer) => {
                 let offers = self.offers.as_mut().expect("it made the call");
-                let (ended, to_send) = offers.handle(*answer, now);
+                let (ended, mut to_send) = offers.handle(*answer, now);
+                // The store may have been slow to write their claims.
+                let policy = &self.lane.config().policy;
+                let late = to_send.extract_if(.., |it| policy.has_expired(&it.envelope, now));
+                late.filter_map(|it| it.claim)
+                    .for_each(|it| offers.settle(it, AttemptEnd::Released));
                 let send = |delivery| self.attempt(index, Dispatch::Send(vec![delivery]), now);
                 attempts.extend(to_send.into_iter().filter_map(send));
                 if !ended.is_empty() {

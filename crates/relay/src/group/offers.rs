@@ -180,6 +180,11 @@ impl Offers {
         self.expected = true;
     }
 
+    /// Keeps polling after the clock is set back, and gives workers time to extend after it is set forwards.
+    pub(super) fn handle_clock_step(&mut self, now: Time) {
+        (self.heard_at, self.grace_until) = (now, now + self.grace);
+    }
+
     /// Leaves the line, and reads the last settlements. The next owner waits for the other claims.
     pub(super) fn stop(&mut self) {
         self.expected |= !std::mem::replace(&mut self.stopped, true);

@@ -89,10 +89,12 @@ impl Asker {
         (self.cursor, self.asked) =
             (asked.cursor, if asked.offers.is_empty() { wanted } else { 0 });
         for offer in asked.offers {
-            let deliveries = match self.waiting.take_kept(offer.id) {
+            let mut deliveries = match self.waiting.take_kept(offer.id) {
                 Some(kept) => only_open(kept, &offer),
                 None => self.read(offer).await?,
             };
+            let now = context.clock.now();
+            self.waiting.give_back(context.workers.take_expired(&self.queue, &mut deliveries, now));
             self.waiting.hand_out(deliveries);
         }
         Ok(())

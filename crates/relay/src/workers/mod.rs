@@ -13,7 +13,7 @@ use std::{
 
 pub(crate) use backoff::Backoff;
 use sendoff_core::{
-    Delivery,
+    Delivery, Policy, Time,
     store::{AttemptEnd, ClusterState, Holder, OfferId, Store, StoreError, Token},
 };
 use tokio::sync::Notify;
@@ -37,8 +37,8 @@ struct State {
     /// It is set while the engine runs.
     store: Option<Arc<dyn Store>>,
     session: Weak<SessionContext>,
-    /// The timeout of each queue that workers pull from, once the engine has read them.
-    timeouts: Option<BTreeMap<String, Duration>>,
+    /// The policy of each queue that workers pull from, once the engine has read them.
+    policies: Option<BTreeMap<String, Policy>>,
     queues: BTreeMap<Arc<str>, Arc<Waiting>>,
     refusing: bool,
 }
@@ -64,9 +64,9 @@ impl Workers {
     /// How long a new claim in `queue` lasts, unless it is extended.
     pub fn timeout(&self, queue: &str) -> Result<Duration, NotServed> {
         let state = lock(&self.0.state);
-        let timeouts = state.timeouts.as_ref().filter(|_| !state.refusing);
-        let timeout = timeouts.ok_or(NotServed::NotRunning)?.get(queue);
-        timeout.copied().ok_or_else(|| NotServed::NotPulled(queue.into()))
+        let policies = state.policies.as_ref().filter(|_| !state.refusing);
+        let policy = policies.ok_or(NotServed::NotRunning)?.get(queue);
+        policy.map(|it| it.timeout).ok_or_else(|| NotServed::NotPulled(queue.into()))
     }
 
     /// Waits for messages, and returns up to `most`, each with its [`claim`](Delivery::claim). It returns
@@ -125,8 +125,8 @@ impl Workers {
 
     pub(crate) fn set_queues(&self, cluster: &ClusterState) {
         let pulled = cluster.queues.iter().filter(|(_, queue)| queue.policy.pull);
-        let timeouts = pulled.map(|(name, queue)| (name.clone(), queue.policy.timeout)).collect();
-        lock(&self.0.state).timeouts = Some(timeouts);
+        let policies = pulled.map(|(name, queue)| (name.clone(), queue.policy.clone())).collect();
+        lock(&self.0.state).policies = Some(policies);
     }
 
     /// Answers the workers that are waiting with nothing, and lets no more wait.
@@ -151,6 +151,14 @@ impl Workers {
 
     pub(crate) fn is_running(&self) -> bool {
         lock(&self.0.state).store.is_some()
+    }
+
+    /// Removes the messages that have expired since their lane offered them, and returns their claims.
+    fn take_expired(&self, queue: &str, deliveries: &mut Vec<Delivery>, now: Time) -> Vec<Token> {
+        let policy = lock(&self.0.state).policies.as_ref().and_then(|it| it.get(queue).cloned());
+        let policy = policy.unwrap_or_default();
+        let late = deliveries.extract_if(.., |it| policy.has_expired(&it.envelope, now));
+        late.filter_map(|delivery| delivery.claim).collect()
     }
 
     fn is_refusing(&self) -> bool {

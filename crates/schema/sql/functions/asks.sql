@@ -48,7 +48,7 @@ begin
     elsif new.lanes[1] is distinct from old.lanes[1] or old.relays = '{}' then
         new.since := clock_timestamp();
     end if;
-    new.number := old.number + 1;
+    new.number := greatest(old.number, new.number) + 1;
     insert into sendoff.asks values (new.*);
     delete from sendoff.asks where queue = old.queue and number = old.number and number > 0;
 end $$;
@@ -69,8 +69,23 @@ begin
     return query
     select o, null::integer from sendoff.offers o where relay = of_relay and queue = queue_id and number > after order by number;
     new := sendoff.with_ask(old, of_relay, wanted);
+    -- The relay may have counted the offers of a deleted queue with this name. Its next offer must come after those.
+    new.number := greatest(old.number, after);
     if not found and new <> old then
         perform sendoff.save_asks(old, new), sendoff.wake_lane(new.lanes[1], of_relay);
         return query select null::sendoff.offers, new.lanes[1];
     end if;
+end $$;
+
+-- Whether a queue is pulled and served, and no worker is asking for its messages. A standby cannot tell.
+create or replace function sendoff.lacks_workers(queue_id integer) returns boolean
+language plpgsql stable as $$
+begin
+    if pg_is_in_recovery() or not exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"pull": true}') then
+        return false;
+    end if;
+    return exists (select from sendoff.lanes where queue = queue_id and owner in (select id from sendoff.running_relays))
+        and not exists (
+            select from (select relays from sendoff.asks where queue = queue_id order by number desc limit 1) newest
+            join sendoff.running_relays r on r.id = any(newest.relays));
 end $$;

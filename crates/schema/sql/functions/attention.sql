@@ -41,7 +41,9 @@ declare
     holder jsonb;
 begin
     select * into first from sendoff.parked where lane = of_lane and key = of_key and in_line order by sequence limit 1;
-    if not found or first.state in ('pending', 'blocked') and first.unhandled is null then
+    if not found or first.state in ('pending', 'blocked') and first.unhandled is null
+        or sendoff.is_long_job(of_lane, first.sequence)
+    then
         return null;
     end if;
     holder := sendoff.list_item(first);

@@ -30,6 +30,7 @@ create or replace function sendoff.exchange(
 ) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
 language plpgsql as $$
 declare
+    max_reply_bytes constant integer := 16 << 20;
     mine record;
     given record;
     old sendoff.asks;
@@ -41,6 +42,8 @@ begin
     then
         return;
     end if;
+    -- This can wait for a lock, so it comes before the lock on the asks, which every lane and relay of the queue needs.
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
     select queue, owner into mine from sendoff.lanes where id = lane_id;
     if ready is not null or offered is not null then
         old := sendoff.lock_asks(mine.queue);
@@ -85,7 +88,7 @@ begin
             new.lanes := new.lanes || lane_id;
         end if;
         if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
-            and old.since < clock_timestamp() - interval '1 second'
+            and old.since not between clock_timestamp() - interval '1 second' and clock_timestamp()
         then
             new.lanes := new.lanes[2 : 2147483647];
         end if;
@@ -100,13 +103,18 @@ begin
         perform sendoff.save_asks(old, new);
     end if;
 
-    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
-    -- This is one statement, so the snapshot that it returns is the one that it reads with.
-    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
-        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
+    -- This is one statement, so the snapshot that it returns is the one that it reads with. If it leaves some replies for
+    -- later, it returns the old snapshot. The rows that it did return are small once a checkpoint has them.
+    select case when bool_or(not fits) then coalesce(seen, '1:1:') else pg_current_snapshot() end,
+        coalesce(json_agg(item) filter (where fits), '[]')
+    into snapshot, settlements
+    from (
+        select *, reply is null or sum(pg_column_size(reply)) over (rows unbounded preceding) <= max_reply_bytes as fits from (
             select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
             union all
-            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) s
+        where reply is null or (select unrecorded && s.places from sendoff.offers where id = s.offer)) unread,
+    lateral (select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply) item;
     return next;
 end $$;
 
@@ -129,6 +137,14 @@ begin
             where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
         end if;
     end loop;
+end $$;
+
+-- Ends the claims of a queue that is being deleted, so that its workers learn of that.
+create or replace function sendoff.void_claims(queue_id integer) returns void
+language plpgsql as $$
+begin
+    update sendoff.offers set open = '{}'
+    where id = any(array(select id from sendoff.lock_offers(array(select id from sendoff.offers where queue = queue_id), null)));
 end $$;
 
 -- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.

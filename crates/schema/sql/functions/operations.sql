@@ -74,6 +74,7 @@ begin
     if queue_id is not null and (undelivered = 0 or force) then
         update sendoff.lanes set stage = 'retired', owner = null, token = null where queue = queue_id;
         delete from sendoff.commands where lane in (select id from sendoff.lanes where queue = queue_id);
+        perform sendoff.void_claims(queue_id);
         delete from sendoff.subscriptions where id = queue_id returning cancels_unsorted into cancelling;
         if cancelling then
             with marked as (

@@ -71,7 +71,8 @@ begin
             array(select id from sendoff.subscriptions where policy ->> 'limit' = l.name), settings) as reached
         from sendoff.limits l where name in (select policy ->> 'limit' from busy)),
     limited as materialized (
-        select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached) as reached
+        select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached,
+            case when sendoff.lacks_workers(q.id) then 'workers' end) as reached
         from busy q left join shared on shared.name = q.policy ->> 'limit'),
     counted as (
         select queue, flow = 0 as no_tenant, state, count(*) from sendoff.slowed_flows

@@ -54,6 +54,25 @@ begin
         where oldest <= since);
 end $$;
 
+-- Whether a worker is keeping a claim of a queue alive. A resize stops the queue until its claims end, so none counts then.
+create or replace function sendoff.has_live_claims(queue_id integer) returns boolean
+language plpgsql stable as $$
+begin
+    return not exists (select from sendoff.lanes where queue = queue_id and stage = 'closing') and exists (
+        select from sendoff.offers
+        where queue = queue_id and not isempty(open) and sendoff.micros(now()) < any(coalesce(expiries, array[expires_at])));
+end $$;
+
+-- Whether a worker has had a message for over a minute. Its row still shows how its last attempt ended.
+create or replace function sendoff.is_long_job(of_lane integer, of_sequence bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from sendoff.newest_checkpoint(of_lane) where claimed @> of_sequence) and exists (
+        select from sendoff.offers
+        where lane = of_lane and began_at < sendoff.micros(now() - interval '1 minute')
+            and open @> array_position(sequences, of_sequence));
+end $$;
+
 -- The queues that are stalled, each with the JSON of a Stall. Waiting for a rate or a pause is no stall.
 create or replace function sendoff.stalls() returns table (queue text, stall jsonb)
 language plpgsql stable rows 10 as $$
@@ -77,11 +96,14 @@ begin
             or jsonb_exists_any(slowdowns -> 'tenants', '{rate, paused}'))
     select q.name::text collate "default", jsonb_build_object('cause', cause, 'since', sendoff.micros(since))
     from busy q, lateral (
+        select 'no_worker', since from sendoff.waiting_without_progress(q.id, q.delivered, long_ago) since
+        where q.in_flight = 0 and sendoff.lacks_workers(q.id) and sendoff.oldest_pending_at(q.id) < long_ago and since is not null
+        union all
         -- Its row stays while it is in flight again.
         select 'retrying', failing_since from (
-            select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since from sendoff.parked
+            select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since, lane, sequence from sendoff.parked
             where state = 'retrying' and queue = q.id order by sequence limit 1) first
-        where failing_since < long_ago and not q.webhooks
+        where not q.webhooks and case when failing_since < long_ago then not sendoff.is_long_job(lane, sequence) end
         union all
         select 'blocked', since from sendoff.first_blocked(q.id) first, sendoff.available_since(first.pos) since
         where q.blocked > 0 and not q.webhooks and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
@@ -89,6 +111,7 @@ begin
         -- An attempt may take its whole timeout, and then reaches a sample within two ticks.
         select 'no_progress', since from sendoff.waiting_without_progress(q.id, q.delivered,
             least(long_ago, case when q.in_flight > 0 then now() - q.timeout - interval '20 seconds' end)) since
-        where q.served and case when since is not null then q.name not in (select queue collate "C" from told_to_wait) end
+        where q.served and case when since is not null
+            then q.name not in (select queue collate "C" from told_to_wait) and not sendoff.has_live_claims(q.id) end
         limit 1) found (cause, since);
 end $$;

@@ -41,6 +41,7 @@ create table sendoff.settlements (
 );
 create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
 create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
+alter table sendoff.settlements alter reply set storage external; -- so that pg_column_size is its length
 
 -- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
 -- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.

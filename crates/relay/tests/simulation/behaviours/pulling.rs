@@ -274,3 +274,23 @@ fn a_queue_that_nobody_asks_for_keeps_no_slot_of_a_shared_limit() {
         source.deliver(one(&source).await.token).await.unwrap();
     });
 }
+
+#[test]
+fn a_crash_leaves_no_doubt_about_the_messages_behind_a_claim() {
+    simulate(|| async {
+        let (world, source, relay) = start(Policy::default());
+        world.fill("q", Some("k"), "", 40);
+        let mut claims = Vec::new();
+        for _ in 0..20 {
+            for Claim { token, .. } in claims {
+                source.deliver(token).await.unwrap();
+            }
+            claims = source.claim(10, secs(1)).await;
+        }
+        relay.link.kill();
+        let (other, _successor) = pulling(&world);
+        sleep(secs(20)).await;
+        other.deliver(claims[0].token).await.unwrap();
+        assert_eq!(one(&other).await.delivery.attempt(), 1);
+    });
+}
