@@ -23,10 +23,10 @@ def server_url():
 
 
 @contextmanager
-def new_database(server):
+def new_database(server, template="template1"):
     name = f"python_{uuid4().hex}"
     with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"create database {name}")
+        admin.execute(f"create database {name} template {template}")
         try:
             yield urlsplit(server)._replace(path=f"/{name}").geturl()
         finally:
@@ -40,11 +40,26 @@ def empty_url(server_url):
 
 
 @pytest.fixture(scope="session")
-def url(server_url):
-    """A database that tests share, with the schemas `sendoff`, `other` and, for relays, `pulled`."""
+def template(server_url):
+    """The name of a database with the schema, which is quicker to copy than to install."""
     with new_database(server_url) as url:
         with psycopg.connect(url) as db:
-            for schema in "sendoff", "other", "pulled":
+            db.execute(sendoff.migration_sql())
+        yield urlsplit(url).path[1:]
+
+
+@pytest.fixture
+def installed_url(server_url, template):
+    with new_database(server_url, template) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def url(server_url, template):
+    """A database that tests share, with the schemas `sendoff`, `other` and, for relays, `pulled`."""
+    with new_database(server_url, template) as url:
+        with psycopg.connect(url) as db:
+            for schema in "other", "pulled":
                 db.execute(sendoff.migration_sql(schema=schema))
             db.execute("create table effects (id text)")
         # One async suite drives the sync libraries too.

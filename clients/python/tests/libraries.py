@@ -49,7 +49,7 @@ class Library:
         await settled(self._execute(sql))
 
     def __getattr__(self, name):
-        """`enqueue`, `enqueue_many`, `cancel` or `reschedule` on this connection."""
+        """One of the package's calls, such as `enqueue`, on this connection."""
         call = getattr(sendoff.aio if self.is_async else sendoff, name)
         return lambda *args, **options: settled(call(self.db, *args, **options))
 

@@ -7,23 +7,28 @@ import socket
 import subprocess
 import tempfile
 import time
+from base64 import b64encode
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 TOKEN = "the-token-of-the-tests-0123456789abcdef"
+WEBHOOKS_TOKEN = "the-webhooks-token-of-the-tests-0123456789"
 
 
 def wait_until(condition, *processes):
     # The limit only keeps a failure from hanging.
     deadline = time.monotonic() + 120
-    while not (result := condition()):
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
         assert all(process.poll() is None for process in processes), "a process has ended"
         if time.monotonic() > deadline:
             pytest.fail("the condition never held")
-        time.sleep(0.02)
-    return result
+        # A costly check must leave the processor to the work that it waits for.
+        time.sleep(min(0.02 + 3 * (time.monotonic() - began), 0.3))
 
 
 def free_port():
@@ -71,7 +76,12 @@ class Relay(Process):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         command = [os.environ["SENDOFF_BIN"], "serve", "--listen", str(self.port), *options]
-        settings = {"DATABASE_URL": database_url, "SENDOFF_WORKER_TOKEN": TOKEN}
+        settings = {
+            "DATABASE_URL": database_url,
+            "SENDOFF_WORKER_TOKEN": TOKEN,
+            "SENDOFF_WEBHOOKS_TOKEN": WEBHOOKS_TOKEN,
+            "WEBHOOKS_KEY": b64encode(b"the key of the tests, 32 of them").decode(),
+        }
         super().__init__(*command, cwd=folder, env=os.environ | settings)
 
     def __exit__(self, *error):

@@ -80,6 +80,8 @@ def test_nothing_is_lost_reordered_or_with_complete_repeated(tmp_path):
             wait_until(lambda step=step: query(total)[0][0] >= step * 600, *workers, *relays)
             assert query(total)[0][0] < JOBS["once"], "the work ended before the faults did"
             fault()
+        # The view costs far more to read than the table.
+        wait_until(lambda: query(total)[0][0] >= JOBS["once"], *workers, *relays)
         delivered = "select queue, delivered from sendoff.backlog"
         wait_until(lambda: dict(query(delivered)) == JOBS, *workers, *relays)
 

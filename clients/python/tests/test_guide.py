@@ -54,22 +54,33 @@ SERVERS = {
 
 
 @pytest.fixture
-def db(empty_url, tmp_path, monkeypatch):
-    """Writes the examples into the working directory, and connects to their empty database."""
+def guide_url(request):
+    """A database with the schema and the tables, or an empty one for a test of a migration."""
+    if "command" in request.fixturenames:
+        return request.getfixturevalue("empty_url")
+    url = request.getfixturevalue("installed_url")
+    with psycopg.connect(url) as db:
+        db.execute(TABLES)
+    return url
+
+
+@pytest.fixture
+def db(guide_url, tmp_path, monkeypatch):
+    """Writes the examples into the working directory, and connects to their database."""
     settings = f"""
-DATABASES = {{"default": {django_database(empty_url)!r}}}
+DATABASES = {{"default": {django_database(guide_url)!r}}}
 INSTALLED_APPS, ROOT_URLCONF, SECRET_KEY, ALLOWED_HOSTS = ["shop"], "shop.urls", "test", ["*"]
 """
     for name, code in (EXAMPLES | SCAFFOLD | {"settings.py": settings}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DATABASE_URL", empty_url)
-    monkeypatch.setenv("SQLALCHEMY_URL", sqlalchemy_url(empty_url, "psycopg"))
+    monkeypatch.setenv("DATABASE_URL", guide_url)
+    monkeypatch.setenv("SQLALCHEMY_URL", sqlalchemy_url(guide_url, "psycopg"))
     monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "settings")
     monkeypatch.setenv("WEBHOOK_SECRET", SECRET)
     monkeypatch.delenv("DJANGO_ALLOW_ASYNC_UNSAFE", raising=False)
-    with psycopg.connect(empty_url, autocommit=True) as db:
+    with psycopg.connect(guide_url, autocommit=True) as db:
         yield db
 
 
@@ -97,15 +108,23 @@ def test_every_example_is_one_that_is_run():
         *("orders.py", "orders_sqlalchemy.py", "shop/orders.py", "reminders.py"),
         *("flask_app.py", "fastapi_app.py", "shop/urls.py", "test_orders.py", "shop/tests.py"),
         *("worker.py", "async_worker.py", "slow_app.py", "test_worker.py"),
+        *("timing.py", "shop/migrations/0003_capture.py", "customers.py"),
     }
 
 
 @pytest.mark.parametrize("command", ["install.py", "-m alembic upgrade head", "-m django migrate"])
-def test_migrations(db, command):
+def test_migrations(db, installed_url, command):
     python(command)
+    functions = "select prosrc from pg_proc where pronamespace = 'sendoff'::regnamespace order by 1"
+    with psycopg.connect(installed_url) as direct:
+        assert db.execute(functions).fetchall() == direct.execute(functions).fetchall()
     [(version,)] = db.execute("select max(version) from sendoff.migrations")
     assert version == sendoff.schema_version()
     python("reminders.py")
+    if "django" in command:
+        assert db.execute("select topic from sendoff.captures").fetchall() == [("changes.orders",)]
+        python("-m django migrate shop 0002")
+        assert not db.execute("select from sendoff.captures").rowcount
 
 
 @pytest.mark.parametrize("command", ["-m alembic upgrade head", "-m django migrate"])
@@ -119,16 +138,15 @@ def test_upgrades(db, command):
 
 
 def test_the_guides_own_tests(db):
-    python("install.py")
-    db.execute(TABLES)
+    python("timing.py")
+    topics = db.execute("select topic from sendoff.enqueued(true)").fetchall()
+    assert topics == [("sms.login",), ("search.reindex",)]
     assert "2 passed" in python("-m pytest test_orders.py test_worker.py")
     assert "Found 1 test" in python("-m django test shop --noinput")
 
 
 @pytest.mark.parametrize("server", SERVERS)
 def test_a_relay_delivers_in_every_format(db, tmp_path, server):
-    python("install.py")
-    db.execute(TABLES)
     python("place_order.py")
     port = free_port()
     config = ""
@@ -156,11 +174,9 @@ def test_a_relay_delivers_in_every_format(db, tmp_path, server):
 
 
 @pytest.mark.parametrize("script", ["worker.py", "async_worker.py"])
-def test_a_worker_ships_and_stops_on_sigterm(db, empty_url, tmp_path, monkeypatch, script):
-    python("install.py")
-    db.execute(TABLES)
+def test_a_worker_ships_and_stops_on_sigterm(db, guide_url, tmp_path, monkeypatch, script):
     (tmp_path / "sendoff.toml").write_text(PULL)
-    with Relay(empty_url, tmp_path) as relay:
+    with Relay(guide_url, tmp_path) as relay:
         monkeypatch.setenv("SENDOFF_URL", relay.url)
         monkeypatch.setenv("SENDOFF_WORKER_TOKEN", TOKEN)
         with Process(sys.executable, script) as worker:
@@ -170,12 +186,10 @@ def test_a_worker_ships_and_stops_on_sigterm(db, empty_url, tmp_path, monkeypatc
     assert shipped(db) == [1]
 
 
-def test_a_receiver_settles_after_its_reply(db, empty_url, tmp_path, monkeypatch):
-    python("install.py")
-    db.execute(TABLES)
+def test_a_receiver_settles_after_its_reply(db, guide_url, tmp_path, monkeypatch):
     port = free_port()
     (tmp_path / "sendoff.toml").write_text(ASYNC_ON.replace("5000", str(port)))
-    with Relay(empty_url, tmp_path) as relay:
+    with Relay(guide_url, tmp_path) as relay:
         monkeypatch.setenv("SENDOFF_URL", relay.url)
         monkeypatch.setenv("SENDOFF_WORKER_TOKEN", TOKEN)
         with Process(sys.executable, *f"-m flask --app slow_app run --port {port}".split()) as app:
@@ -183,7 +197,7 @@ def test_a_receiver_settles_after_its_reply(db, empty_url, tmp_path, monkeypatch
             with db.transaction():
                 # The receiver has replied and extended its claim by the time that it waits here.
                 db.execute("lock shipments")
-                with psycopg.connect(empty_url, autocommit=True) as other:
+                with psycopg.connect(guide_url, autocommit=True) as other:
                     enqueue_once_declared(other, "orders.placed", {"order": 1})
                     wait_until(
                         lambda: other.execute("select from pg_locks where not granted").rowcount

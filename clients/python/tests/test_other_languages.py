@@ -1,27 +1,27 @@
 """Runs the SQL and the shell commands in docs/other-languages.md, with a real relay."""
 
-import os
 import re
 import subprocess
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psycopg
 import pytest
-from processes import TOKEN, Relay, wait_until
+from processes import Relay, wait_until
 from support import ROOT, SECRET
 
-import sendoff
-
 PAGE = (ROOT / "docs/other-languages.md").read_text("utf-8")
-ENQUEUE, ACCEPT, COMPLETE = re.findall(r"```sql\n([^`]*)```", PAGE)
-VERIFY, CLAIM, EXTEND, SETTLE = re.findall(r"```sh\n([^`]*)```", PAGE)
-[PULL] = re.findall(r"```toml\n([^`]*)```", PAGE)
+ENQUEUE, ACCEPT = re.findall(r"```sql\n([^`]*)```", PAGE)
+[VERIFY] = re.findall(r"```sh\n([^`]*)```", PAGE)
+QUEUE = """
+[queues.shipping]
+topics = ["orders.*"]
+http = { url = "http://127.0.0.1:PORT", secret.env = "WEBHOOK_SECRET" }
+"""
 
 
 @pytest.fixture
-def db(empty_url):
-    with psycopg.connect(empty_url, autocommit=True, cursor_factory=psycopg.RawCursor) as db:
-        db.execute(sendoff.migration_sql())
+def db(installed_url):
+    with psycopg.connect(installed_url, autocommit=True, cursor_factory=psycopg.RawCursor) as db:
         yield db
 
 
@@ -30,13 +30,12 @@ def enqueue(db):
     return db.execute(ENQUEUE, ['{"order": 42}', "customer-7"]).fetchone()[0]
 
 
-def shell(script, folder, **settings):
+def shell(script, folder):
     command = ["sh", "-ec", script]
-    env = os.environ | settings
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
-def test_a_request_is_verified_and_accepted(db, empty_url, tmp_path, monkeypatch):
+def test_a_request_is_verified_and_accepted(db, installed_url, tmp_path, monkeypatch):
     class Receiver(BaseHTTPRequestHandler):
         def do_POST(self):
             headers.update({name.lower(): value for name, value in self.headers.items()})
@@ -52,10 +51,9 @@ def test_a_request_is_verified_and_accepted(db, empty_url, tmp_path, monkeypatch
     headers = {}
     monkeypatch.setenv("WEBHOOK_SECRET", SECRET)
     with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        target = f"http.url = 'http://127.0.0.1:{server.server_port}'"
-        config = PULL.replace("pull = {}", f"{target}\nhttp.secret.env = 'WEBHOOK_SECRET'")
+        config = QUEUE.replace("PORT", str(server.server_port))
         (tmp_path / "sendoff.toml").write_text(config)
-        with Relay(empty_url, tmp_path):
+        with Relay(installed_url, tmp_path):
             id, server.timeout = enqueue(db), 120
             server.handle_request()
     assert verify({}) == "verified\n"
@@ -64,22 +62,3 @@ def test_a_request_is_verified_and_accepted(db, empty_url, tmp_path, monkeypatch
     assert verify({}) == ""
     for answer in "new", "duplicate":
         assert db.execute(ACCEPT, [id, headers["sendoff-created-at"]]).fetchone() == (answer,)
-
-
-def test_a_message_is_claimed_extended_and_settled_or_completed(db, empty_url, tmp_path):
-    (tmp_path / "sendoff.toml").write_text(PULL)
-    with Relay(empty_url, tmp_path) as relay:
-        settings = {"SENDOFF_URL": relay.url, "SENDOFF_WORKER_TOKEN": TOKEN}
-        enqueue(db), enqueue(db)
-        done = shell(CLAIM + EXTEND + SETTLE, tmp_path, **settings)
-        held, recorded = re.fullmatch(
-            r'{"order": 42}{"held":\[(".+")\]}\s*{"recorded":\[(".+")\]}\s*', done.stdout
-        ).groups()
-        assert held == recorded
-
-        token = shell(CLAIM + 'echo; echo "$token"', tmp_path, **settings).stdout.split()[-1]
-        db.execute(COMPLETE, [token])
-        wait_until(lambda: db.execute("select from sendoff.backlog where delivered = 2").rowcount)
-        with pytest.raises(psycopg.Error) as raised:
-            db.execute(COMPLETE, [token])
-        assert raised.value.sqlstate == "SD060"

@@ -1,8 +1,9 @@
-"""Enqueue, cancel and reschedule, on every library."""
+"""The calls that make and change messages, on every library."""
 
 import traceback
 from datetime import UTC, datetime, timedelta, timezone
 from enum import Enum
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -12,6 +13,7 @@ import sendoff
 from sendoff import NewMessage
 from sendoff.testing import enqueued
 
+HOUR = timedelta(hours=1)
 LATER = datetime(2100, 1, 2, 3, 4, 5, 678901, timezone(timedelta(hours=2)))
 
 
@@ -43,6 +45,11 @@ async def test_every_call_needs_an_open_transaction(library, observer, unique):
         lambda: library.enqueue(unique, {}),
         lambda: library.enqueue_many([NewMessage(unique, {})]),
         lambda: library.cancel(id),
+        lambda: library.debounce(unique, {}, key="k", wait=HOUR),
+        lambda: library.put_schedule(unique, "@daily", unique),
+        lambda: library.delete_schedule(unique),
+        lambda: library.capture("effects", unique),
+        lambda: library.uncapture("effects"),
         lambda: library.reschedule(id, LATER),
     ):
         with pytest.raises(sendoff.TransactionError, match="put both inside"):
@@ -58,6 +65,7 @@ async def test_every_field_is_stored(library, unique, in_batch):
         "idempotency_key": unique,
         "tenant": "NULL",
         "available_at": LATER,
+        "expires_at": LATER + timedelta(microseconds=1),
         "created_at": datetime(2020, 1, 1, tzinfo=UTC),
         "metadata": {"é": '"a", {b}'},
         "content_type": "application/vnd.order+json",
@@ -75,6 +83,7 @@ async def test_every_field_is_stored(library, unique, in_batch):
         full, bare = await library.enqueued()
     assert {name: getattr(full, name) for name in fields} == fields
     assert (bare.topic, bare.payload, bare.tenant, bare.metadata) == ("b", b"null", None, {})
+    assert bare.expires_at is None
 
 
 async def test_payloads_are_the_same_alone_and_in_batches(library):
@@ -175,3 +184,94 @@ async def test_enqueued_has_this_transactions_messages_only(library, observer):
             await library.execute(f"select sendoff.enqueue('{topic}', '1')")
             await library.execute(f"{end} savepoint own")
         assert [m.topic for m in await library.enqueued()] == ["first", "kept"]
+
+
+@pytest.mark.parametrize("schema", ["sendoff", "other"])
+async def test_a_burst_gives_one_message(library, unique, schema):
+    fields = {"tenant": "acme", "metadata": {"a": "é"}, "ordering_key": "o", "payload_version": 2}
+    burst = {"key": unique, "schema": schema}
+    async with library.transaction():
+        await library.debounce("json", 1, wait=HOUR, **burst, **fields)
+        id = await library.debounce("json", 2, wait=30 * HOUR, **burst, **fields)
+        for wait in HOUR, 2 * HOUR:
+            nulls = dict.fromkeys(fields)
+            await library.debounce("bytes", b"\xff", wait=wait, max_wait=2 * HOUR, **burst, **nulls)
+        last, capped = await library.enqueued(schema=schema)
+    assert (last.id, last.json(), capped.payload, capped.ordering_key) == (id, 2, b"\xff", unique)
+    assert {name: getattr(last, name) for name in fields} == fields
+    assert round((last.available_at - datetime.now(UTC)) / HOUR) == 30
+    assert round((capped.available_at - datetime.now(UTC)) / HOUR) == 2
+
+
+async def test_a_schedule_is_put_and_deleted(library, observer, unique):
+    fields = {"timezone": "Asia/Kolkata", "missed": "all", "tenant": "acme", "ordering_key": "o"}
+    async with library.transaction():
+        await library.put_schedule(unique, "@daily", "t", schema="other")
+        tick = await library.put_schedule(
+            unique,
+            "0 9 * * *",
+            "t",
+            ["é"],
+            metadata={"a": "b"},
+            expire_after=HOUR,
+            schema="other",
+            **fields,
+        )
+    assert (tick.hour, tick.minute, tick.tzinfo) == (3, 30, UTC)
+    stored = f"select {', '.join(fields)}, expire_after from other.schedules where name = %s"
+    assert observer.execute(stored, [unique]).fetchall() == [(*fields.values(), HOUR)]
+    content = "select payload, metadata from other.stored_schedules where name = %s"
+    assert observer.execute(content, [unique]).fetchall() == [('["é"]', {"a": "b"})]
+    async with library.transaction():
+        answers = [await library.delete_schedule(unique, schema="other") for _ in range(2)]
+    assert answers == [True, False]
+
+
+async def test_a_table_is_captured(library, unique):
+    table = f'"T {unique}"'
+    options = {"columns": ("a",), "tenant_column": "b", "operations": ["insert"]}
+    async with library.transaction():
+        await library.execute(f"create table {table} (id int primary key, a int, b text)")
+        await library.execute(f"insert into {table} values (1, 2, 'acme')")
+        assert await library.capture(table, "some", send_existing=True, **options) == 1
+        await library.execute(f"update {table} set a = 3")
+        assert await library.capture(table, "all", **dict.fromkeys(options)) == 0
+        await library.execute(f"update {table} set a = 4")
+        assert [await library.uncapture(table) for _ in range(2)] == [True, False]
+        await library.execute(f"delete from {table}")
+        assert [(m.topic, m.tenant, m.json()["new"]) for m in await library.enqueued()] == [
+            ("some.inserted", "acme", {"a": 2}),
+            ("all.updated", None, {"id": 1, "a": 4, "b": "acme"}),
+        ]
+
+
+async def test_each_call_has_typed_errors(library, observer, unique):
+    with observer.transaction():
+        sendoff.put_schedule(observer, unique, "@yearly", "t")
+        observer.execute(
+            "update sendoff.stored_schedules set declared = true where name = %s", [unique]
+        )
+    debounce = partial(library.debounce, "t", 1, key="k", wait=HOUR)
+    schedule = partial(library.put_schedule, "n", topic="t")
+    for call, kind, sqlstate in [
+        (lambda: library.complete("token", reply="x" * 2**20), sendoff.InvalidReply, "SD061"),
+        (lambda: debounce(key=""), sendoff.InvalidMessage, "SD076"),
+        (lambda: debounce(wait=-HOUR), sendoff.InvalidMessage, "SD077"),
+        (lambda: debounce(max_wait=HOUR / 2), sendoff.InvalidMessage, "SD078"),
+        (lambda: schedule("often"), sendoff.InvalidSchedule, "SD081"),
+        (lambda: schedule("@daily", expire_after=-HOUR), sendoff.InvalidSchedule, "SD084"),
+        (lambda: library.delete_schedule(unique), sendoff.DeclaredSchedule, "SD085"),
+        (lambda: library.capture("effects", "t"), sendoff.InvalidCapture, "SD086"),
+    ]:
+        with pytest.raises(kind) as raised:
+            async with library.transaction():
+                await call()
+        assert raised.value.sqlstate == sqlstate
+    for call, text in [
+        (lambda: debounce(wait=5), "wait must be a timedelta"),
+        (lambda: debounce(expires_at=LATER), "no field 'expires_at'"),
+        (lambda: schedule("@daily", zone="UTC"), "no field 'zone'"),
+        (lambda: library.capture("effects", "t", columns="id"), "columns cannot be"),
+    ]:
+        with pytest.raises(TypeError, match=text):
+            await call()

@@ -1,6 +1,7 @@
 """A worker in this process, with a real relay."""
 
 import asyncio
+import json
 import signal
 import threading
 import time
@@ -133,6 +134,7 @@ def test_a_job_has_every_field_and_goes_to_the_handler_of_its_topic(new_queue):
         "payload_version": 2,
         "created_at": datetime(2026, 3, 1, 9, 30, 0, 1, tzinfo=UTC),
         "available_at": datetime(2026, 3, 2, tzinfo=UTC),
+        "expires_at": datetime(2100, 3, 2, 0, 0, 0, 1, tzinfo=UTC),
     }
     queue.send(b"\x00\xff", topic=".a.b", **fields)
     queue.send({"secret": 1}, topic=".a.c")
@@ -145,6 +147,10 @@ def test_a_job_has_every_field_and_goes_to_the_handler_of_its_topic(new_queue):
     assert {name: getattr(exact, name) for name in fields} == fields
     assert (exact.payload, exact.attempt, exact.queue) == (b"\x00\xff", 1, queue.name)
     assert (plain.json(), plain.metadata, plain.tenant) == ({"secret": 1}, {}, None)
+    assert (plain.expires_at, queue.attempts(exact.id, column="sequence")) == (
+        None,
+        [exact.sequence],
+    )
     assert "secret" not in repr(plain)
     assert got["on"] is not got["loop"]
 
@@ -177,6 +183,32 @@ def test_each_outcome_is_recorded(new_queue, kind, caplog):
     assert "raised KeyError" in caplog.text and "private value" not in caplog.text
     due = f"select due_at > now() + '23h' from {SCHEMA}.messages where id = %s"
     assert queue.db.execute(due, [ids["after"]]).fetchall() == [(True,)]
+
+
+def test_replies_reach_the_next_step_however_many_large_ones_end_at_once(new_queue, url, unique):
+    settings = f'delivered_topic = "next{unique}"\ndelivered_payload = "reply"\non_unknown = "hold"'
+    queue = new_queue(settings)
+    # Each of the large ones is 1 MiB, and would be three if it were escaped.
+    replies = [*["é" * (2**19 - 1)] * 5, {"tax": 7}, False, ["completed"]]
+    refused = ["é" * 2**19, "\ud800", float("nan")]
+
+    async def handler(job):
+        reply = (replies + refused)[job.json()]
+        if reply != ["completed"]:
+            return sendoff.Delivered(reply=reply)
+        with psycopg.connect(url) as db, db.transaction():
+            sendoff.complete(db, job, reply=reply, schema=SCHEMA)
+
+    def passed_on():
+        sql = f"select payload from {SCHEMA}.enqueued(true) where topic = %s"
+        return [json.loads(one) for (one,) in queue.db.execute(sql, [f"next{unique}"], binary=True)]
+
+    ids = queue.send(*range(len(replies + refused)))
+    with working(queue.worker(handler, concurrency=20)):
+        outcomes = [queue.attempts(id)[0] for id in ids]
+        assert outcomes == ["delivered"] * len(replies) + ["unknown"] * len(refused)
+        wait_until(lambda: len(passed_on()) == len(replies))
+    assert sorted(passed_on(), key=str) == sorted(replies, key=str)
 
 
 def test_a_handler_that_did_not_do_its_work_is_not_a_delivery(new_queue):
@@ -288,6 +320,19 @@ def test_a_handler_is_told_when_its_claim_is_lost(new_queue, kind):
     assert job.lost
     assert queue.attempts(taken) == ["discarded"]
     assert not queue.claims.extend(job.token) and not queue.claims.settle("made-up")
+
+
+def test_an_async_handler_is_cancelled_when_its_claim_is_lost(new_queue):
+    queue, runs = new_queue('timeout = "1s"'), []
+
+    async def handler(job):
+        runs.append(job)
+        await asyncio.sleep(job.json())
+
+    queue.send(600)
+    with working(queue.worker(handler, concurrency=1, grace=timedelta(0))):
+        queue.claims.settle(wait_until(lambda: runs)[0].token, sendoff.Discard())
+        assert queue.attempts(*queue.send(0.01)) == ["delivered"]
 
 
 def test_a_job_whose_claim_may_have_run_out_does_not_start(new_queue):
@@ -464,17 +509,18 @@ def test_djangos_broken_connection_is_replaced(new_queue):
 
 async def test_a_handler_runs_in_a_test(library):
     complete = sendoff.aio.complete if library.is_async else sendoff.complete
-    worker = sendoff.Worker("orders")
+    worker, expiry = sendoff.Worker("orders"), datetime(2100, 1, 1, tzinfo=UTC)
 
     @worker.on("orders.*")
     async def handler(job):
         await settled(complete(library.db, job))
         assert (job.attempt, job.tenant, job.created_at) == (1, "acme", sent.created_at)
+        assert job.expires_at == expiry
         if job.json() == "late":
             raise sendoff.Snooze(timedelta(hours=1))
 
     async with library.transaction():
-        await library.enqueue("orders.placed", "late", tenant="acme")
+        await library.enqueue("orders.placed", "late", tenant="acme", expires_at=expiry)
         [sent] = await library.enqueued()
         outcome = await run_handler_async(worker, sent)
         assert (outcome.name, outcome.after) == ("snooze", timedelta(hours=1))

@@ -5,10 +5,20 @@ import { quoted } from "./schema.js";
 /** A time. Text is RFC 3339, and keeps the microseconds that a Date cannot. */
 export type Time = Date | string;
 
-export type Scalar = Time | number | bigint | Uint8Array | null | undefined;
+export type Optional<T> = { [Key in keyof T]?: T[Key] | null | undefined };
+
+export type Scalar = Time | boolean | number | bigint | Uint8Array | null | undefined;
 
 /** A function's arguments by name, each with its SQL type. */
 export type Arguments = Record<string, [type: string, value: Scalar | Scalar[]]>;
+
+export const interval = (seconds: number | null | undefined): Arguments[string] => [
+  "interval",
+  seconds?.toFixed(6).concat(" seconds"),
+];
+
+/** SQL that writes a time as RFC 3339 text. */
+export const rfc3339 = (column: string) => `to_char(${column} at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')`;
 
 /** Writes a value as PostgreSQL reads it. */
 function asText(value: Scalar | Scalar[]): Param {

@@ -26,13 +26,32 @@ export class RelayError extends SendoffError {
   readonly status: number | undefined;
   /** The call itself is wrong, so repeating it does not help. */
   readonly isRefusal: boolean;
+  /** The field at fault as the API names it, if there is one. */
+  readonly field: string | undefined;
 
-  constructor(message: string, status?: number, options?: ErrorOptions) {
+  constructor(message: string, status?: number, options?: ErrorOptions & { field?: string | undefined }) {
     super(message, options);
     this.status = status;
+    this.field = options?.field;
     this.isRefusal = status !== undefined && status < 500 && status !== 408 && status !== 429;
   }
 }
+
+/** A value in the call cannot be used. */
+export class InvalidRequest extends RelayError {}
+/** There is no such queue, endpoint, delivery or link. */
+export class NotFound extends RelayError {}
+/** The state of things does not allow the call, as when the endpoint is disabled. */
+export class Conflict extends RelayError {}
+/** There have been too many such calls in the last minute. */
+export class TooFrequent extends RelayError {}
+
+export const BY_STATUS: Partial<Record<number, typeof RelayError>> = {
+  400: InvalidRequest,
+  404: NotFound,
+  409: Conflict,
+  429: TooFrequent,
+};
 
 /** One of Sendoff's SQL functions refused the call, which aborted the transaction. */
 export class Refused extends SendoffError {
@@ -61,6 +80,14 @@ export class DuplicateKey extends Refused {}
 export class NeedsRepair extends Refused {}
 /** The inbox cannot record the consumer's name or one of the message's fields. */
 export class InvalidMarker extends Refused {}
+/** The reply that was given to `complete` is too large. */
+export class InvalidReply extends Refused {}
+/** A schedule's name, expression, time zone or policy is wrong. */
+export class InvalidSchedule extends Refused {}
+/** A file declares the schedule, so only that file can change it. */
+export class DeclaredSchedule extends Refused {}
+/** The table cannot be captured, or an option is wrong. */
+export class InvalidCapture extends Refused {}
 /** The claim has run out or been settled, so another attempt may be running. */
 export class ClaimLost extends Refused {
   /** The same error, for when a relay has said so. */
@@ -84,7 +111,11 @@ const CLASSES: [RegExp, typeof Refused][] = [
   [/^SD019$/, DuplicateKey],
   [/^SD022$/, NeedsRepair],
   [/^SD060$/, ClaimLost],
-  [/^SD0([01]\d|2[013])$/, InvalidMessage],
+  [/^SD061$/, InvalidReply],
+  [/^SD08[0-4]$/, InvalidSchedule],
+  [/^SD085$/, DeclaredSchedule],
+  [/^SD08[6-8]$/, InvalidCapture],
+  [/^SD0([01]\d|2[013]|7[5-9])$/, InvalidMessage],
   [/^SD0(3[0-6]|40)$/, InvalidMarker],
   [/^SD\d{3}$/, Refused],
 ];

@@ -14,9 +14,10 @@ export interface Message {
   tenant: string | null;
   /** RFC 3339 text, because a Date would round the microseconds that the inbox needs. */
   createdAt: string;
-  /** Of a request's formats, only the envelope carries this and `availableAt`. */
+  /** Of a request's formats, only the envelope carries this, `availableAt` and `expiresAt`. */
   idempotencyKey: string | null;
   availableAt: string | null;
+  expiresAt: string | null;
   queue: string;
   /** It is 1 only if no earlier request can have arrived. */
   attempt: number;

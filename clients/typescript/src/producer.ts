@@ -1,8 +1,6 @@
-import { type Arguments, call, type Scalar, type Time } from "./call.js";
+import { type Arguments, call, interval, type Optional, type Scalar, type Time } from "./call.js";
 import type { Transaction } from "./drivers/index.js";
 import type { SchemaOption } from "./schema.js";
-
-type Optional<T> = { [Key in keyof T]?: T[Key] | null | undefined };
 
 /** A message's optional fields. The SQL functions check them, and give the defaults. */
 export type Fields = Optional<{
@@ -16,6 +14,8 @@ export type Fields = Optional<{
   tenant: string;
   /** The message is not sent before this time. */
   availableAt: Time;
+  /** No attempt starts after this time. */
+  expiresAt: Time;
   metadata: Record<string, string>;
   id: string;
   contentType: string;
@@ -32,6 +32,16 @@ export interface NewMessage extends Fields {
 export interface EnqueueOptions extends SchemaOption {
   /** What a repeated idempotency key does. By default it is an error only with another payload. */
   ifDuplicate?: "ignore" | "error" | undefined;
+}
+
+export interface DebounceOptions
+  extends Pick<Fields, "orderingKey" | "tenant" | "metadata" | "contentType" | "payloadVersion">, SchemaOption {
+  /** Calls with the same key, topic and tenant form a burst. */
+  key: string;
+  /** The message is due this long after the burst's last call. */
+  waitSeconds: number;
+  /** It is due no later than this after the burst's first call. */
+  maxWaitSeconds?: number | null | undefined;
 }
 
 export interface Enqueued {
@@ -51,6 +61,7 @@ const FIELDS: [one: string, many: string, type: string, read: (message: NewMessa
   ["idempotency_scope", "idempotency_scopes", "text", (message) => message.idempotencyScope],
   ["tenant", "tenants", "text", (message) => message.tenant],
   ["available_at", "available_ats", "timestamptz", (message) => message.availableAt],
+  ["expires_at", "expires_ats", "timestamptz", (message) => message.expiresAt],
   ["metadata", "metadata", "jsonb", (message) => message.metadata && JSON.stringify(message.metadata)],
   ["id", "ids", "text", (message) => message.id],
   ["content_type", "content_types", "text", (message) => message.contentType],
@@ -63,6 +74,19 @@ function encode(payload: unknown): Uint8Array | string | undefined {
   return payload instanceof ArrayBuffer ? new Uint8Array(payload) : JSON.stringify(payload);
 }
 
+/** Calls a function that takes one message, or its twin for bytes, and returns the id. */
+async function send(tx: Transaction, name: string, message: NewMessage & SchemaOption, args: Arguments): Promise<string> {
+  const encoded = encode(message.payload);
+  const isBytes = encoded instanceof Uint8Array;
+  const all: Arguments = { ...args, topic: ["text", message.topic], payload: [isBytes ? "bytea" : "text", encoded] };
+  for (const [one, , type, read] of FIELDS) {
+    const value = read(message);
+    if (value !== undefined && value !== null) all[one] = [type, value];
+  }
+  const [id] = await call(tx, message.schema, isBytes ? `${name}_bytes` : name, all);
+  return id as string;
+}
+
 /** Enqueues a message in your transaction, and returns its id. Bytes are sent as they are, and the rest as JSON. */
 export async function enqueue(
   tx: Transaction,
@@ -70,13 +94,14 @@ export async function enqueue(
   payload: unknown,
   options: Fields & EnqueueOptions = {},
 ): Promise<string> {
-  const encoded = encode(payload);
-  const [name, type] = encoded instanceof Uint8Array ? ["enqueue_bytes", "bytea"] : ["enqueue", "text"];
-  const args: Arguments = { payload: [type, encoded], if_duplicate: ["text", options.ifDuplicate] };
-  const message = { ...options, topic, payload };
-  for (const [one, , type, read] of FIELDS) args[one] = [type, read(message)];
-  const [id] = await call(tx, options.schema, name, args);
-  return id as string;
+  return send(tx, "enqueue", { ...options, topic, payload }, { if_duplicate: ["text", options.ifDuplicate] });
+}
+
+/** Enqueues one message for a burst of calls, with the last call's payload, and returns its id. */
+export async function debounce(tx: Transaction, topic: string, payload: unknown, options: DebounceOptions): Promise<string> {
+  const { key, waitSeconds, maxWaitSeconds } = options;
+  const burst: Arguments = { key: ["text", key], wait: interval(waitSeconds), max_wait: interval(maxWaitSeconds) };
+  return send(tx, "debounce", { ...options, topic, payload }, burst);
 }
 
 /** Enqueues all of the messages or none, in one statement. The results are in the same order. */

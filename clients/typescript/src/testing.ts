@@ -1,4 +1,4 @@
-import { call } from "./call.js";
+import { call, rfc3339 } from "./call.js";
 import type { Transaction } from "./drivers/index.js";
 import { type Message, parsePayload } from "./message.js";
 import { parseSecret, signBody, signHeaders } from "./receive/signature.js";
@@ -14,11 +14,10 @@ export interface EnqueuedOptions extends SchemaOption {
 
 type Row = Omit<Message, "payload" | "queue" | "attempt" | "sequence" | "claim" | "json"> & { payload: string };
 
-const rfc3339 = (column: string) => `to_char(${column} at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')`;
 const ROW = `json_build_object(
   'id', id, 'topic', topic, 'payload', encode(payload, 'base64'), 'contentType', content_type,
   'payloadVersion', payload_version, 'metadata', metadata, 'orderingKey', ordering_key,
-  'idempotencyKey', idempotency_key, 'tenant', tenant,
+  'idempotencyKey', idempotency_key, 'tenant', tenant, 'expiresAt', ${rfc3339("expires_at")},
   'availableAt', ${rfc3339("available_at")}, 'createdAt', ${rfc3339("created_at")})::text`;
 
 /**
@@ -29,7 +28,7 @@ export async function enqueued(
   tx: Transaction,
   { schema, committed = false }: EnqueuedOptions = {},
 ): Promise<Message[]> {
-  const rows = await call(tx, schema, "enqueued", { committed: ["boolean", String(committed)] }, ROW);
+  const rows = await call(tx, schema, "enqueued", { committed: ["boolean", committed] }, ROW);
   return rows.map((json, at) => {
     const row = JSON.parse(json) as Row;
     const payload = Buffer.from(row.payload, "base64");
@@ -46,6 +45,7 @@ export function signedRequest(message: Message, secret: string, url = "http://lo
     metadata: message.metadata,
     idempotency_key: message.idempotencyKey,
     available_at: message.availableAt,
+    expires_at: message.expiresAt,
   };
   const body = Buffer.from(JSON.stringify(envelope));
   const fields = {
@@ -83,6 +83,7 @@ export async function runHandler(worker: Worker, message: Message): Promise<Outc
     ordering_key: message.orderingKey,
     idempotency_key: message.idempotencyKey,
     available_at: message.availableAt ?? message.createdAt,
+    expires_at: message.expiresAt,
     created_at: message.createdAt,
     content_type: message.contentType,
   };

@@ -55,6 +55,8 @@ test("under kill -9 and restarts of the database, 10,000 jobs add 10,000, and no
     await eventually("more jobs are done", async () => (await total()) > before + 300);
     await fault();
   }
+  // The view costs far more to read than the table.
+  await eventually("all are counted", async () => (await total()) >= KEYS * STEPS);
   await eventually("all are delivered", async () => (await number("select sum(delivered) from sendoff.backlog")) === KEYS * (STEPS + LOGGED_STEPS));
 
   assert.equal(await total(), 10_000);

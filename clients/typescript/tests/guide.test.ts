@@ -9,21 +9,25 @@ import { getRequestListener } from "@hono/node-server";
 import knex from "knex";
 import postgres from "postgres";
 import { enqueue } from "sendoff";
-import { signedRequest } from "sendoff/testing";
+import { enqueued, signedRequest } from "sendoff/testing";
 
 import { CHECKOUT, column, newDatabase, serve } from "./support/environment.js";
 import { newMessage, read } from "./support/message.js";
-import { end, eventually, pullQueue, Relay, SECRET as secret, TOKEN } from "./support/relay.js";
+import { end, eventually, pullQueue, Relay, SECRET as secret, TOKEN, WEBHOOKS_QUEUE, WEBHOOKS_TOKEN } from "./support/relay.js";
 
-const url = await newDatabase("create table orders (id integer); create table shipments (order_id integer);" +
+const url = await newDatabase("create table orders (id integer primary key); create table shipments (order_id integer);" +
   "create table accounts as select 'open' as id, 0 as points");
 const relay = await Relay.create(url);
 Object.assign(process.env, { DATABASE_URL: url, SECRET: secret, SENDOFF_URL: relay.url, SENDOFF_WORKER_TOKEN: TOKEN });
+process.env.SENDOFF_WEBHOOKS_TOKEN = WEBHOOKS_TOKEN;
 
 const examples = {
   "migration.ts": await import("./guide/migration.js"),
   "orders.ts": await import("./guide/orders.js"),
   "reminders.ts": await import("./guide/reminders.js"),
+  "timing.ts": await import("./guide/timing.js"),
+  "capture.ts": await import("./guide/capture.js"),
+  "customers.ts": await import("./guide/customers.js"),
   "shipping.ts": await import("./guide/shipping.js"),
   "hono.ts": await import("./guide/hono.js"),
   "orders.test.ts": await import("./guide/orders.test.js"),
@@ -44,6 +48,28 @@ test("no example is left out", () => {
 test("the reminders are rescheduled and cancelled", async () => {
   const answers = await sql.begin((tx) => examples["reminders.ts"].remind(tx, new Date("2100"), new Date("2101")));
   assert.deepEqual(answers, ["rescheduled", "cancelled"]);
+});
+
+test("a message expires, a burst is debounced and a schedule is put", () =>
+  sql.begin(async (tx) => {
+    assert.equal(await examples["timing.ts"].later(tx), true);
+    const messages = (await enqueued(tx)).map((one) => [one.topic, one.expiresAt !== null]);
+    assert.deepEqual(messages, [["sms.login", true], ["search.reindex", false]]);
+  }));
+
+test("a migration captures a table, and undoes that", async () => {
+  for (const [step, topics] of [["up", ["changes.orders"]], ["down", []]] as const) {
+    await db.transaction(async (trx) => await examples["capture.ts"][step](trx));
+    assert.deepEqual(await column(url, "select topic from sendoff.captures"), topics);
+  }
+});
+
+test("a customer subscribes, and gets a link", async (t) => {
+  await relay.start(WEBHOOKS_QUEUE);
+  t.after(() => relay.end("SIGTERM"));
+  const customer = await serve(t, (_, response) => response.end());
+  assert.match(await examples["customers.ts"].subscribe("acme", customer), /^whsec_/);
+  assert.match(await examples["customers.ts"].portalUrl("acme"), /portal_/);
 });
 
 test("orders are shipped through the user's test, Express and Hono", async (t) => {

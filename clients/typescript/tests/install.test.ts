@@ -15,7 +15,6 @@ import { end, eventually, Relay, SECRET, TOKEN } from "./support/relay.js";
 const run = async (cwd: string, [program, ...args]: string[], env = process.env) =>
   (await promisify(execFile)(program, args, { cwd, env })).stdout.trim();
 const example = (path: string) => readFileSync(`${CHECKOUT}/examples/${path}`, "utf8");
-const INSTALL = ["npm", "install", "--prefer-offline", "--no-audit", "--no-fund"];
 
 const SOURCES: Record<string, (project: string) => Promise<string>> = {
   // The package is built already, and other tests are using that build.
@@ -33,7 +32,7 @@ for (const [name, source] of Object.entries(SOURCES)) {
     cpSync(`${CHECKOUT}/examples/node`, project, { recursive: true, filter: (path) => !/node_modules$|\.json$/.test(path) });
     writeFileSync(`${project}/package.json`, '{ "type": "module" }');
     const driver = `postgres@${JSON.parse(example("node/package-lock.json")).packages["node_modules/postgres"].version}`;
-    await run(project, [...INSTALL, await source(project), driver]);
+    await run(project, ["npm", "install", await source(project), driver]);
     assert.deepEqual(readdirSync(`${project}/node_modules`).filter((one) => !one.startsWith(".")), ["postgres", "sendoff"]);
 
     const [url, port] = [await newDatabase(example("accounts/tables.sql")), String(await freePort())];

@@ -21,6 +21,7 @@ const FIELDS = {
   contentType: "application/vnd.shop+json",
   payloadVersion: 3,
   availableAt: "2031-01-02T03:04:05.000006Z",
+  expiresAt: "2032-01-02T03:04:05.000007Z",
   createdAt: "1969-12-31T23:59:59.123456Z",
 };
 const secret = newSecret();
@@ -145,6 +146,64 @@ for (const [name, connect] of Object.entries(LIBRARIES)) {
       }
       await assert.rejects(transaction((tx) => enqueue(tx, "t", undefined)), { sqlstate: "SD003" });
       await assert.rejects(transaction((tx) => enqueueMany(tx, [{ topic: "t", payload: undefined }])), { sqlstate: "SD003" });
+    });
+
+    test("a burst gives one message", () =>
+      transaction(async (tx) => {
+        const fields = { tenant: "acme", metadata: { a: AWKWARD }, orderingKey: "o", payloadVersion: 2 };
+        const burst = { key: AWKWARD, schema: "other" };
+        await sendoff.debounce(tx, "json", 1, { ...burst, ...fields, waitSeconds: 3600 });
+        const id = await sendoff.debounce(tx, "json", 2, { ...burst, ...fields, waitSeconds: 30 * 3600 + 1e-7 });
+        await sendoff.debounce(tx, "bytes", Buffer.of(255), { ...burst, waitSeconds: 3600, maxWaitSeconds: 7200 });
+        const [last, bytes, ...more] = await enqueued(tx, burst);
+        assert.deepEqual(last, { ...last, ...fields, id, payload: Buffer.from("2"), expiresAt: null });
+        assert.deepEqual([bytes.payload, bytes.orderingKey, more], [Buffer.of(255), AWKWARD, []]);
+        assert.equal(Math.round((Date.parse(last.availableAt!) - Date.now()) / 3_600_000), 30);
+      }));
+
+    test("a schedule is put and deleted", async () => {
+      const other = { schema: "other" };
+      const fields = { timezone: "Asia/Kolkata", missed: "all", tenant: "acme", orderingKey: "o", expireAfterSeconds: 1.5 } as const;
+      await transaction(async (tx) => {
+        await sendoff.putSchedule(tx, "digest", "@daily", "t", undefined, other);
+        const tick = await sendoff.putSchedule(tx, "digest", "0 9 * * *", "t", ["é"], { ...fields, ...other, metadata: { a: "b" } });
+        assert.match(tick, /T03:30:00.000000Z$/);
+      });
+      const settings = "concat_ws(' ', payload, metadata, missed, tenant, ordering_key, expire_after)";
+      assert.deepEqual(await column(url, `select ${settings} from other.stored_schedules`), ['["é"] {"a": "b"} all acme o 00:00:01.5']);
+      for (const answer of [true, false]) assert.equal(await transaction((tx) => sendoff.deleteSchedule(tx, "digest", other)), answer);
+    });
+
+    test("a table is captured", () =>
+      transaction(async (tx) => {
+        await run(tx, 'create table "Rows" (id int primary key, a int, b text)');
+        await run(tx, `insert into "Rows" values (1, 2, 'acme')`);
+        const options = { columns: ["a"], tenantColumn: "b", sendExisting: true };
+        assert.equal(await sendoff.capture(tx, '"Rows"', "some", { ...options, operations: ["insert"] }), 1);
+        await run(tx, 'update "Rows" set a = 3');
+        assert.equal(await sendoff.capture(tx, '"Rows"', "all"), 0);
+        await run(tx, 'update "Rows" set a = 4');
+        for (const answer of [true, false]) assert.equal(await sendoff.uncapture(tx, '"Rows"'), answer);
+        await run(tx, 'delete from "Rows"');
+        assert.deepEqual((await enqueued(tx)).map((one) => [one.topic, one.tenant, (one.json() as { new: object }).new]), [
+          ["some.inserted", "acme", { a: 2 }],
+          ["all.updated", null, { id: 1, a: 4, b: "acme" }],
+        ]);
+      }));
+
+    test("each call has typed errors", async () => {
+      await column(url, "select sendoff.put_schedule('filed', '@yearly', 't'); update sendoff.stored_schedules set declared = true");
+      const burst = { key: "k", waitSeconds: 2 };
+      const cases: [typeof sendoff.Refused, string, (tx: Transaction) => Promise<unknown>][] = [
+        [sendoff.InvalidReply, "SD061", (tx) => sendoff.complete(tx, "token", { reply: "x".repeat(2 ** 20) })],
+        [sendoff.InvalidMessage, "SD075", (tx) => enqueue(tx, "t", 1, { expiresAt: "infinity" })],
+        [sendoff.InvalidMessage, "SD077", (tx) => sendoff.debounce(tx, "t", 1, { ...burst, waitSeconds: -1 })],
+        [sendoff.InvalidMessage, "SD078", (tx) => sendoff.debounce(tx, "t", 1, { ...burst, maxWaitSeconds: 1 })],
+        [sendoff.InvalidSchedule, "SD081", (tx) => sendoff.putSchedule(tx, "n", "often", "t")],
+        [sendoff.DeclaredSchedule, "SD085", (tx) => sendoff.deleteSchedule(tx, "filed")],
+        [sendoff.InvalidCapture, "SD086", (tx) => sendoff.capture(tx, "effects", "t")],
+      ];
+      for (const [{ name }, sqlstate, work] of cases) await assert.rejects(transaction(work), { name, sqlstate });
     });
 
     test("other errors stay the library's own", async () => {

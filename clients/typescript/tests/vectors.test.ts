@@ -3,8 +3,10 @@ import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
 import { Verifier } from "sendoff";
+import { signedRequest } from "sendoff/testing";
 
 import { CHECKOUT, newSecret } from "./support/environment.js";
+import { newMessage } from "./support/message.js";
 
 const { messages, requests } = JSON.parse(readFileSync(`${CHECKOUT}/clients/vectors.json`, "utf8"));
 assert.ok(requests.length > 0);
@@ -28,6 +30,7 @@ for (const { name, message, format, secrets, headers, body_base64 } of requests)
         createdAt: expected.created_at,
         idempotencyKey: format === "envelope" ? expected.idempotency_key : null,
         availableAt: format === "envelope" ? expected.available_at : null,
+        expiresAt: null,
         queue: headers["sendoff-queue"],
         attempt: Number(headers["sendoff-attempt"]),
         sequence: BigInt(headers["sendoff-sequence"]),
@@ -53,3 +56,9 @@ for (const { name, message, format, secrets, headers, body_base64 } of requests)
     }
   });
 }
+
+test("an envelope has its expiry", async () => {
+  const [secret, expiresAt] = [newSecret(), "2100-01-01T00:00:00.000001Z"];
+  const { headers, body } = signedRequest(newMessage({ expiresAt }), secret);
+  assert.equal((await new Verifier({ secret }).verify(headers, body)).expiresAt, expiresAt);
+});

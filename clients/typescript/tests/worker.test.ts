@@ -147,6 +147,7 @@ describe("a worker", { concurrency: 6 }, () => {
     const messages = (vectors as Record<string, string>[]).map(({ payload_base64, ...fields }) => ({
       ...Object.fromEntries(Object.entries(fields).map(([name, value]) => [camel(name), value])),
       id: fields.id,
+      expiresAt: fields.tenant && "2100-01-01T00:00:00.000001Z",
       payload: Buffer.from(payload_base64, "base64"),
     }));
     await own.send(...messages);
@@ -358,8 +359,9 @@ describe("a worker", { concurrency: 6 }, () => {
 
   test("ends at once if its token, queue or URL is wrong", async (t) => {
     const page = await serve(t, (_, response) => response.end("<html>"));
-    for (const [options, status] of [[{ token: "w".repeat(40) }, 401], [{ queue: "absent" }, 404], [{ url: page }, 200]] as const) {
-      await assert.rejects(work(t, { queue: "idle", ...options }, { idle() {} }).ended, { name: "RelayError", status });
+    const cases = [[{ token: "w".repeat(40) }, 401, "RelayError"], [{ queue: "absent" }, 404, "NotFound"], [{ url: page }, 200, "RelayError"]] as const;
+    for (const [options, status, name] of cases) {
+      await assert.rejects(work(t, { queue: "idle", ...options }, { idle() {} }).ended, { name, status });
     }
   });
 

@@ -3,23 +3,42 @@
 from ._claims import Claims
 from ._errors import (
     ClaimLost,
+    Conflict,
+    DeclaredSchedule,
     DuplicateId,
     DuplicateKey,
     IdempotencyConflict,
+    InvalidCapture,
     InvalidMarker,
     InvalidMessage,
+    InvalidReply,
+    InvalidRequest,
+    InvalidSchedule,
     NeedsRepair,
+    NotFound,
     Refused,
     Rejected,
     RelayError,
     SendoffError,
+    TooFrequent,
     TransactionError,
 )
 from ._job import Job
 from ._message import Message
-from ._new_message import Fields, NewMessage
+from ._new_message import CaptureOptions, DebounceFields, Fields, NewMessage, ScheduleFields
 from ._outcomes import Dead, Delivered, Discard, Outcome, Release, Retry, Snooze, Unknown
-from ._producer import cancel, complete, enqueue, enqueue_many, reschedule
+from ._producer import (
+    cancel,
+    capture,
+    complete,
+    debounce,
+    delete_schedule,
+    enqueue,
+    enqueue_many,
+    put_schedule,
+    reschedule,
+    uncapture,
+)
 from ._receiver import AsyncReceiver, Receiver, Reply
 from ._schema import migration_sql, schema_version
 from ._statements import ChangeAnswer, Enqueued, InboxAnswer
@@ -28,10 +47,14 @@ from ._worker import Worker
 
 __all__ = [
     "AsyncReceiver",
+    "CaptureOptions",
     "ChangeAnswer",
     "ClaimLost",
     "Claims",
+    "Conflict",
     "Dead",
+    "DebounceFields",
+    "DeclaredSchedule",
     "Delivered",
     "Discard",
     "DuplicateId",
@@ -40,12 +63,17 @@ __all__ = [
     "Fields",
     "IdempotencyConflict",
     "InboxAnswer",
+    "InvalidCapture",
     "InvalidMarker",
     "InvalidMessage",
+    "InvalidReply",
+    "InvalidRequest",
+    "InvalidSchedule",
     "Job",
     "Message",
     "NeedsRepair",
     "NewMessage",
+    "NotFound",
     "Outcome",
     "Receiver",
     "Refused",
@@ -54,17 +82,24 @@ __all__ = [
     "Release",
     "Reply",
     "Retry",
+    "ScheduleFields",
     "SendoffError",
     "Snooze",
+    "TooFrequent",
     "TransactionError",
     "Unknown",
     "Verifier",
     "Worker",
     "cancel",
+    "capture",
     "complete",
+    "debounce",
+    "delete_schedule",
     "enqueue",
     "enqueue_many",
     "migration_sql",
+    "put_schedule",
     "reschedule",
     "schema_version",
+    "uncapture",
 ]

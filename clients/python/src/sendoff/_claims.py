@@ -1,16 +1,14 @@
 """The API's three calls on claims."""
 
-import json
 from collections.abc import Sequence
 from contextlib import closing
 from datetime import timedelta
-from math import ceil
 from ssl import SSLContext
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ._errors import RelayError
-from ._http import Connection, Relays
+from ._http import Connection, Relays, duration, encode
 from ._outcomes import Delivered, Outcome, checked
 
 # The API's limits on one call.
@@ -32,7 +30,7 @@ class Claimed(NamedTuple):
 
 def claim(connection: Connection, queue: str, most: int) -> Claimed:
     path = f"/queues/{quote(queue, safe='')}/claim"
-    body = _encode({"max": most, "wait": _duration(_WAIT)})
+    body = encode({"max": most, "wait": duration(_WAIT)})
     answer = connection.post(path, body, _WAIT + _TIMEOUT)
     return Claimed(answer["claims"], answer["timeout"])
 
@@ -41,16 +39,26 @@ def extend(
     connection: Connection, tokens: list[str], seconds: float | None, timeout: float = _TIMEOUT
 ) -> set[str]:
     """Returns the tokens that are still held."""
-    body = {"tokens": tokens} | ({} if seconds is None else {"for": _duration(seconds)})
-    return set(connection.post("/claims/extend", _encode(body), min(timeout, _TIMEOUT))["held"])
+    body = {"tokens": tokens} | ({} if seconds is None else {"for": duration(seconds)})
+    return set(connection.post("/claims/extend", encode(body), min(timeout, _TIMEOUT))["held"])
 
 
 def settle(connection: Connection, settlements: list[Settlement]) -> set[str]:
     """Returns the tokens whose outcomes were recorded."""
-    body = _encode({"claims": settlements})
-    if len(body) > _MAX_BODY and len(settlements) > 1:
-        raise RelayError("the outcomes are too large for one call", 413)
+    replied = sum(len(one["reply"]) for one in settlements if "reply" in one)
+    # The replies are measured first, since a batch could have gigabytes of them.
+    _check_size(replied, settlements)
+    if replied:
+        body = b'{"claims":[%b]}' % b",".join(map(_with_reply, settlements))
+    else:
+        body = encode({"claims": settlements})
+    _check_size(len(body), settlements)
     return set(connection.post("/claims/settle", body, _TIMEOUT)["recorded"])
+
+
+def _check_size(size: int, settlements: list[Settlement]) -> None:
+    if size > _MAX_BODY and len(settlements) > 1:
+        raise RelayError("the outcomes are too large for one call", 413)
 
 
 def settlement(token: str, outcome: Outcome) -> Settlement:
@@ -58,16 +66,17 @@ def settlement(token: str, outcome: Outcome) -> Settlement:
     if outcome.reason:
         fields["reason"] = outcome.reason
     if outcome.after is not None:
-        fields["after"] = _duration(outcome.after.total_seconds())
+        fields["after"] = duration(outcome.after.total_seconds())
+    if outcome.reply:
+        fields["reply"] = outcome.reply
     return fields
 
 
-def _duration(seconds: float) -> str:
-    return f"{ceil(seconds * 1000)}ms"
-
-
-def _encode(body: object) -> bytes:
-    return json.dumps(body, separators=(",", ":"), check_circular=False).encode()
+def _with_reply(settlement: Settlement) -> bytes:
+    """A reply is JSON already. Encoding it again could take it over the limit."""
+    fields = dict(settlement)
+    reply = fields.pop("reply", None)
+    return encode(fields)[:-1] + (f',"reply":{reply}}}'.encode() if reply else b"}")
 
 
 class Claims:

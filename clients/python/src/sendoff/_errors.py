@@ -31,14 +31,39 @@ class Rejected(SendoffError):
 class RelayError(SendoffError):
     """No relay took a call. `status` is the last one's HTTP status, or None if it gave none."""
 
-    def __init__(self, text: str, status: int | None = None) -> None:
+    def __init__(self, text: str, status: int | None = None, field: str | None = None) -> None:
         super().__init__(text)
         self.status = status
+        self.field = field
 
     @property
     def is_refusal(self) -> bool:
         """Whether the call or the settings are wrong, so that trying again will not help."""
         return self.status is not None and self.status < 500 and self.status not in (408, 429)
+
+
+class InvalidRequest(RelayError):
+    """A value in the call cannot be used."""
+
+
+class NotFound(RelayError):
+    """There is no such queue, endpoint, delivery or link."""
+
+
+class Conflict(RelayError):
+    """The state of things does not allow the call, as when the endpoint is disabled."""
+
+
+class TooFrequent(RelayError):
+    """There have been too many such calls in the last minute."""
+
+
+BY_STATUS: dict[int, type[RelayError]] = {
+    400: InvalidRequest,
+    404: NotFound,
+    409: Conflict,
+    429: TooFrequent,
+}
 
 
 class Refused(SendoffError):
@@ -77,14 +102,34 @@ class ClaimLost(Refused):
     """The claim has run out or was settled, so the transaction must not commit."""
 
 
+class InvalidReply(Refused):
+    """The reply that was given to `complete` is too large."""
+
+
+class InvalidSchedule(Refused):
+    """A schedule's name, expression, time zone or policy is wrong."""
+
+
+class DeclaredSchedule(Refused):
+    """A file declares the schedule, so only that file can change it."""
+
+
+class InvalidCapture(Refused):
+    """The table cannot be captured, or an option is wrong."""
+
+
 _BY_SQLSTATE: dict[str, type[Refused]] = {
-    **{f"SD{code:03}": InvalidMessage for code in (*range(1, 17), 20, 21, 23)},
+    **{f"SD{code:03}": InvalidMessage for code in (*range(1, 17), 20, 21, 23, *range(75, 80))},
     "SD017": DuplicateId,
     "SD018": IdempotencyConflict,
     "SD019": DuplicateKey,
     "SD022": NeedsRepair,
     **{f"SD{code:03}": InvalidMarker for code in (*range(30, 37), 40)},
     "SD060": ClaimLost,
+    "SD061": InvalidReply,
+    **{f"SD{code:03}": InvalidSchedule for code in range(80, 85)},
+    "SD085": DeclaredSchedule,
+    **{f"SD{code:03}": InvalidCapture for code in range(86, 89)},
 }
 
 

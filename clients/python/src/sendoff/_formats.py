@@ -9,7 +9,7 @@ from datetime import datetime
 from urllib.parse import unquote
 
 from ._errors import Rejected
-from ._message import Message
+from ._message import Message, optional_time
 
 
 def read_message(headers: Mapping[str, str], body: bytes) -> Message:
@@ -68,6 +68,7 @@ def _unwrap_envelope(raw: Message) -> Message:
         metadata=envelope.get("metadata", {}),
         idempotency_key=envelope.get("idempotency_key"),
         available_at=datetime.fromisoformat(envelope["available_at"]),
+        expires_at=optional_time(envelope.get("expires_at")),
     )
 
 

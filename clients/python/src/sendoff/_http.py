@@ -9,28 +9,41 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from math import ceil
 from ssl import SSLContext
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from ._errors import RelayError
+from ._errors import BY_STATUS, RelayError
+
+
+def duration(seconds: float) -> str:
+    return f"{ceil(seconds * 1000)}ms"
+
+
+def encode(body: object) -> bytes:
+    return json.dumps(body, separators=(",", ":"), check_circular=False).encode()
 
 
 class Relays:
     """Where the relays are, and the token that they take."""
 
     def __init__(
-        self, url: str | Sequence[str] | None, token: str | None, tls: SSLContext | None
+        self,
+        url: str | Sequence[str] | None,
+        token: str | None,
+        tls: SSLContext | None,
+        token_variable: str = "SENDOFF_WORKER_TOKEN",
     ) -> None:
         url = os.environ.get("SENDOFF_URL", "") if url is None else url
         urls = url.replace(",", " ").split() if isinstance(url, str) else url
         if not urls:
             raise ValueError("no relay is named: pass `url`, or set SENDOFF_URL")
         self.urls = [_parse(one) for one in urls]
-        token = (os.environ.get("SENDOFF_WORKER_TOKEN", "") if token is None else token).strip()
+        token = (os.environ.get(token_variable, "") if token is None else token).strip()
         if not re.fullmatch(r"[!-~]+", token):
             raise ValueError(
-                "a token is one word of printable ASCII: pass `token`, or set SENDOFF_WORKER_TOKEN"
+                f"a token is one word of printable ASCII: pass `token`, or set {token_variable}"
             )
         self.headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
         self.tls = tls
@@ -57,18 +70,27 @@ class Connection:
         self._lock = threading.Lock()
 
     def post(self, path: str, body: bytes, timeout: float) -> Any:
-        """Tries each relay once, and returns the first good answer's JSON."""
+        """Makes a call that is safe to repeat, and returns the first good answer's JSON."""
+        if answer := self.call("POST", path, body, timeout, repeatable=True):
+            return answer
+        raise RelayError("the answer is empty, so it is not a relay's")
+
+    def call(
+        self, method: str, path: str, body: bytes | None, timeout: float, *, repeatable: bool
+    ) -> Any:
+        """Tries each relay once. A call that is not repeatable ends at the first that it reaches."""
         urls = self._relays.urls
         # A connection that was kept may have been closed since, which is worth one more try.
         tries = len(urls) + (self._http is not None)
         while True:
             try:
-                return self._post(urls[self._index], path, body, timeout)
+                return self._call(urls[self._index], method, path, body, timeout)
             except RelayError as error:
+                is_final = error.status in (400, 413) or (self._http is not None and not repeatable)
                 self.close()
                 self._index = (self._index + 1) % len(urls)
                 tries -= 1
-                if not tries or self._interrupted or error.status in (400, 413):
+                if not tries or self._interrupted or is_final:
                     raise
 
     def interrupt(self) -> None:
@@ -85,22 +107,17 @@ class Connection:
                 self._http.close()
             self._http = None
 
-    def _post(self, url: SplitResult, path: str, body: bytes, timeout: float) -> Any:
+    def _call(
+        self, url: SplitResult, method: str, path: str, body: bytes | None, timeout: float
+    ) -> Any:
         try:
             http = self._connect(url, timeout)
-            http.request("POST", f"{url.path.rstrip('/')}/api/v1{path}", body, self._relays.headers)
+            http.request(method, f"{url.path.rstrip('/')}/api/v1{path}", body, self._relays.headers)
             with http.getresponse() as response:
                 status, text = response.status, response.read()
         except (OSError, HTTPException) as error:
             raise RelayError(f"{url.netloc} did not answer: {error!r}") from None
-        try:
-            answer = json.loads(text)
-            if status == 200 and isinstance(answer, dict):
-                return answer
-            problem = repr(answer["error"])
-        except (ValueError, KeyError, TypeError):
-            problem = "the answer is not a relay's"
-        raise RelayError(f"{url.netloc} answered {status}: {problem}", status)
+        return _read_answer(f"{url.netloc} answered {status}", status, text)
 
     def _connect(self, url: SplitResult, timeout: float) -> HTTPConnection:
         http = self._http
@@ -117,3 +134,15 @@ class Connection:
                 raise InterruptedError
         http.sock.settimeout(timeout)
         return http
+
+
+def _read_answer(answered: str, status: int, text: bytes) -> Any:
+    if status == 204:
+        return {}
+    with suppress(ValueError, KeyError, TypeError):
+        answer = json.loads(text)
+        if status in (200, 201) and isinstance(answer, dict):
+            return answer
+        kind = BY_STATUS.get(status, RelayError)
+        raise kind(f"{answered}: {answer['error']!r}", status, answer.get("field"))
+    raise RelayError(f"{answered}: the answer is not a relay's", status)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+from ._message import optional_time
 from ._outcomes import Dead
 
 # The token of a job that a test has made, which has no claim to complete.
@@ -78,6 +79,10 @@ class Job:
     @property
     def available_at(self) -> datetime:
         return datetime.fromisoformat(self._fields["available_at"])
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return optional_time(self._fields.get("expires_at"))
 
     @property
     def created_at(self) -> datetime:

@@ -26,9 +26,10 @@ class Message:
     queue: str
     attempt: int
     sequence: int
-    # Of a request's formats, only "envelope" carries these two.
+    # Of a request's formats, only "envelope" carries these three.
     idempotency_key: str | None = None
     available_at: datetime | None = None
+    expires_at: datetime | None = None
     # The claim's token, if the queue has `async_on`.
     claim: str | None = field(default=None, repr=False)
 
@@ -38,3 +39,7 @@ class Message:
             return json.loads(self.payload)
         except (ValueError, RecursionError):
             raise Rejected(422, "the payload is not JSON") from None
+
+
+def optional_time(text: str | None) -> datetime | None:
+    return None if text is None else datetime.fromisoformat(text)

@@ -3,7 +3,10 @@
 from datetime import timedelta
 from typing import ClassVar
 
+from ._new_message import to_json
+
 _MAX_REASON = 1000
+_MAX_REPLY = 1 << 20
 
 
 class Outcome(Exception):
@@ -11,6 +14,8 @@ class Outcome(Exception):
 
     name: ClassVar[str]
     after: timedelta | None = None
+    # The reply, as JSON text.
+    reply: str | None = None
 
     def __init__(self, reason: str = "") -> None:
         super().__init__(reason)
@@ -19,9 +24,17 @@ class Outcome(Exception):
 
 
 class Delivered(Outcome):
-    """The work is done. A handler says so by returning."""
+    """The work is done. A handler says so by returning, and returns one of these to reply."""
 
     name = "delivered"
+
+    def __init__(self, reason: str = "", *, reply: object = None) -> None:
+        super().__init__(reason)
+        if reply is not None:
+            # A bad reply must fail in its own handler, and not in a call that settles others too.
+            self.reply = to_json(reply)
+            if len(self.reply.encode()) > _MAX_REPLY:
+                raise ValueError("a reply may have at most 1 MiB of JSON")
 
 
 class Retry(Outcome):

@@ -27,7 +27,7 @@ select json_build_object(
     'id', id, 'topic', topic, 'content_type', content_type, 'payload_version', payload_version,
     'metadata', metadata, 'ordering_key', ordering_key, 'idempotency_key', idempotency_key,
     'tenant', tenant, 'sequence', sequence)::text,
-    payload, created_at, available_at
+    payload, created_at, available_at, expires_at
 from sendoff.enqueued(cast($1 as boolean))
 """
 
@@ -103,6 +103,7 @@ def _job(worker: Worker, message: Message) -> Job:
         "payload": b64encode(message.payload),
         "created_at": message.created_at.isoformat(),
         "available_at": (message.available_at or message.created_at).isoformat(),
+        "expires_at": message.expires_at and message.expires_at.isoformat(),
     }
     claim = vars(message) | {"token": TEST_TOKEN, "message": canonical}
     return Job(worker.queue, claim, math.inf)
@@ -113,12 +114,19 @@ def _statement(schema: str, committed: bool) -> Statement[list[Message]]:
     return Statement(sql, [committed], lambda rows: [_read(*row) for row in rows])
 
 
-def _read(fields: str, payload: Any, created_at: datetime, available_at: datetime) -> Message:
+def _read(
+    fields: str,
+    payload: Any,
+    created_at: datetime,
+    available_at: datetime,
+    expires_at: datetime | None,
+) -> Message:
     return Message(
         **json.loads(fields),
         payload=bytes(payload),
         created_at=created_at.astimezone(UTC),
         available_at=available_at.astimezone(UTC),
+        expires_at=expires_at and expires_at.astimezone(UTC),
         queue="test",
         attempt=1,
     )

@@ -6,6 +6,7 @@ type Content = Pick<Message, "payload" | "contentType" | "metadata"> & Partial<M
 
 const METADATA_PREFIX = "sendoff-meta-";
 const TRACE_KEYS = ["traceparent", "tracestate"];
+const ONLY_IN_ENVELOPES = { idempotencyKey: null, availableAt: null, expiresAt: null };
 const DATA_FIELD = ',"data":';
 
 /** Reads the message in a request that has been verified. */
@@ -33,7 +34,7 @@ export function decode(headers: HeaderMap, body: Buffer): Message {
   };
   try {
     const content = readContent(headers, body);
-    return { idempotencyKey: null, availableAt: null, ...fields, ...content, json: () => parsePayload(content.payload) };
+    return { ...ONLY_IN_ENVELOPES, ...fields, ...content, json: () => parsePayload(content.payload) };
   } catch {
     throw new Rejected(400, "the message is not in a format that this receiver knows; check the queue's format");
   }
@@ -59,6 +60,7 @@ function readContent(headers: HeaderMap, body: Buffer): Content {
       metadata: (fields.metadata ?? {}) as Record<string, string>,
       idempotencyKey: (fields.idempotency_key ?? null) as string | null,
       availableAt: (fields.available_at ?? null) as string | null,
+      expiresAt: (fields.expires_at ?? null) as string | null,
     };
   }
   if (format !== "cloudevents") throw new TypeError("unknown format");

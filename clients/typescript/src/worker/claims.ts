@@ -1,5 +1,5 @@
 import { DELIVERED, duration, type Outcome } from "./outcomes.js";
-import { type CallOptions, type RelayOptions, Relays } from "./relays.js";
+import { type CallOptions, type RelayOptions, Relays } from "../relays.js";
 
 /** The most claims in one call. */
 export const MAX_CLAIMS = 10_000;

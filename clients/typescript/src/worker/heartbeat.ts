@@ -1,7 +1,7 @@
 import { ClaimLost } from "../errors.js";
 import { extend, MAX_CLAIMS } from "./claims.js";
 import type { ClaimedJob } from "./job.js";
-import type { Relays } from "./relays.js";
+import type { Relays } from "../relays.js";
 import { retrying, type RetryingOptions } from "./retrying.js";
 
 /** This leaves time to give up on a frozen relay and ask another. */

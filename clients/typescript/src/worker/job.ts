@@ -35,6 +35,7 @@ interface Envelope {
   idempotency_key?: string | null;
   tenant?: string | null;
   available_at: string;
+  expires_at?: string | null;
   created_at: string;
   content_type: string;
 }
@@ -57,6 +58,7 @@ export class ClaimedJob implements Job {
   readonly idempotencyKey: string | null;
   readonly tenant: string | null;
   readonly availableAt: string;
+  readonly expiresAt: string | null;
   readonly createdAt: string;
   readonly token: string;
   /** `completing` means that the outcome is up to the handler's transaction. */
@@ -79,6 +81,7 @@ export class ClaimedJob implements Job {
     this.idempotencyKey = envelope.idempotency_key ?? null;
     this.tenant = envelope.tenant ?? null;
     this.availableAt = envelope.available_at;
+    this.expiresAt = envelope.expires_at ?? null;
     this.createdAt = envelope.created_at;
     this.token = token;
     this.expires = expires;

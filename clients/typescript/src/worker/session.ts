@@ -6,7 +6,7 @@ import type { JobHandler } from "./handlers.js";
 import { Heartbeat } from "./heartbeat.js";
 import { type Claim, ClaimedJob, type Job } from "./job.js";
 import type { Outcome } from "./outcomes.js";
-import type { Relays } from "./relays.js";
+import type { Relays } from "../relays.js";
 import { pause, retrying } from "./retrying.js";
 import { Runner } from "./runner.js";
 import { Settler } from "./settler.js";

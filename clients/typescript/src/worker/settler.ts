@@ -2,7 +2,7 @@ import { RelayError } from "../errors.js";
 import { ANSWER_TIMEOUT_MS, type Entry, MAX_CLAIMS, settle, toEntry } from "./claims.js";
 import type { ClaimedJob } from "./job.js";
 import type { Outcome } from "./outcomes.js";
-import type { Relays } from "./relays.js";
+import type { Relays } from "../relays.js";
 import { retrying, type RetryingOptions } from "./retrying.js";
 
 /** So many outcomes are worth a call of their own. Fewer wait for the calls in flight. */

@@ -1,7 +1,7 @@
 import { SendoffError } from "../errors.js";
 import { type Handlers, type JobHandler, route } from "./handlers.js";
 import type { Job } from "./job.js";
-import { type RelayOptions, Relays } from "./relays.js";
+import { type RelayOptions, Relays } from "../relays.js";
 import { Session, type Settings } from "./session.js";
 
 export interface WorkerOptions extends RelayOptions {

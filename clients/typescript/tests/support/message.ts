@@ -14,6 +14,7 @@ export const newMessage = (fields: Partial<Message> = {}): Message => ({
   tenant: null,
   idempotencyKey: null,
   availableAt: null,
+  expiresAt: null,
   createdAt: "2026-03-01T09:30:00.123456Z",
   attempt: 1,
   sequence: 1n,

@@ -9,13 +9,18 @@ import { newSecret, required } from "./environment.js";
 import { freePort } from "./ports.js";
 
 export const TOKEN = randomBytes(32).toString("hex");
+export const WEBHOOKS_TOKEN = randomBytes(32).toString("hex");
+const WEBHOOKS = { SENDOFF_WEBHOOKS_TOKEN: WEBHOOKS_TOKEN, WEBHOOKS_KEY: randomBytes(32).toString("base64") };
 export const SECRET = newSecret();
 
 /** Polls until `check` gives something true. */
 export async function eventually<T>(what: string, check: () => T | Promise<T>): Promise<NonNullable<T>> {
-  for (const deadline = Date.now() + 120_000; Date.now() < deadline; await sleep(20)) {
+  for (const deadline = Date.now() + 120_000; Date.now() < deadline; ) {
+    const began = performance.now();
     const found = await check();
     if (found) return found;
+    // A costly check must leave the processor to the work that it waits for.
+    await sleep(Math.min(20 + 3 * (performance.now() - began), 300));
   }
   throw new Error(`gave up waiting until ${what}`);
 }
@@ -54,7 +59,7 @@ export class Relay {
 
   async start(config?: string): Promise<void> {
     if (config) writeFileSync(`${this.#folder}/sendoff.toml`, config);
-    const env = { DATABASE_URL: this.#database, SECRET, SENDOFF_WORKER_TOKEN: TOKEN, SENDOFF_LOG: process.env.SENDOFF_LOG ?? "off" };
+    const env = { ...WEBHOOKS, DATABASE_URL: this.#database, SECRET, SENDOFF_WORKER_TOKEN: TOKEN, SENDOFF_LOG: process.env.SENDOFF_LOG ?? "off" };
     const args = ["serve", "--listen", new URL(this.url).port];
     this.process = spawn(required("SENDOFF_BIN"), args, { cwd: this.#folder, env, stdio: ["ignore", "ignore", process.env.SENDOFF_LOG ? 2 : "ignore"] });
     await eventually("the relay is ready", () => {
@@ -71,3 +76,9 @@ export class Relay {
 /** The table of a queue that workers pull from. It takes the topics that start with its name. */
 export const pullQueue = (name: string, settings = "") =>
   `[queues.${name}]\ntopics = ["${name}", "${name}.*"]\npull = {}\nretry.min_backoff = "10ms"\n${settings}\n`;
+
+export const WEBHOOKS_QUEUE = `
+[queues.customers]
+topics = ["invoice.*"]
+webhooks = { encryption_key.env = "WEBHOOKS_KEY", allow_hosts = ["127.0.0.1:*"] }
+`;

@@ -3,12 +3,12 @@ import http from "node:http";
 import https from "node:https";
 import type { SecureContextOptions } from "node:tls";
 
-import { RelayError } from "../errors.js";
+import { BY_STATUS, RelayError } from "./errors.js";
 
 export interface RelayOptions {
   /** Where a relay listens, or several such URLs. The default is `SENDOFF_URL`, with commas between them. */
   url?: string | readonly string[] | undefined;
-  /** A token with the role `worker`. The default is `SENDOFF_WORKER_TOKEN`. */
+  /** The default is `SENDOFF_WORKER_TOKEN` or, for `Webhooks`, `SENDOFF_WEBHOOKS_TOKEN`. */
   token?: string | undefined;
   /** Settings for `https://`, such as your own `ca`, or a client's `cert` and `key`. */
   tls?: SecureContextOptions | undefined;
@@ -24,6 +24,13 @@ export interface CallOptions {
   onFailure?: () => void;
 }
 
+interface Call extends CallOptions {
+  method: string;
+  json: string | undefined;
+  /** Is called once there is a connection, after which the relay may do what it was asked. */
+  onConnect?: () => void;
+}
+
 // An idle connection is dropped before a relay or a usual proxy would close it under a new request.
 const KEEP_ALIVE = { keepAlive: true, timeout: 30_000 };
 
@@ -34,12 +41,12 @@ export class Relays {
   readonly #agents: { http: http.Agent; https: https.Agent };
   #current: number;
 
-  constructor(options: RelayOptions) {
-    const { url = process.env.SENDOFF_URL?.split(","), token = process.env.SENDOFF_WORKER_TOKEN, tls } = options;
+  constructor(options: RelayOptions, tokenVariable = "SENDOFF_WORKER_TOKEN") {
+    const { url = process.env.SENDOFF_URL?.split(","), token = process.env[tokenVariable], tls } = options;
     this.#urls = [url ?? []].flat().map(parseUrl);
     if (this.#urls.length === 0) throw new TypeError("give the url of a relay, or set SENDOFF_URL");
     if (!token || !/^[!-~]+$/.test(token.trim())) {
-      throw new TypeError("give a token that is one word of ASCII, or set SENDOFF_WORKER_TOKEN");
+      throw new TypeError(`give a token that is one word of ASCII, or set ${tokenVariable}`);
     }
     this.#authorization = `Bearer ${token.trim()}`;
     this.#agents = { http: new http.Agent(KEEP_ALIVE), https: new https.Agent({ ...tls, ...KEEP_ALIVE }) };
@@ -49,12 +56,13 @@ export class Relays {
 
   /** Tries each relay once, from the last that answered, and returns the answer's `list` with its other fields. */
   async post<Answer>(path: string, body: object, list: keyof Answer & string, options: CallOptions): Promise<Answer> {
-    const [json, first, errors] = [JSON.stringify(body), this.#current, [] as RelayError[]];
+    const call = { ...options, method: "POST", json: JSON.stringify(body) };
+    const [first, errors] = [this.#current, [] as RelayError[]];
     for (let step = 0; step < this.#urls.length && !options.withdraw?.aborted; step++) {
       const at = (first + step) % this.#urls.length;
       const url = new URL(`api/v1/${path}`, this.#urls[at]);
       try {
-        const answer = readAnswer(url, await this.#exchange(url, json, options), list);
+        const answer = readAnswer(url, await this.#exchange(url, call), list);
         this.#current = at;
         return answer as Answer;
       } catch (error) {
@@ -68,14 +76,35 @@ export class Relays {
     throw errors.reduce((chosen, error) => (chosen.isRefusal && !error.isRefusal ? error : chosen));
   }
 
-  #exchange(url: URL, json: string, { timeoutMs, withdraw, abort }: CallOptions): Promise<Reply> {
+  /** Makes a call that may not be safe to repeat, on the first relay that it can connect to. */
+  async once(method: string, path: string, body: object | undefined, timeoutMs: number): Promise<unknown> {
+    const [json, first] = [body && JSON.stringify(body), this.#current];
+    for (let step = 1; ; step++) {
+      const url = new URL(`api/v1/${path}`, this.#urls[(first + step - 1) % this.#urls.length]);
+      let isConnected = false as boolean;
+      try {
+        return readAnswer(url, await this.#exchange(url, { method, json, timeoutMs, onConnect: () => (isConnected = true) }));
+      } catch (error) {
+        this.#current = (first + step) % this.#urls.length;
+        if (isConnected || step === this.#urls.length) throw error;
+      }
+    }
+  }
+
+  #exchange(url: URL, { method, json, timeoutMs, withdraw, abort, onConnect }: Call): Promise<Reply> {
     return new Promise((resolve, reject) => {
       const request = http.request(url, {
-        method: "POST",
+        method,
         agent: url.protocol === "https:" ? this.#agents.https : this.#agents.http,
         headers: { authorization: this.#authorization, "content-type": "application/json" },
         ...(abort && { signal: abort }),
       });
+      if (onConnect) {
+        request.on("socket", (socket) => {
+          if (request.reusedSocket) onConnect();
+          else socket.once(url.protocol === "https:" ? "secureConnect" : "connect", onConnect);
+        });
+      }
       const fail = (cause: NodeJS.ErrnoException) => {
         reject(new RelayError(`${url.href} did not answer: ${cause.message || String(cause.code)}`, undefined, { cause }));
       };
@@ -114,11 +143,13 @@ function parseUrl(text: string): URL {
   return url;
 }
 
-function readAnswer(url: URL, { status, body }: Reply, list: string): unknown {
-  const answer = parseJson(body);
-  if (status === 200 && Array.isArray(answer?.[list])) return answer;
-  const why = typeof answer?.error === "string" ? answer.error : "this is not an answer of Sendoff's API";
-  throw new RelayError(`${url.href} answered ${String(status)}: ${why}`, status);
+/** A good answer has `list`, if that is named. */
+function readAnswer(url: URL, { status, body }: Reply, list?: string): unknown {
+  const answer = status === 204 ? {} : parseJson(body);
+  if (status >= 200 && status < 300 && answer && (list === undefined || Array.isArray(answer[list]))) return answer;
+  const answered = `${url.href} answered ${String(status)}`;
+  if (typeof answer?.error !== "string") throw new RelayError(`${answered}: this is not an answer of Sendoff's API`, status);
+  throw new (BY_STATUS[status] ?? RelayError)(`${answered}: ${answer.error}`, status, { field: answer.field as string | undefined });
 }
 
 function parseJson(body: Buffer): Record<string, unknown> | null {
