@@ -11,7 +11,7 @@ import sendoff.aio
 
 
 async def main(queue):
-    worker = sendoff.Worker(queue, concurrency=4, prefetch=60)
+    worker = sendoff.Worker(queue, concurrency=10, prefetch=240)
     pool = await asyncpg.create_pool(os.environ["DATABASE_URL"], min_size=0, reset=keep)
 
     @worker.on("*")

@@ -10,7 +10,7 @@ from processes import TOKEN, Process, Relay, postgres, wait_until
 
 import sendoff
 
-KEYS = 250
+KEYS = 500
 JOBS = {"once": 10_000, "plain": 5_000}
 
 TABLES = """

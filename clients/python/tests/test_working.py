@@ -250,14 +250,14 @@ def test_a_long_job_runs_once_through_deploys_though_it_blocks_the_loop(new_queu
     [id] = queue.send(0)
     urls = [f"http://127.0.0.1:{free_port()}", *(relay.url for relay in relays)]
     with working(queue.worker(handler, url=urls)):
-        wait_until(lambda: runs)
-        # Two whole timeouts must pass.
-        ends = time.monotonic() + 6
+        [job] = wait_until(lambda: runs)
+        two_timeouts = time.monotonic() + 6
         for relay in *relays, relays[0]:
             relay.stop()
             relay.start()
-            time.sleep(1)
-        time.sleep(max(ends - time.monotonic(), 0))
+            # A relay that takes over lets no claim run out for a while, so look for a heartbeat.
+            wait_until(lambda before=job._expires: job._expires > before)
+        time.sleep(max(two_timeouts - time.monotonic(), 0))
         may_end.set()
         assert queue.attempts(id) == ["delivered"]
     assert [job.lost for job in runs] == [False]

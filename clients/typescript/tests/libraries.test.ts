@@ -9,7 +9,7 @@ import { cancel, enqueue, enqueueMany, Receiver, reschedule, type Transaction, t
 import { migrationSql } from "sendoff/migrations";
 import { enqueued, signedRequest } from "sendoff/testing";
 
-import { column, newDatabase, newSecret } from "./support/environment.js";
+import { column, copyDatabase, newDatabase, newSecret } from "./support/environment.js";
 import { LIBRARIES } from "./support/libraries.js";
 import { newMessage, read } from "./support/message.js";
 
@@ -25,10 +25,11 @@ const FIELDS = {
   createdAt: "1969-12-31T23:59:59.123456Z",
 };
 const secret = newSecret();
+const template = await newDatabase(`${migrationSql()} ${migrationSql({ schema: "other" })} create table effects (id text)`);
 
 for (const [name, connect] of Object.entries(LIBRARIES)) {
   describe(name, async () => {
-    const url = await newDatabase(`${migrationSql()} ${migrationSql({ schema: "other" })} create table effects (id text)`);
+    const url = await copyDatabase(template);
     const { database, pool, transaction, run, close } = connect(url);
     after(close);
 

@@ -29,8 +29,11 @@ const TOOLS: Record<string, Record<string, string>> = {
 };
 const FUNCTIONS = "select prosrc from pg_proc where pronamespace = 'sendoff'::regnamespace order by 1";
 
-for (const [tool, files] of Object.entries(TOOLS)) {
-  for (const [fromVersion, before] of ["", VERSION_1].entries()) {
+for (const [fromVersion, before] of ["", VERSION_1].entries()) {
+  const direct = await newDatabase(before);
+  await column(direct, migrationSql({ fromVersion }));
+
+  for (const [tool, files] of Object.entries(TOOLS)) {
     test(`${tool} migrates from version ${fromVersion}, and changes no character of a function`, async (t) => {
       const cwd = mkdtempSync(`${tmpdir()}/sendoff-`);
       t.after(() => rmSync(cwd, { recursive: true }));
@@ -39,9 +42,8 @@ for (const [tool, files] of Object.entries(TOOLS)) {
       for (const [name, text] of Object.entries({ ...files, "package.json": '{ "type": "module" }' })) {
         writeFileSync(`${cwd}/${name}`, text.replace("migrationSql()", `migrationSql({ fromVersion: ${fromVersion} })`));
       }
-      const [url, direct] = [await newDatabase(before), await newDatabase(before)];
+      const url = await newDatabase(before);
       execFileSync("sh", ["-e", "commands"], { cwd, env: { ...process.env, DATABASE_URL: url, npm_config_offline: "true" } });
-      await column(direct, migrationSql({ fromVersion }));
       assert.deepEqual(await column(url, FUNCTIONS), await column(direct, FUNCTIONS));
     });
   }

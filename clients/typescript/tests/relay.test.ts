@@ -10,7 +10,7 @@ import express from "express";
 import postgres from "postgres";
 import { enqueueMany, Receiver, type Message } from "sendoff";
 
-import { newDatabase, newSecret, required, serve } from "./support/environment.js";
+import { copyDatabase, newDatabase, newSecret, required, serve } from "./support/environment.js";
 
 const JSON_TEXT = '{"a": ",\\"data\\":", "data": 12345678901234567890}';
 const COMMON = { topic: "café", orderingKey: " k\n", tenant: "tëam", metadata: { user_Id: "☃", ok: "" }, payloadVersion: 2 };
@@ -20,12 +20,14 @@ const MESSAGES = [
   { ...COMMON, id: "largest", payload: Buffer.alloc(1 << 20, 255), contentType: "image/png" },
 ];
 
+const template = await newDatabase();
+execFileSync(required("SENDOFF_BIN"), ["migrate"], { env: { DATABASE_URL: template, SENDOFF_LOG: "error" } });
+
 for (const server of ["Express", "Fetch"]) {
   for (const format of ["raw", "envelope", "cloudevents"]) {
     test(`a relay delivers ${format} to ${server} in order, and retries a failure`, async (t) => {
-      const [url, secret, folder] = [await newDatabase(), newSecret(), mkdtempSync(`${tmpdir()}/sendoff-`)];
+      const [url, secret, folder] = [await copyDatabase(template), newSecret(), mkdtempSync(`${tmpdir()}/sendoff-`)];
       const place = { cwd: folder, env: { DATABASE_URL: url, SECRET: secret, SENDOFF_LOG: "error" } };
-      execFileSync(required("SENDOFF_BIN"), ["migrate"], place);
       const database = postgres(url);
 
       const received: Message[] = [];

@@ -16,7 +16,7 @@ import type { Handlers, Job, NewMessage, WorkerOptions } from "sendoff";
 import { migrationSql } from "sendoff/migrations";
 import { runHandler } from "sendoff/testing";
 
-import { CHECKOUT, newDatabase, serve } from "./support/environment.js";
+import { CHECKOUT, copyDatabase, newDatabase, serve } from "./support/environment.js";
 import { LIBRARIES } from "./support/libraries.js";
 import { newMessage } from "./support/message.js";
 import { freePort } from "./support/ports.js";
@@ -42,9 +42,11 @@ const QUEUES = {
   ...Object.fromEntries(Object.keys(LIBRARIES).map((_, at) => [`library${at}`, ""])),
 };
 
+const template = await newDatabase(`${migrationSql()} create table effects (id text)`);
+
 /** A database and a relay for these queues. */
 async function setUp(config: string) {
-  const url = await newDatabase(`${migrationSql()} create table effects (id text)`);
+  const url = await copyDatabase(template);
   const [sql, relay] = [postgres(url, { max: 3 }), await Relay.start(url, config)];
   const rows = (queue: string) => sql`
     select sequence, state, last_error from sendoff.messages where queue = ${queue} union all

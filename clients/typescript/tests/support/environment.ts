@@ -31,11 +31,16 @@ export async function column(url: string, text: string): Promise<unknown[]> {
 
 const server = required("DATABASE_URL");
 
+/** Copies a database, which is quicker than installing the schema again, and returns the copy's URL. */
+export async function copyDatabase(template: string): Promise<string> {
+  const name = `test_${randomBytes(6).toString("hex")}`;
+  await column(server, `create database ${name} template ${new URL(template).pathname.slice(1)}`);
+  return new URL(name, server).href;
+}
+
 /** Makes a database, runs `sql` in it and returns its URL. */
 export async function newDatabase(sql = ""): Promise<string> {
-  const name = `test_${randomBytes(6).toString("hex")}`;
-  await column(server, `create database ${name}`);
-  const url = new URL(name, server).href;
+  const url = await copyDatabase(new URL("template1", server).href);
   await column(url, sql);
   return url;
 }
