@@ -56,7 +56,13 @@ def rolls_back(db, message):
 
 
 @pytest.mark.parametrize(
-    ("handler", "kind"), [(never_awaited, TypeError), (rolls_back, sendoff.TransactionError)]
+    ("handler", "kind"),
+    [
+        (never_awaited, TypeError),
+        (rolls_back, sendoff.TransactionError),
+        (lambda db, message: (yield), TypeError),
+        (lambda db, message: KeyError(), KeyError),
+    ],
 )
 def test_a_handler_that_cannot_have_worked_gets_no_marker(observer, unique, handler, kind):
     receiver = sendoff.Receiver(handler, consumer="tests", secret=SECRET)

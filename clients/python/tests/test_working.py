@@ -216,7 +216,7 @@ def test_a_handler_that_did_not_do_its_work_is_not_a_delivery(new_queue):
         pass
 
     queue = new_queue('on_unknown = "hold"')
-    results = [later, lambda: (yield), lambda: sendoff.Retry]
+    results = [later, lambda: (yield), lambda: sendoff.Retry, lambda: TypeError("the handler")]
     ids = queue.send(*range(len(results)))
     with working(queue.worker(lambda job: results[job.json()]())):
         for id in ids:
@@ -263,24 +263,56 @@ def test_a_long_job_runs_once_through_deploys_though_it_blocks_the_loop(new_queu
     assert [job.lost for job in runs] == [False]
 
 
-def test_a_relay_that_hangs_is_left_for_another(new_queue):
+def test_a_relay_that_hangs_is_left_for_another(new_queue, monkeypatch, caplog):
     queue, runs = new_queue('timeout = "3s"'), []
     frozen = queue.new_relay()
     frozen.send_signal(signal.SIGSTOP)
 
     def handler(job):
         runs.append(job)
+        # The claim has left the frozen relay, and taken the other calls along.
+        relays = worker._session._connection.relays
+        assert relays.current == 1
+        # A heartbeat must leave it too, in time to keep the claim.
+        relays.current = 0
         time.sleep(4)
 
+    monkeypatch.setattr("random.randrange", lambda count: 0)
+    monkeypatch.setattr("sendoff._claims._SHORT_WAIT", 0.5)
+    monkeypatch.setattr("sendoff._claims._CLAIM_MARGIN", 2)
     [id] = queue.send(0)
-    worker = queue.worker(handler, url=[frozen.url, queue.relay.url])
-    # Only the heartbeats begin at the frozen relay. The other calls would wait 15 s or more.
-    with pytest.MonkeyPatch.context() as patch:
-        name = lambda: threading.current_thread().name
-        patch.setattr("random.randrange", lambda count: int("extending" not in name()))
-        with working(worker):
-            assert queue.attempts(id) == ["delivered"]
+    worker = queue.worker(handler, url=[frozen.url, queue.relay.url], concurrency=1)
+    with working(worker):
+        assert queue.attempts(id) == ["delivered"]
     assert len(runs) == 1
+    assert f"because 127.0.0.1:{frozen.port} did not answer: TimeoutError" in caplog.text
+
+
+def test_a_prefetched_job_does_not_start_once_its_message_has_expired(new_queue):
+    queue, runs, may_end = new_queue(), [], threading.Event()
+
+    def handler(job):
+        runs.append(job.json())
+        may_end.wait(120)
+
+    queue.send("first")
+    with working(queue.worker(handler, concurrency=1, prefetch=2)):
+        wait_until(lambda: runs)
+        queue.send("late", expires_at=datetime.now(UTC) + timedelta(seconds=2))
+        queue.send("in time", expires_at=datetime(2100, 1, 1, tzinfo=UTC))
+        time.sleep(2.2)
+        may_end.set()
+        ended = f"select from {SCHEMA}.backlog where queue = %s and delivered + expired = 3"
+        wait_until(lambda: queue.db.execute(ended, [queue.name]).rowcount)
+    assert runs == ["first", "in time"]
+
+
+def test_a_worker_whose_clock_is_fast_still_starts_its_jobs(new_queue, monkeypatch):
+    queue = new_queue()
+    monkeypatch.setattr("sendoff._job.time", lambda: time.time() + 7200)
+    queue.send(0, expires_at=datetime.now(UTC) + timedelta(hours=1))
+    with working(queue.worker(lambda job: None)):
+        queue.until_delivered(1)
 
 
 def test_outcomes_wait_for_a_relay_to_come_back(new_queue, kind, caplog):

@@ -1,3 +1,4 @@
+import { kindOf } from "./checks.js";
 import type { Param } from "./drivers/driver.js";
 import { select, type Transaction } from "./drivers/index.js";
 import { quoted } from "./schema.js";
@@ -25,7 +26,11 @@ function asText(value: Scalar | Scalar[]): Param {
   if (value === undefined || value === null) return null;
   if (value instanceof Date) return value.toISOString();
   if (value instanceof Uint8Array) return `\\x${Buffer.from(value).toString("hex")}`;
-  if (!Array.isArray(value)) return String(value);
+  if (!Array.isArray(value)) {
+    const text = String(value);
+    if (typeof value !== "string" && text.startsWith("[object ")) throw new TypeError(`expected text or a number; got ${kindOf(value)}`);
+    return text;
+  }
   const elements = value.map(asText).map((text) => (text === null ? "null" : `"${text.replace(/["\\]/g, "\\$&")}"`));
   return `{${elements.join(",")}}`;
 }

@@ -1,6 +1,7 @@
 import { type Arguments, call, type Optional } from "./call.js";
+import { checkOptions } from "./checks.js";
 import type { Transaction } from "./drivers/index.js";
-import type { SchemaOption } from "./schema.js";
+import { schemaOf, type SchemaOption } from "./schema.js";
 
 export type CaptureOptions = Optional<{
   /** The default is all four. */
@@ -21,8 +22,10 @@ export async function capture(
   tx: Transaction,
   table: string,
   topic: string,
-  { schema, operations, columns, tenantColumn, sendExisting }: CaptureOptions & SchemaOption = {},
+  options: CaptureOptions & SchemaOption = {},
 ): Promise<number> {
+  checkOptions(options, ["operations", "columns", "tenantColumn", "sendExisting", "schema"]);
+  const { schema, operations, columns, tenantColumn, sendExisting } = options;
   const args: Arguments = {
     relation: ["regclass", table],
     topic: ["text", topic],
@@ -36,7 +39,7 @@ export async function capture(
 }
 
 /** Stops capturing a table, and says whether it was captured. */
-export async function uncapture(tx: Transaction, table: string, { schema }: SchemaOption = {}): Promise<boolean> {
-  const [answer] = await call(tx, schema, "uncapture", { relation: ["regclass", table] }, "result::text");
+export async function uncapture(tx: Transaction, table: string, options: SchemaOption = {}): Promise<boolean> {
+  const [answer] = await call(tx, schemaOf(options), "uncapture", { relation: ["regclass", table] }, "result::text");
   return answer === "true";
 }

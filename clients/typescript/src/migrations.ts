@@ -1,3 +1,4 @@
+import { checkOptions } from "./checks.js";
 import { inSchema, quoted, type SchemaOption } from "./schema.js";
 import { INSTALL, UPGRADES } from "./sql/scripts.js";
 
@@ -10,7 +11,9 @@ export interface MigrationOptions extends SchemaOption {
 }
 
 /** The SQL that installs or upgrades the schema, as `sendoff migrate --print` gives it. */
-export function migrationSql({ fromVersion: from = 0, schema }: MigrationOptions = {}): string {
+export function migrationSql(options: MigrationOptions = {}): string {
+  checkOptions(options, ["fromVersion", "schema"]);
+  const { fromVersion: from = 0, schema } = options;
   if (!Number.isInteger(from) || from < 0 || from > SCHEMA_VERSION) {
     throw new RangeError(`fromVersion must be a schema version from 0 to ${String(SCHEMA_VERSION)}`);
   }

@@ -1,6 +1,7 @@
 import { type Arguments, call, interval, type Optional, type Scalar, type Time } from "./call.js";
+import { checkOptions, toJson } from "./checks.js";
 import type { Transaction } from "./drivers/index.js";
-import type { SchemaOption } from "./schema.js";
+import { schemaOf, type SchemaOption } from "./schema.js";
 
 /** A message's optional fields. The SQL functions check them, and give the defaults. */
 export type Fields = Optional<{
@@ -62,16 +63,20 @@ const FIELDS: [one: string, many: string, type: string, read: (message: NewMessa
   ["tenant", "tenants", "text", (message) => message.tenant],
   ["available_at", "available_ats", "timestamptz", (message) => message.availableAt],
   ["expires_at", "expires_ats", "timestamptz", (message) => message.expiresAt],
-  ["metadata", "metadata", "jsonb", (message) => message.metadata && JSON.stringify(message.metadata)],
+  ["metadata", "metadata", "jsonb", (message) => message.metadata && toJson("metadata", message.metadata)],
   ["id", "ids", "text", (message) => message.id],
   ["content_type", "content_types", "text", (message) => message.contentType],
   ["payload_version", "payload_versions", "bigint", (message) => message.payloadVersion],
   ["created_at", "created_ats", "timestamptz", (message) => message.createdAt],
 ];
 
+const DEBOUNCE_FIELDS = ["orderingKey", "tenant", "metadata", "contentType", "payloadVersion"] as const;
+const FIELD_NAMES = [...DEBOUNCE_FIELDS, "idempotencyKey", "idempotencyScope", "availableAt", "expiresAt", "createdAt", "id"] as const;
+const MESSAGE_NAMES = ["topic", "payload", ...FIELD_NAMES] as const;
+
 function encode(payload: unknown): Uint8Array | string | undefined {
   if (ArrayBuffer.isView(payload)) return new Uint8Array(payload.buffer, payload.byteOffset, payload.byteLength);
-  return payload instanceof ArrayBuffer ? new Uint8Array(payload) : JSON.stringify(payload);
+  return payload instanceof ArrayBuffer ? new Uint8Array(payload) : toJson("the payload", payload);
 }
 
 /** Calls a function that takes one message, or its twin for bytes, and returns the id. */
@@ -94,11 +99,13 @@ export async function enqueue(
   payload: unknown,
   options: Fields & EnqueueOptions = {},
 ): Promise<string> {
+  checkOptions(options, [...FIELD_NAMES, "ifDuplicate", "schema"]);
   return send(tx, "enqueue", { ...options, topic, payload }, { if_duplicate: ["text", options.ifDuplicate] });
 }
 
 /** Enqueues one message for a burst of calls, with the last call's payload, and returns its id. */
 export async function debounce(tx: Transaction, topic: string, payload: unknown, options: DebounceOptions): Promise<string> {
+  checkOptions(options, ["key", "waitSeconds", "maxWaitSeconds", ...DEBOUNCE_FIELDS, "schema"]);
   const { key, waitSeconds, maxWaitSeconds } = options;
   const burst: Arguments = { key: ["text", key], wait: interval(waitSeconds), max_wait: interval(maxWaitSeconds) };
   return send(tx, "debounce", { ...options, topic, payload }, burst);
@@ -108,8 +115,11 @@ export async function debounce(tx: Transaction, topic: string, payload: unknown,
 export async function enqueueMany(
   tx: Transaction,
   messages: readonly NewMessage[],
-  { schema, ifDuplicate }: EnqueueOptions = {},
+  options: EnqueueOptions = {},
 ): Promise<Enqueued[]> {
+  checkOptions(options, ["ifDuplicate", "schema"]);
+  for (const message of messages) checkOptions(message, MESSAGE_NAMES);
+  const { schema, ifDuplicate } = options;
   const payloads = messages.map((message) => encode(message.payload));
   const args: Arguments = { topics: ["text[]", []], payloads: ["text[]", payloads], if_duplicate: ["text", ifDuplicate] };
   for (const [, many, type, read] of FIELDS) {
@@ -128,8 +138,8 @@ export async function enqueueMany(
 }
 
 /** Withdraws a message that is still waiting. Check the answer, because it may have been sent. */
-export async function cancel(tx: Transaction, id: string, { schema }: SchemaOption = {}): Promise<ChangeAnswer> {
-  const [answer] = await call(tx, schema, "cancel", { id: ["text", id] });
+export async function cancel(tx: Transaction, id: string, options: SchemaOption = {}): Promise<ChangeAnswer> {
+  const [answer] = await call(tx, schemaOf(options), "cancel", { id: ["text", id] });
   return answer as ChangeAnswer;
 }
 
@@ -138,8 +148,8 @@ export async function reschedule(
   tx: Transaction,
   id: string,
   at: Time,
-  { schema }: SchemaOption = {},
+  options: SchemaOption = {},
 ): Promise<ChangeAnswer> {
-  const [answer] = await call(tx, schema, "reschedule", { id: ["text", id], at: ["timestamptz", at] });
+  const [answer] = await call(tx, schemaOf(options), "reschedule", { id: ["text", id], at: ["timestamptz", at] });
   return answer as ChangeAnswer;
 }

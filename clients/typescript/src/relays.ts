@@ -3,6 +3,7 @@ import http from "node:http";
 import https from "node:https";
 import type { SecureContextOptions } from "node:tls";
 
+import { toJson } from "./checks.js";
 import { BY_STATUS, RelayError } from "./errors.js";
 
 export interface RelayOptions {
@@ -14,8 +15,10 @@ export interface RelayOptions {
   tls?: SecureContextOptions | undefined;
 }
 
+export const RELAY_OPTIONS = ["url", "token", "tls"] as const;
+
 export interface CallOptions {
-  /** How long each relay has to answer. */
+  /** How long each relay may be silent. */
   timeoutMs: number;
   /** Tells the relay that the caller is leaving. An answer that is already on its way still arrives. */
   withdraw?: AbortSignal;
@@ -40,6 +43,8 @@ export class Relays {
   readonly #authorization: string;
   readonly #agents: { http: http.Agent; https: https.Agent };
   #current: number;
+  /** Is told when one relay has failed and another has answered. */
+  onMove: ((error: RelayError) => void) | undefined;
 
   constructor(options: RelayOptions, tokenVariable = "SENDOFF_WORKER_TOKEN") {
     const { url = process.env.SENDOFF_URL?.split(","), token = process.env[tokenVariable], tls } = options;
@@ -54,6 +59,10 @@ export class Relays {
     this.#current = Math.floor(Math.random() * this.#urls.length);
   }
 
+  get count(): number {
+    return this.#urls.length;
+  }
+
   /** Tries each relay once, from the last that answered, and returns the answer's `list` with its other fields. */
   async post<Answer>(path: string, body: object, list: keyof Answer & string, options: CallOptions): Promise<Answer> {
     const call = { ...options, method: "POST", json: JSON.stringify(body) };
@@ -63,7 +72,11 @@ export class Relays {
       const url = new URL(`api/v1/${path}`, this.#urls[at]);
       try {
         const answer = readAnswer(url, await this.#exchange(url, call), list);
-        this.#current = at;
+        const [cause] = errors;
+        if (cause && this.#current !== at) {
+          this.#current = at;
+          this.onMove?.(new RelayError(`moved to ${url.host}, because ${cause.message}`, cause.status, { cause }));
+        }
         return answer as Answer;
       } catch (error) {
         options.abort?.throwIfAborted();
@@ -78,7 +91,7 @@ export class Relays {
 
   /** Makes a call that may not be safe to repeat, on the first relay that it can connect to. */
   async once(method: string, path: string, body: object | undefined, timeoutMs: number): Promise<unknown> {
-    const [json, first] = [body && JSON.stringify(body), this.#current];
+    const [json, first] = [body && toJson("a field", body), this.#current];
     for (let step = 1; ; step++) {
       const url = new URL(`api/v1/${path}`, this.#urls[(first + step - 1) % this.#urls.length]);
       let isConnected = false as boolean;
@@ -108,19 +121,27 @@ export class Relays {
       const fail = (cause: NodeJS.ErrnoException) => {
         reject(new RelayError(`${url.href} did not answer: ${cause.message || String(cause.code)}`, undefined, { cause }));
       };
-      const timer = setTimeout(() => request.destroy(new Error(`nothing came in ${String(timeoutMs)} ms`)), timeoutMs);
+      // If a handler has blocked the event loop, the answer may be here unread. So the loop gets one more turn.
+      let lastTurn: NodeJS.Immediate | undefined;
+      const giveUp = () => request.destroy(new Error(`nothing came in ${String(timeoutMs)} ms`));
+      const timer = setTimeout(() => (lastTurn = setImmediate(giveUp)), timeoutMs);
+      const progress = () => {
+        clearImmediate(lastTurn);
+        timer.refresh();
+      };
       // Closing only our half lets us read claims that the relay has sent, and so release them.
       const hangUp = () => (request.writableFinished ? request.socket?.end() : request.destroy());
       withdraw?.addEventListener("abort", hangUp);
       request.on("close", () => {
         clearTimeout(timer);
+        clearImmediate(lastTurn);
         withdraw?.removeEventListener("abort", hangUp);
       });
-      request.on("error", fail).end(json);
+      request.on("error", fail).on("finish", progress).on("response", progress).end(json);
       request.on("response", (response) => {
         withdraw?.removeEventListener("abort", hangUp);
         const chunks: Buffer[] = [];
-        response.on("error", fail).on("data", (chunk: Buffer) => chunks.push(chunk));
+        response.on("error", fail).on("data", progress).on("data", (chunk: Buffer) => chunks.push(chunk));
         response.on("end", () => {
           resolve({ status: response.statusCode ?? 0, body: Buffer.concat(chunks) });
         });

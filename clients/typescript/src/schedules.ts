@@ -1,7 +1,8 @@
 import { type Arguments, call, interval, type Optional, rfc3339 } from "./call.js";
+import { checkOptions, toJson } from "./checks.js";
 import type { Transaction } from "./drivers/index.js";
 import type { Fields } from "./producer.js";
-import type { SchemaOption } from "./schema.js";
+import { schemaOf, type SchemaOption } from "./schema.js";
 
 /** A schedule's optional settings. The SQL function checks them, and gives the defaults. */
 export type ScheduleFields = Pick<Fields, "orderingKey" | "tenant" | "metadata"> &
@@ -23,15 +24,16 @@ export async function putSchedule(
   payload: unknown = {},
   options: ScheduleFields & SchemaOption = {},
 ): Promise<string> {
+  checkOptions(options, ["timezone", "missed", "tenant", "metadata", "orderingKey", "expireAfterSeconds", "schema"]);
   const args: Arguments = {
     name: ["text", name],
     cron: ["text", cron],
     topic: ["text", topic],
-    payload: ["text", JSON.stringify(payload)],
+    payload: ["text", toJson("the payload", payload)],
     timezone: ["text", options.timezone],
     missed: ["text", options.missed],
     tenant: ["text", options.tenant],
-    metadata: ["jsonb", options.metadata && JSON.stringify(options.metadata)],
+    metadata: ["jsonb", options.metadata && toJson("metadata", options.metadata)],
     ordering_key: ["text", options.orderingKey],
     expire_after: interval(options.expireAfterSeconds),
   };
@@ -40,7 +42,7 @@ export async function putSchedule(
 }
 
 /** Deletes a schedule, and says whether there was one. Its messages stay. */
-export async function deleteSchedule(tx: Transaction, name: string, { schema }: SchemaOption = {}): Promise<boolean> {
-  const [answer] = await call(tx, schema, "delete_schedule", { name: ["text", name] }, "result::text");
+export async function deleteSchedule(tx: Transaction, name: string, options: SchemaOption = {}): Promise<boolean> {
+  const [answer] = await call(tx, schemaOf(options), "delete_schedule", { name: ["text", name] }, "result::text");
   return answer === "true";
 }

@@ -1,9 +1,17 @@
+import { checkOptions } from "./checks.js";
+
 export interface SchemaOption {
   /** The PostgreSQL schema that Sendoff is installed in. The default is `sendoff`. */
   schema?: string | undefined;
 }
 
 const DEFAULT = "sendoff";
+
+/** The schema of a call that has no other option. */
+export function schemaOf(options: SchemaOption): string | undefined {
+  checkOptions(options, ["schema"]);
+  return options.schema;
+}
 
 /** Checks a schema's name, which goes into SQL as text, and quotes it. */
 export function quoted(schema = DEFAULT): string {

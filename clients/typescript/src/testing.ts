@@ -1,4 +1,5 @@
 import { call, rfc3339 } from "./call.js";
+import { checkOptions } from "./checks.js";
 import type { Transaction } from "./drivers/index.js";
 import { type Message, parsePayload } from "./message.js";
 import { parseSecret, signBody, signHeaders } from "./receive/signature.js";
@@ -24,10 +25,9 @@ const ROW = `json_build_object(
  * The messages that this open transaction has enqueued or rescheduled, oldest first, less those that it cancelled.
  * It reads every stored message, and needs the role that owns the schema or one with `grant_tester`.
  */
-export async function enqueued(
-  tx: Transaction,
-  { schema, committed = false }: EnqueuedOptions = {},
-): Promise<Message[]> {
+export async function enqueued(tx: Transaction, options: EnqueuedOptions = {}): Promise<Message[]> {
+  checkOptions(options, ["committed", "schema"]);
+  const { schema, committed = false } = options;
   const rows = await call(tx, schema, "enqueued", { committed: ["boolean", committed] }, ROW);
   return rows.map((json, at) => {
     const row = JSON.parse(json) as Row;

@@ -80,6 +80,13 @@ test("orders are shipped through the user's test, Express and Hono", async (t) =
   assert.equal(await read(fetch(request(43))), "200 new");
   assert.equal(await read(examples["hono.ts"].app.fetch(request(44))), "200 new");
   assert.deepEqual(await column(url, "select order_id from shipments order by 1"), [42, 43, 44]);
+
+  const { database } = examples["shipping.ts"];
+  const { rows } = await database.query("select pg_backend_pid() as pid");
+  const before = database.totalCount;
+  await column(url, `select pg_terminate_backend(${rows[0].pid})`);
+  await eventually("the pool drops its idle connection", () => database.totalCount < before);
+  assert.equal(await read(fetch(request(45))), "200 new");
 });
 
 test("the workers and the receiver that replies first deliver their messages", async (t) => {

@@ -54,6 +54,14 @@ test("a rejection sets the reply, and leaves the message new", async () => {
   assert.throws(() => new Rejected(200, "fine"), RangeError);
 });
 
+test("a handler that cannot have worked gets no marker", async () => {
+  const request = () => signedRequest(newMessage({ id: "unworked" }), secret);
+  for (const handler of [async function* () {}, function* () {}, () => new Error("oops")]) {
+    assert.match(await read(new Receiver({ ...options, onError: ignore }, handler).fetch(request())), /^500/);
+  }
+  assert.equal(await read(new Receiver(options, ignore).fetch(request())), "200 new");
+});
+
 test("Express replies to good, unsigned and parsed requests", async (t) => {
   const errors: unknown[] = [];
   const { node } = new Receiver({ ...options, onError: (error) => errors.push(error) }, ignore);

@@ -36,6 +36,8 @@ const QUEUES = {
   late: HOLD,
   grace: HOLD,
   idle: "",
+  expiring: "",
+  moved: "",
   asked: 'delivered_topic = "answered"\ndelivered_payload = "reply"',
   answered: "",
   secure: "",
@@ -109,6 +111,31 @@ async function listen(t: TestContext, server: Server): Promise<number> {
 }
 
 describe("a worker", { concurrency: 6 }, () => {
+  test("while idle, leaves a relay that is silent, and says so", async (t) => {
+    const silent = `http://127.0.0.1:${await listen(t, createServer((socket) => socket.resume()))}`;
+    const random = t.mock.method(Math, "random", () => 0);
+    const { errors } = work(t, { queue: "moved", url: [silent, relay.url] }, { moved() {} });
+    random.mock.restore();
+    await send("moved");
+    await until("moved", "delivered");
+    assert.match(String(errors[0]), /moved to .*claim did not answer: nothing came in 10000 ms/);
+  });
+
+  test("does not start a prefetched job whose message has expired", async (t) => {
+    const own = { queue: "expiring", concurrency: 1, prefetch: 2 };
+    const { jobs, handlers, started, finish } = blocking();
+    work(t, own, handlers);
+    await send("expiring");
+    await started();
+    const expiresAt = new Date(Date.now() + 4000);
+    await send({ topic: "expiring", expiresAt }, { topic: "expiring", expiresAt: new Date("2100") });
+    await sleep(Number(expiresAt) + 200 - Date.now());
+    finish();
+    await eventually("all have ended", async () =>
+      (await sql`select from sendoff.backlog where queue = 'expiring' and delivered + expired = 3`).length);
+    assert.deepEqual(jobs.map((job) => job.expiresAt?.slice(0, 4)), [undefined, "2100"]);
+  });
+
   test("keeps a job that outlasts the queue's timeout", async (t) => {
     await send("long");
     const { errors } = work(t, { queue: "long" }, { long: (job) => sleep(LONGER_THAN_SHORT_MS, null, { signal: job.signal }) });
@@ -193,6 +220,9 @@ describe("a worker", { concurrency: 6 }, () => {
       ["error", fail(new TypeError("oops")), "unknown", /TypeError: oops/],
       ["textless", fail(Object.create(null)), "unknown", /no text/],
       ["wait", () => fail(new Snooze(NaN))(), "unknown", /a wait must be/],
+      ["generator", async function* () {}, "unknown", /returned a generator/],
+      ["returnedError", async () => new Error("oops"), "unknown", /Error: oops/],
+      ["class", () => Retry, "unknown", /the class Retry/],
       ["json", (job) => job.json(), "dead", /not JSON/],
     ];
     await send(...cases.map(([name]) => ({ topic: `outcomes.${name}`, payload: Buffer.from("private") })));
@@ -201,7 +231,7 @@ describe("a worker", { concurrency: 6 }, () => {
     const rows = await until("outcomes", ...cases.map(([, , state]) => state));
     for (const [at, [, , , reason]] of cases.entries()) if (reason) assert.match(rows[at].last_error, reason);
     assert.deepEqual(attempts, { "outcomes.retry": [1, 2], "outcomes.snooze": [1, 1], "outcomes.release": [1, 1] });
-    assert.equal(errors.length, 3);
+    assert.equal(errors.length, 6);
 
     const [{ id }] = await send("outcomes.new");
     const unhandled = () => sql`select from sendoff.messages where id = ${id} and last_error like '%no handler%outcomes.new%'`;

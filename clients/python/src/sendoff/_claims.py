@@ -18,6 +18,11 @@ _MAX_BODY = 4 << 20
 # A relay gives up on a statement after 10 s.
 _TIMEOUT = 15.0
 _WAIT = 30.0
+# A frozen relay looks like an idle one until the wait is over, so the wait is short if there is
+# another to go to.
+_SHORT_WAIT = 5.0
+# After the wait, a relay has this long to answer.
+_CLAIM_MARGIN = 5.0
 
 Settlement = dict[str, str]
 
@@ -30,8 +35,9 @@ class Claimed(NamedTuple):
 
 def claim(connection: Connection, queue: str, most: int) -> Claimed:
     path = f"/queues/{quote(queue, safe='')}/claim"
-    body = encode({"max": most, "wait": duration(_WAIT)})
-    answer = connection.post(path, body, _WAIT + _TIMEOUT)
+    wait = _SHORT_WAIT if len(connection.relays.urls) > 1 else _WAIT
+    body = encode({"max": most, "wait": duration(wait)})
+    answer = connection.post(path, body, wait + _CLAIM_MARGIN)
     return Claimed(answer["claims"], answer["timeout"])
 
 

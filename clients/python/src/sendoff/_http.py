@@ -1,6 +1,7 @@
 """A connection to the API of whichever relay answers."""
 
 import json
+import logging
 import os
 import random
 import re
@@ -15,6 +16,8 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from ._errors import BY_STATUS, RelayError
+
+log = logging.getLogger("sendoff")
 
 
 def duration(seconds: float) -> str:
@@ -47,6 +50,15 @@ class Relays:
             )
         self.headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
         self.tls = tls
+        # All connections follow this, so that only one of them waits for a frozen relay.
+        self.current = random.randrange(len(self.urls))
+
+    def leave(self, index: int) -> int:
+        """Returns the relay to try after one that has failed."""
+        following = (index + 1) % len(self.urls)
+        if self.current == index:
+            self.current = following
+        return following
 
 
 def _parse(url: str) -> SplitResult:
@@ -63,8 +75,8 @@ class Connection:
     """Keeps to one relay until that fails. One thread calls it, and any other may interrupt it."""
 
     def __init__(self, relays: Relays) -> None:
-        self._relays = relays
-        self._index = random.randrange(len(relays.urls))
+        self.relays = relays
+        self._index = relays.current
         self._http: HTTPConnection | None = None
         self._interrupted = False
         self._lock = threading.Lock()
@@ -79,19 +91,30 @@ class Connection:
         self, method: str, path: str, body: bytes | None, timeout: float, *, repeatable: bool
     ) -> Any:
         """Tries each relay once. A call that is not repeatable ends at the first that it reaches."""
-        urls = self._relays.urls
-        # A connection that was kept may have been closed since, which is worth one more try.
-        tries = len(urls) + (self._http is not None)
+        urls = self.relays.urls
+        if self._index != self.relays.current:
+            self.close()
+            self._index = self.relays.current
+        errors: list[RelayError] = []
         while True:
+            url, was_kept = urls[self._index], self._http is not None
             try:
-                return self._call(urls[self._index], method, path, body, timeout)
+                answer = self._call(url, method, path, body, timeout)
             except RelayError as error:
                 is_final = error.status in (400, 413) or (self._http is not None and not repeatable)
                 self.close()
-                self._index = (self._index + 1) % len(urls)
-                tries -= 1
-                if not tries or self._interrupted or is_final:
+                # A connection that was kept may have been closed since, which is no relay's fault.
+                is_closed = not (error.status or isinstance(error.__context__, TimeoutError))
+                if not (was_kept and is_closed):
+                    errors.append(error)
+                    self._index = self.relays.leave(self._index)
+                if len(errors) == len(urls) or self._interrupted or is_final:
                     raise
+            else:
+                if errors:
+                    self.relays.current = self._index
+                    log.warning("moved to %s, because %s", url.netloc, errors[0])
+                return answer
 
     def interrupt(self) -> None:
         """Ends a waiting call, and refuses later ones. An answer on its way can still be read."""
@@ -112,7 +135,7 @@ class Connection:
     ) -> Any:
         try:
             http = self._connect(url, timeout)
-            http.request(method, f"{url.path.rstrip('/')}/api/v1{path}", body, self._relays.headers)
+            http.request(method, f"{url.path.rstrip('/')}/api/v1{path}", body, self.relays.headers)
             with http.getresponse() as response:
                 status, text = response.status, response.read()
         except (OSError, HTTPException) as error:
@@ -123,7 +146,7 @@ class Connection:
         http = self._http
         if not (http and http.sock):
             if url.scheme == "https":
-                http = HTTPSConnection(url.netloc, context=self._relays.tls)
+                http = HTTPSConnection(url.netloc, context=self.relays.tls)
             else:
                 http = HTTPConnection(url.netloc)
             http.timeout = min(timeout, 5)

@@ -4,6 +4,8 @@ import json
 from binascii import a2b_base64
 from collections.abc import Callable
 from datetime import datetime
+from math import inf
+from time import monotonic, time
 from typing import Any
 
 from ._message import optional_time
@@ -11,6 +13,10 @@ from ._outcomes import Dead
 
 # The token of a job that a test has made, which has no claim to complete.
 TEST_TOKEN = "(test)"
+
+# A job that starts within so many seconds is in time, as the relay has just said. Otherwise a fast
+# clock here could release it for ever.
+_AT_ONCE = 0.1
 
 
 class Job:
@@ -22,6 +28,8 @@ class Job:
     _completing = False
     # Cancels the async handler that is running on the job, if there is one.
     _cancel: Callable[[], object] | None = None
+    # When the message expires, on the monotonic clock.
+    _start_by = inf
 
     def __init__(self, queue: str, claim: dict[str, Any], expires: float) -> None:
         """`claim` is as the API gives it, and `expires` is on the monotonic clock."""
@@ -32,6 +40,8 @@ class Job:
         self._fields: dict[str, Any] = claim["message"]
         self.topic: str = self._fields["topic"]
         self._expires = expires
+        if self._fields.get("expires_at") and (expiry := self.expires_at):
+            self._start_by = monotonic() + max(expiry.timestamp() - time(), _AT_ONCE)
 
     def __repr__(self) -> str:
         """Has no payload, metadata or token, to keep them out of logs."""

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ._drivers import async_driver, driver
 from ._errors import Rejected, TransactionError
 from ._message import Message
+from ._results import check_done
 from ._schema import DEFAULT_SCHEMA
 from ._statements import InboxAnswer, Statement, inbox_accept
 from ._verifier import Headers, Verifier
@@ -73,6 +74,7 @@ class Receiver(_BaseReceiver[Db, object]):
                 if inspect.iscoroutine(result := self.handler(db, message)):
                     result.close()
                     raise TypeError("this handler is async: use sendoff.AsyncReceiver")
+                check_done(result)
                 connection.run(_CHECK_NOT_ABORTED)
             return answer
         # psycopg's block swallows a `Rollback` that the handler raises.
@@ -100,7 +102,7 @@ class AsyncReceiver(_BaseReceiver[Db, Awaitable[object]]):
         async with connection.atomic():
             answer = await connection.run(self._accept(message))
             if answer == "new":
-                await self.handler(db, message)
+                check_done(await self.handler(db, message))
                 await connection.run(_CHECK_NOT_ABORTED)
             return answer
         raise TransactionError(_ROLLED_BACK)

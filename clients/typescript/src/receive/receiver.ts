@@ -1,6 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 
 import { call } from "../call.js";
+import { checkDone, checkOptions } from "../checks.js";
 import { type Database, inSavepoint, transact, type Transaction, type TransactionOf } from "../drivers/index.js";
 import { Rejected } from "../errors.js";
 import type { Message } from "../message.js";
@@ -36,11 +37,13 @@ export class Receiver<Db extends Database> {
   readonly #verifier: Verifier;
 
   constructor(options: ReceiverOptions<Db>, handler: Handler<TransactionOf<Db>>) {
+    checkOptions(options, ["database", "consumer", "secret", "inOrder", "toleranceSeconds", "maxBodyBytes", "onError", "schema"]);
+    const { secret, toleranceSeconds, maxBodyBytes } = options;
     // A bad name should stop the program from starting, and not fail each request.
     quoted(options.schema);
     this.#options = options;
     this.#handler = handler;
-    this.#verifier = new Verifier(options);
+    this.#verifier = new Verifier({ secret, toleranceSeconds, maxBodyBytes });
   }
 
   /** A route for Express, or a listener for node:http. */
@@ -87,7 +90,7 @@ export class Receiver<Db extends Database> {
       sequence: ["bigint", message.sequence],
       tenant: ["text", message.tenant],
     });
-    if (answer === "new") await this.#handler(tx as TransactionOf<Db>, message);
+    if (answer === "new") checkDone(await this.#handler(tx as TransactionOf<Db>, message));
     return answer as InboxAnswer;
   }
 }

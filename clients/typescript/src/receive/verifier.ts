@@ -1,3 +1,4 @@
+import { checkOptions } from "../checks.js";
 import { Rejected } from "../errors.js";
 import type { Message } from "../message.js";
 import { decode } from "./decode.js";
@@ -23,7 +24,9 @@ export class Verifier {
   readonly #toleranceSeconds: number;
   readonly #maxBodyBytes: number;
 
-  constructor({ secret, toleranceSeconds = 300, maxBodyBytes = 2 << 20 }: VerifierOptions) {
+  constructor(options: VerifierOptions) {
+    checkOptions(options, ["secret", "toleranceSeconds", "maxBodyBytes"]);
+    const { secret, toleranceSeconds = 300, maxBodyBytes = 2 << 20 } = options;
     this.#keys = [secret].flat().map(parseSecret);
     if (this.#keys.length === 0) throw new TypeError("give at least one secret");
     if (!(toleranceSeconds >= 0 && maxBodyBytes >= 0)) {

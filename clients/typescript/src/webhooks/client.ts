@@ -1,5 +1,6 @@
 import type { Time } from "../call.js";
-import { type RelayOptions, Relays } from "../relays.js";
+import { checkOptions } from "../checks.js";
+import { RELAY_OPTIONS, type RelayOptions, Relays } from "../relays.js";
 import { duration } from "../worker/outcomes.js";
 import type * as api from "./types.js";
 
@@ -17,6 +18,7 @@ export class Webhooks {
   readonly #path: string;
 
   constructor(options: WebhooksOptions) {
+    checkOptions(options, ["queue", ...RELAY_OPTIONS]);
     this.#relays = new Relays(options, "SENDOFF_WEBHOOKS_TOKEN");
     this.#path = `queues/${segment("queue", options.queue)}`;
   }
@@ -81,6 +83,7 @@ class TenantWebhooks {
   }
 
   async deliveries(id: string, filter: api.DeliveryFilter = {}): Promise<api.DeliveryPage> {
+    checkOptions(filter, ["state", "after", "limit"]);
     const query = new URLSearchParams(given(filter) as Record<string, string>);
     return this.#call("GET", `${endpointPath(id)}/deliveries?${query.toString()}`);
   }

@@ -1,5 +1,6 @@
+import { checkOptions } from "../checks.js";
 import { DELIVERED, duration, type Outcome } from "./outcomes.js";
-import { type CallOptions, type RelayOptions, Relays } from "../relays.js";
+import { type CallOptions, RELAY_OPTIONS, type RelayOptions, Relays } from "../relays.js";
 
 /** The most claims in one call. */
 export const MAX_CLAIMS = 10_000;
@@ -29,6 +30,7 @@ export class Claims {
   readonly #relays: Relays;
 
   constructor(options: RelayOptions = {}) {
+    checkOptions(options, RELAY_OPTIONS);
     this.#relays = new Relays(options);
   }
 

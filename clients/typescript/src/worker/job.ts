@@ -1,4 +1,5 @@
 import { type Arguments, call } from "../call.js";
+import { checkOptions, toJson } from "../checks.js";
 import { select, type Transaction } from "../drivers/index.js";
 import { ClaimLost } from "../errors.js";
 import type { Message } from "../message.js";
@@ -43,6 +44,9 @@ interface Envelope {
 /** The token of a job that a test has made, which has no claim to complete. */
 export const TEST_TOKEN = "(test)";
 
+/** A job that starts this soon is in time, as the relay has just said. Else a fast clock here could release it for ever. */
+const AT_ONCE_MS = 100;
+
 const NOT_ASCII = /[\x80-\xff]/;
 
 /** It makes the payload and the signal only when they are used, as each costs more than the rest of a job. */
@@ -65,6 +69,8 @@ export class ClaimedJob implements Job {
   state: "held" | "completing" | "settling" | "lost" = "held";
   /** The claim is known to last until this `performance.now()`. */
   expires: number;
+  /** The message expires at this `performance.now()`. */
+  readonly #startBy: number;
   readonly #sequence: number | bigint;
   #payload: string | Buffer;
   #controller: AbortController | undefined;
@@ -85,6 +91,7 @@ export class ClaimedJob implements Job {
     this.createdAt = envelope.created_at;
     this.token = token;
     this.expires = expires;
+    this.#startBy = this.expiresAt ? performance.now() + Math.max(Date.parse(this.expiresAt) - Date.now(), AT_ONCE_MS) : Infinity;
     this.#sequence = sequence;
     this.#payload = envelope.payload;
   }
@@ -121,6 +128,11 @@ export class ClaimedJob implements Job {
     return latin1 === undefined || NOT_ASCII.test(latin1) ? this.payload.toString() : latin1;
   }
 
+  mayStart(): boolean {
+    // If the claim may have run out, another worker may be further on in the job's key.
+    return this.state !== "lost" && performance.now() < Math.min(this.expires, this.#startBy);
+  }
+
   lose(reason: ClaimLost): void {
     this.state = "lost";
     this.abort(reason);
@@ -140,10 +152,12 @@ export interface CompleteOptions extends SchemaOption {
  * Makes a job, or the message of a claim's token, delivered if and only if `tx` commits.
  * It throws `ClaimLost` if the claim is not held.
  */
-export async function complete(tx: Transaction, claim: Job | string, { schema, reply }: CompleteOptions = {}): Promise<void> {
+export async function complete(tx: Transaction, claim: Job | string, options: CompleteOptions = {}): Promise<void> {
+  checkOptions(options, ["reply", "schema"]);
+  const { schema, reply } = options;
   const token = typeof claim === "string" ? claim : claim.token;
   const job = claim instanceof ClaimedJob ? claim : undefined;
-  const args: Arguments = { token: ["text", token], reply: ["jsonb", JSON.stringify(reply)] };
+  const args: Arguments = { token: ["text", token], reply: ["jsonb", toJson("the reply", reply)] };
   if (job?.state === "held") job.state = "completing";
   try {
     await (token === TEST_TOKEN ? select(tx, "select ''") : call(tx, schema, "complete", args, "''"));

@@ -1,3 +1,4 @@
+import { checkDone, checkOptions, toJson } from "../checks.js";
 import { SendoffError } from "../errors.js";
 
 const MAX_SECONDS = 100 * 365 * 86_400;
@@ -31,11 +32,12 @@ export abstract class Outcome extends SendoffError {
 export class Delivered extends Outcome {
   readonly kind = "delivered";
 
-  constructor({ reply }: { reply?: unknown } = {}) {
+  constructor(options: { reply?: unknown } = {}) {
     super();
-    if (reply === undefined) return;
+    checkOptions(options, ["reply"]);
+    if (options.reply === undefined) return;
     // A bad reply must fail in its own handler, and not in a call that settles other jobs too.
-    this.reply = JSON.stringify(reply);
+    this.reply = toJson("the reply", options.reply);
     if (Buffer.byteLength(this.reply) > MAX_REPLY_BYTES) throw new RangeError("a reply may have at most 1 MiB of JSON");
   }
 }
@@ -44,9 +46,10 @@ export class Delivered extends Outcome {
 export class Retry extends Outcome {
   readonly kind = "retry";
 
-  constructor(reason?: string, { afterSeconds }: { afterSeconds?: number | undefined } = {}) {
+  constructor(reason?: string, options: { afterSeconds?: number | undefined } = {}) {
     super(reason);
-    if (afterSeconds !== undefined) this.after = duration(afterSeconds);
+    checkOptions(options, ["afterSeconds"]);
+    if (options.afterSeconds !== undefined) this.after = duration(options.afterSeconds);
   }
 }
 
@@ -83,4 +86,8 @@ export class Unknown extends Outcome {
 export const DELIVERED = new Delivered();
 
 /** The outcome of a handler that returned this. One that returns an outcome means the same as if it threw it. */
-export const outcomeOf = (result: unknown): Outcome => (result instanceof Outcome ? result : DELIVERED);
+export function outcomeOf(result: unknown): Outcome {
+  if (result instanceof Outcome) return result;
+  checkDone(result);
+  return DELIVERED;
+}

@@ -44,8 +44,7 @@ export class Runner {
     while (this.#waiting[0] && (stopping.aborted || this.#running.size < concurrency)) {
       const job = this.#waiting[0].pop();
       if (!job) this.#waiting.shift();
-      // If the claim may have run out, another worker may be further on in the job's key.
-      else if (stopping.aborted || job.state === "lost" || job.expires < performance.now()) this.#finish(job, RELEASE);
+      else if (stopping.aborted || !job.mayStart()) this.#finish(job, RELEASE);
       else this.#start(job);
     }
   }
@@ -72,8 +71,14 @@ export class Runner {
   }
 
   #returned(job: ClaimedJob, result: unknown): void {
+    let outcome;
+    try {
+      outcome = outcomeOf(result);
+    } catch (error) {
+      this.#threw(job, error);
+      return;
+    }
     // A handler that was told to stop may have returned for that reason alone.
-    const outcome = outcomeOf(result);
     this.#finish(job, outcome === DELIVERED && job.isAborted ? INTERRUPTED : outcome);
   }
 

@@ -1,7 +1,6 @@
 import { setMaxListeners } from "node:events";
 
 import { ClaimLost, RelayError, SendoffError } from "../errors.js";
-import { ANSWER_TIMEOUT_MS } from "./claims.js";
 import type { JobHandler } from "./handlers.js";
 import { Heartbeat } from "./heartbeat.js";
 import { type Claim, ClaimedJob, type Job } from "./job.js";
@@ -28,6 +27,10 @@ interface ClaimAnswer {
 /** A worker with more room than this makes several calls at once, so that the relay's work overlaps its own. */
 const FULL_CLAIM = 2000;
 const WAIT_MS = 30_000;
+/** A frozen relay looks like an idle one until the wait is over, so the wait is short if there is another to go to. */
+const SHORT_WAIT_MS = 5000;
+/** After the wait, a relay has this long to answer. */
+const CLAIM_MARGIN_MS = 5000;
 const PAUSE_AFTER_EMPTY_MS = 100;
 /** After the grace, aborted handlers have this long to end and be settled. */
 const LAST_WAIT_MS = 2000;
@@ -59,6 +62,7 @@ export class Session {
     setMaxListeners(0, until, stopping);
     this.#settings = settings;
     this.#relays = relays;
+    relays.onMove = report;
     this.#runner = new Runner({ ...settings, stopping, finish: this.#finish });
     this.#heartbeat = new Heartbeat(relays, this.#jobs, { until, report });
     this.#settler = new Settler(relays, { until, report }, this.#forget);
@@ -123,8 +127,9 @@ export class Session {
   async #claim(max: number): Promise<void> {
     const { queue, report } = this.#settings;
     const [withdraw, began] = [this.#stopping.signal, performance.now()];
-    const options = { timeoutMs: WAIT_MS + ANSWER_TIMEOUT_MS, withdraw, abort: this.#ended.signal };
-    const body = { max, wait: `${String(WAIT_MS)}ms` };
+    const waitMs = this.#relays.count > 1 ? SHORT_WAIT_MS : WAIT_MS;
+    const options = { timeoutMs: waitMs + CLAIM_MARGIN_MS, withdraw, abort: this.#ended.signal };
+    const body = { max, wait: `${String(waitMs)}ms` };
     const call = () => this.#relays.post<ClaimAnswer>(`queues/${queue}/claim`, body, "claims", options);
     // At the start a refusal means a wrong setting. Later it may be a deploy under way.
     const isFinal = (error: unknown) => !this.#hasBeenAnswered && error instanceof RelayError && error.isRefusal;

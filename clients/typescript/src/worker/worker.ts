@@ -1,7 +1,8 @@
+import { checkOptions } from "../checks.js";
 import { SendoffError } from "../errors.js";
 import { type Handlers, type JobHandler, route } from "./handlers.js";
 import type { Job } from "./job.js";
-import { type RelayOptions, Relays } from "../relays.js";
+import { RELAY_OPTIONS, type RelayOptions, Relays } from "../relays.js";
 import { Session, type Settings } from "./session.js";
 
 export interface WorkerOptions extends RelayOptions {
@@ -31,6 +32,7 @@ export class Worker {
   #isStopped = false;
 
   constructor(options: WorkerOptions, handlers: Handlers) {
+    checkOptions(options, ["queue", "concurrency", "prefetch", "graceSeconds", "onError", ...RELAY_OPTIONS]);
     const { queue, concurrency = 10, prefetch = 0, graceSeconds = 25, onError = log } = options;
     if (!queue || !/^[\w.-]{1,100}$/.test(queue)) throw new TypeError("queue must be the name of a queue");
     if (!(Number.isInteger(concurrency) && concurrency >= 1)) throw new RangeError("concurrency must be a whole number from 1");

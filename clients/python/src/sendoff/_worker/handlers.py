@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .._job import Job
 from .._outcomes import Delivered, Outcome, Retry, Unknown
+from .._results import check_done
 
 log = logging.getLogger("sendoff")
 
@@ -59,16 +60,7 @@ def returned(result: object) -> Outcome:
         return _DELIVERED
     if isinstance(result, Outcome):
         return result
-    # In these cases the work has not been done.
-    if isinstance(result, type) and issubclass(result, Outcome):
-        raise TypeError(f"the handler returned the class {result.__name__}: raise an instance")
-    if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
-        if inspect.iscoroutine(result):
-            result.close()
-        raise TypeError(
-            f"the handler returned an unfinished {type(result).__name__}: "
-            "make it a `def` or an `async def` that does the work before it returns"
-        )
+    check_done(result)
     return _DELIVERED
 
 

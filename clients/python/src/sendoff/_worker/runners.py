@@ -87,7 +87,7 @@ class Runners:
                         return None
                 continue
             # If the claim may have run out, another worker may be further on in the job's key.
-            if not job.lost and monotonic() < job._expires:
+            if not job.lost and monotonic() < min(job._expires, job._start_by):
                 return job
             self._finish(job, Release())
 
