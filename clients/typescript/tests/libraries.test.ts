@@ -156,7 +156,7 @@ for (const [name, connect] of Object.entries(LIBRARIES)) {
         await sendoff.debounce(tx, "json", 1, { ...burst, ...fields, waitSeconds: 3600 });
         const id = await sendoff.debounce(tx, "json", 2, { ...burst, ...fields, waitSeconds: 30 * 3600 + 1e-7 });
         await sendoff.debounce(tx, "bytes", Buffer.of(255), { ...burst, waitSeconds: 3600, maxWaitSeconds: 7200 });
-        const [last, bytes, ...more] = await enqueued(tx, burst);
+        const [last, bytes, ...more] = await enqueued(tx, { schema: burst.schema });
         assert.deepEqual(last, { ...last, ...fields, id, payload: Buffer.from("2"), expiresAt: null });
         assert.deepEqual([bytes.payload, bytes.orderingKey, more], [Buffer.of(255), AWKWARD, []]);
         assert.equal(Math.round((Date.parse(last.availableAt!) - Date.now()) / 3_600_000), 30);

@@ -16,7 +16,7 @@ const tenant = new Webhooks({ ...relay, queue: "q" }).tenant("acme");
 const refused = (call: () => unknown, message: RegExp) => assert.rejects(async () => call(), { name: "TypeError", message }, String(call));
 
 test("an unknown option is named", async () => {
-  const [odd, secret] = [{ odd: 1 } as {}, newSecret()];
+  const [odd, secret] = [{ odd: 1 } as object, newSecret()];
   const calls = [
     () => sendoff.enqueue(tx, "x", 1, odd),
     () => sendoff.enqueueMany(tx, [], odd),
@@ -41,7 +41,7 @@ test("an unknown option is named", async () => {
     () => enqueued(tx, odd),
   ];
   for (const call of calls) await refused(call, /^unknown option "odd": the options are \w/);
-  await refused(() => sendoff.enqueue(tx, "x", 1, { ordering_key: "k" } as {}), /"ordering_key": write orderingKey/);
+  await refused(() => sendoff.enqueue(tx, "x", 1, { ordering_key: "k" } as object), /"ordering_key": write orderingKey/);
   await refused(() => new sendoff.Retry("busy", 60 as never), /afterSeconds; got Number/);
 });
 
