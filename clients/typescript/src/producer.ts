@@ -1,8 +1,7 @@
-import { type Arguments, call, type Scalar, type Time } from "./call.js";
+import { type Arguments, call, interval, type Optional, type Scalar, type Time } from "./call.js";
+import { checkOptions, toJson } from "./checks.js";
 import type { Transaction } from "./drivers/index.js";
-import type { SchemaOption } from "./schema.js";
-
-type Optional<T> = { [Key in keyof T]?: T[Key] | null | undefined };
+import { schemaOf, type SchemaOption } from "./schema.js";
 
 /** A message's optional fields. The SQL functions check them, and give the defaults. */
 export type Fields = Optional<{
@@ -16,6 +15,8 @@ export type Fields = Optional<{
   tenant: string;
   /** The message is not sent before this time. */
   availableAt: Time;
+  /** No attempt starts after this time. */
+  expiresAt: Time;
   metadata: Record<string, string>;
   id: string;
   contentType: string;
@@ -32,6 +33,16 @@ export interface NewMessage extends Fields {
 export interface EnqueueOptions extends SchemaOption {
   /** What a repeated idempotency key does. By default it is an error only with another payload. */
   ifDuplicate?: "ignore" | "error" | undefined;
+}
+
+export interface DebounceOptions
+  extends Pick<Fields, "orderingKey" | "tenant" | "metadata" | "contentType" | "payloadVersion">, SchemaOption {
+  /** Calls with the same key, topic and tenant form a burst. */
+  key: string;
+  /** The message is due this long after the burst's last call. */
+  waitSeconds: number;
+  /** It is due no later than this after the burst's first call. */
+  maxWaitSeconds?: number | null | undefined;
 }
 
 export interface Enqueued {
@@ -51,16 +62,34 @@ const FIELDS: [one: string, many: string, type: string, read: (message: NewMessa
   ["idempotency_scope", "idempotency_scopes", "text", (message) => message.idempotencyScope],
   ["tenant", "tenants", "text", (message) => message.tenant],
   ["available_at", "available_ats", "timestamptz", (message) => message.availableAt],
-  ["metadata", "metadata", "jsonb", (message) => message.metadata && JSON.stringify(message.metadata)],
+  ["expires_at", "expires_ats", "timestamptz", (message) => message.expiresAt],
+  ["metadata", "metadata", "jsonb", (message) => message.metadata && toJson("metadata", message.metadata)],
   ["id", "ids", "text", (message) => message.id],
   ["content_type", "content_types", "text", (message) => message.contentType],
   ["payload_version", "payload_versions", "bigint", (message) => message.payloadVersion],
   ["created_at", "created_ats", "timestamptz", (message) => message.createdAt],
 ];
 
+const DEBOUNCE_FIELDS = ["orderingKey", "tenant", "metadata", "contentType", "payloadVersion"] as const;
+const FIELD_NAMES = [...DEBOUNCE_FIELDS, "idempotencyKey", "idempotencyScope", "availableAt", "expiresAt", "createdAt", "id"] as const;
+const MESSAGE_NAMES = ["topic", "payload", ...FIELD_NAMES] as const;
+
 function encode(payload: unknown): Uint8Array | string | undefined {
   if (ArrayBuffer.isView(payload)) return new Uint8Array(payload.buffer, payload.byteOffset, payload.byteLength);
-  return payload instanceof ArrayBuffer ? new Uint8Array(payload) : JSON.stringify(payload);
+  return payload instanceof ArrayBuffer ? new Uint8Array(payload) : toJson("the payload", payload);
+}
+
+/** Calls a function that takes one message, or its twin for bytes, and returns the id. */
+async function send(tx: Transaction, name: string, message: NewMessage & SchemaOption, args: Arguments): Promise<string> {
+  const encoded = encode(message.payload);
+  const isBytes = encoded instanceof Uint8Array;
+  const all: Arguments = { ...args, topic: ["text", message.topic], payload: [isBytes ? "bytea" : "text", encoded] };
+  for (const [one, , type, read] of FIELDS) {
+    const value = read(message);
+    if (value !== undefined && value !== null) all[one] = [type, value];
+  }
+  const [id] = await call(tx, message.schema, isBytes ? `${name}_bytes` : name, all);
+  return id as string;
 }
 
 /** Enqueues a message in your transaction, and returns its id. Bytes are sent as they are, and the rest as JSON. */
@@ -70,21 +99,27 @@ export async function enqueue(
   payload: unknown,
   options: Fields & EnqueueOptions = {},
 ): Promise<string> {
-  const encoded = encode(payload);
-  const [name, type] = encoded instanceof Uint8Array ? ["enqueue_bytes", "bytea"] : ["enqueue", "text"];
-  const args: Arguments = { payload: [type, encoded], if_duplicate: ["text", options.ifDuplicate] };
-  const message = { ...options, topic, payload };
-  for (const [one, , type, read] of FIELDS) args[one] = [type, read(message)];
-  const [id] = await call(tx, options.schema, name, args);
-  return id as string;
+  checkOptions(options, [...FIELD_NAMES, "ifDuplicate", "schema"]);
+  return send(tx, "enqueue", { ...options, topic, payload }, { if_duplicate: ["text", options.ifDuplicate] });
+}
+
+/** Enqueues one message for a burst of calls, with the last call's payload, and returns its id. */
+export async function debounce(tx: Transaction, topic: string, payload: unknown, options: DebounceOptions): Promise<string> {
+  checkOptions(options, ["key", "waitSeconds", "maxWaitSeconds", ...DEBOUNCE_FIELDS, "schema"]);
+  const { key, waitSeconds, maxWaitSeconds } = options;
+  const burst: Arguments = { key: ["text", key], wait: interval(waitSeconds), max_wait: interval(maxWaitSeconds) };
+  return send(tx, "debounce", { ...options, topic, payload }, burst);
 }
 
 /** Enqueues all of the messages or none, in one statement. The results are in the same order. */
 export async function enqueueMany(
   tx: Transaction,
   messages: readonly NewMessage[],
-  { schema, ifDuplicate }: EnqueueOptions = {},
+  options: EnqueueOptions = {},
 ): Promise<Enqueued[]> {
+  checkOptions(options, ["ifDuplicate", "schema"]);
+  for (const message of messages) checkOptions(message, MESSAGE_NAMES);
+  const { schema, ifDuplicate } = options;
   const payloads = messages.map((message) => encode(message.payload));
   const args: Arguments = { topics: ["text[]", []], payloads: ["text[]", payloads], if_duplicate: ["text", ifDuplicate] };
   for (const [, many, type, read] of FIELDS) {
@@ -103,8 +138,8 @@ export async function enqueueMany(
 }
 
 /** Withdraws a message that is still waiting. Check the answer, because it may have been sent. */
-export async function cancel(tx: Transaction, id: string, { schema }: SchemaOption = {}): Promise<ChangeAnswer> {
-  const [answer] = await call(tx, schema, "cancel", { id: ["text", id] });
+export async function cancel(tx: Transaction, id: string, options: SchemaOption = {}): Promise<ChangeAnswer> {
+  const [answer] = await call(tx, schemaOf(options), "cancel", { id: ["text", id] });
   return answer as ChangeAnswer;
 }
 
@@ -113,8 +148,8 @@ export async function reschedule(
   tx: Transaction,
   id: string,
   at: Time,
-  { schema }: SchemaOption = {},
+  options: SchemaOption = {},
 ): Promise<ChangeAnswer> {
-  const [answer] = await call(tx, schema, "reschedule", { id: ["text", id], at: ["timestamptz", at] });
+  const [answer] = await call(tx, schemaOf(options), "reschedule", { id: ["text", id], at: ["timestamptz", at] });
   return answer as ChangeAnswer;
 }

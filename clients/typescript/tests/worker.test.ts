@@ -16,7 +16,7 @@ import type { Handlers, Job, NewMessage, WorkerOptions } from "sendoff";
 import { migrationSql } from "sendoff/migrations";
 import { runHandler } from "sendoff/testing";
 
-import { CHECKOUT, newDatabase, serve } from "./support/environment.js";
+import { CHECKOUT, copyDatabase, newDatabase, serve } from "./support/environment.js";
 import { LIBRARIES } from "./support/libraries.js";
 import { newMessage } from "./support/message.js";
 import { freePort } from "./support/ports.js";
@@ -36,15 +36,19 @@ const QUEUES = {
   late: HOLD,
   grace: HOLD,
   idle: "",
+  expiring: "",
+  moved: "",
   asked: 'delivered_topic = "answered"\ndelivered_payload = "reply"',
   answered: "",
   secure: "",
   ...Object.fromEntries(Object.keys(LIBRARIES).map((_, at) => [`library${at}`, ""])),
 };
 
+const template = await newDatabase(`${migrationSql()} create table effects (id text)`);
+
 /** A database and a relay for these queues. */
 async function setUp(config: string) {
-  const url = await newDatabase(`${migrationSql()} create table effects (id text)`);
+  const url = await copyDatabase(template);
   const [sql, relay] = [postgres(url, { max: 3 }), await Relay.start(url, config)];
   const rows = (queue: string) => sql`
     select sequence, state, last_error from sendoff.messages where queue = ${queue} union all
@@ -107,6 +111,31 @@ async function listen(t: TestContext, server: Server): Promise<number> {
 }
 
 describe("a worker", { concurrency: 6 }, () => {
+  test("while idle, leaves a relay that is silent, and says so", async (t) => {
+    const silent = `http://127.0.0.1:${await listen(t, createServer((socket) => socket.resume()))}`;
+    const random = t.mock.method(Math, "random", () => 0);
+    const { errors } = work(t, { queue: "moved", url: [silent, relay.url] }, { moved() {} });
+    random.mock.restore();
+    await send("moved");
+    await until("moved", "delivered");
+    assert.match(String(errors[0]), /moved to .*claim did not answer: nothing came in 10000 ms/);
+  });
+
+  test("does not start a prefetched job whose message has expired", async (t) => {
+    const own = { queue: "expiring", concurrency: 1, prefetch: 2 };
+    const { jobs, handlers, started, finish } = blocking();
+    work(t, own, handlers);
+    await send("expiring");
+    await started();
+    const expiresAt = new Date(Date.now() + 4000);
+    await send({ topic: "expiring", expiresAt }, { topic: "expiring", expiresAt: new Date("2100") });
+    await sleep(Number(expiresAt) + 200 - Date.now());
+    finish();
+    await eventually("all have ended", async () =>
+      (await sql`select from sendoff.backlog where queue = 'expiring' and delivered + expired = 3`).length);
+    assert.deepEqual(jobs.map((job) => job.expiresAt?.slice(0, 4)), [undefined, "2100"]);
+  });
+
   test("keeps a job that outlasts the queue's timeout", async (t) => {
     await send("long");
     const { errors } = work(t, { queue: "long" }, { long: (job) => sleep(LONGER_THAN_SHORT_MS, null, { signal: job.signal }) });
@@ -147,6 +176,7 @@ describe("a worker", { concurrency: 6 }, () => {
     const messages = (vectors as Record<string, string>[]).map(({ payload_base64, ...fields }) => ({
       ...Object.fromEntries(Object.entries(fields).map(([name, value]) => [camel(name), value])),
       id: fields.id,
+      expiresAt: fields.tenant && "2100-01-01T00:00:00.000001Z",
       payload: Buffer.from(payload_base64, "base64"),
     }));
     await own.send(...messages);
@@ -190,6 +220,9 @@ describe("a worker", { concurrency: 6 }, () => {
       ["error", fail(new TypeError("oops")), "unknown", /TypeError: oops/],
       ["textless", fail(Object.create(null)), "unknown", /no text/],
       ["wait", () => fail(new Snooze(NaN))(), "unknown", /a wait must be/],
+      ["generator", async function* () {}, "unknown", /returned a generator/],
+      ["returnedError", async () => new Error("oops"), "unknown", /Error: oops/],
+      ["class", () => Retry, "unknown", /the class Retry/],
       ["json", (job) => job.json(), "dead", /not JSON/],
     ];
     await send(...cases.map(([name]) => ({ topic: `outcomes.${name}`, payload: Buffer.from("private") })));
@@ -198,7 +231,7 @@ describe("a worker", { concurrency: 6 }, () => {
     const rows = await until("outcomes", ...cases.map(([, , state]) => state));
     for (const [at, [, , , reason]] of cases.entries()) if (reason) assert.match(rows[at].last_error, reason);
     assert.deepEqual(attempts, { "outcomes.retry": [1, 2], "outcomes.snooze": [1, 1], "outcomes.release": [1, 1] });
-    assert.equal(errors.length, 3);
+    assert.equal(errors.length, 6);
 
     const [{ id }] = await send("outcomes.new");
     const unhandled = () => sql`select from sendoff.messages where id = ${id} and last_error like '%no handler%outcomes.new%'`;
@@ -358,8 +391,9 @@ describe("a worker", { concurrency: 6 }, () => {
 
   test("ends at once if its token, queue or URL is wrong", async (t) => {
     const page = await serve(t, (_, response) => response.end("<html>"));
-    for (const [options, status] of [[{ token: "w".repeat(40) }, 401], [{ queue: "absent" }, 404], [{ url: page }, 200]] as const) {
-      await assert.rejects(work(t, { queue: "idle", ...options }, { idle() {} }).ended, { name: "RelayError", status });
+    const cases = [[{ token: "w".repeat(40) }, 401, "RelayError"], [{ queue: "absent" }, 404, "NotFound"], [{ url: page }, 200, "RelayError"]] as const;
+    for (const [options, status, name] of cases) {
+      await assert.rejects(work(t, { queue: "idle", ...options }, { idle() {} }).ended, { name, status });
     }
   });
 

@@ -1,6 +1,7 @@
 """A connection to the API of whichever relay answers."""
 
 import json
+import logging
 import os
 import random
 import re
@@ -9,31 +10,55 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from math import ceil
 from ssl import SSLContext
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from ._errors import RelayError
+from ._errors import BY_STATUS, RelayError
+
+log = logging.getLogger("sendoff")
+
+
+def duration(seconds: float) -> str:
+    return f"{ceil(seconds * 1000)}ms"
+
+
+def encode(body: object) -> bytes:
+    return json.dumps(body, separators=(",", ":"), check_circular=False).encode()
 
 
 class Relays:
     """Where the relays are, and the token that they take."""
 
     def __init__(
-        self, url: str | Sequence[str] | None, token: str | None, tls: SSLContext | None
+        self,
+        url: str | Sequence[str] | None,
+        token: str | None,
+        tls: SSLContext | None,
+        token_variable: str = "SENDOFF_WORKER_TOKEN",
     ) -> None:
         url = os.environ.get("SENDOFF_URL", "") if url is None else url
         urls = url.replace(",", " ").split() if isinstance(url, str) else url
         if not urls:
             raise ValueError("no relay is named: pass `url`, or set SENDOFF_URL")
         self.urls = [_parse(one) for one in urls]
-        token = (os.environ.get("SENDOFF_WORKER_TOKEN", "") if token is None else token).strip()
+        token = (os.environ.get(token_variable, "") if token is None else token).strip()
         if not re.fullmatch(r"[!-~]+", token):
             raise ValueError(
-                "a token is one word of printable ASCII: pass `token`, or set SENDOFF_WORKER_TOKEN"
+                f"a token is one word of printable ASCII: pass `token`, or set {token_variable}"
             )
         self.headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
         self.tls = tls
+        # All connections follow this, so that only one of them waits for a frozen relay.
+        self.current = random.randrange(len(self.urls))
+
+    def leave(self, index: int) -> int:
+        """Returns the relay to try after one that has failed."""
+        following = (index + 1) % len(self.urls)
+        if self.current == index:
+            self.current = following
+        return following
 
 
 def _parse(url: str) -> SplitResult:
@@ -50,26 +75,46 @@ class Connection:
     """Keeps to one relay until that fails. One thread calls it, and any other may interrupt it."""
 
     def __init__(self, relays: Relays) -> None:
-        self._relays = relays
-        self._index = random.randrange(len(relays.urls))
+        self.relays = relays
+        self._index = relays.current
         self._http: HTTPConnection | None = None
         self._interrupted = False
         self._lock = threading.Lock()
 
     def post(self, path: str, body: bytes, timeout: float) -> Any:
-        """Tries each relay once, and returns the first good answer's JSON."""
-        urls = self._relays.urls
-        # A connection that was kept may have been closed since, which is worth one more try.
-        tries = len(urls) + (self._http is not None)
+        """Makes a call that is safe to repeat, and returns the first good answer's JSON."""
+        if answer := self.call("POST", path, body, timeout, repeatable=True):
+            return answer
+        raise RelayError("the answer is empty, so it is not a relay's")
+
+    def call(
+        self, method: str, path: str, body: bytes | None, timeout: float, *, repeatable: bool
+    ) -> Any:
+        """Tries each relay once. A call that is not repeatable ends at the first that it reaches."""
+        urls = self.relays.urls
+        if self._index != self.relays.current:
+            self.close()
+            self._index = self.relays.current
+        errors: list[RelayError] = []
         while True:
+            url, was_kept = urls[self._index], self._http is not None
             try:
-                return self._post(urls[self._index], path, body, timeout)
+                answer = self._call(url, method, path, body, timeout)
             except RelayError as error:
+                is_final = error.status in (400, 413) or (self._http is not None and not repeatable)
                 self.close()
-                self._index = (self._index + 1) % len(urls)
-                tries -= 1
-                if not tries or self._interrupted or error.status in (400, 413):
+                # A connection that was kept may have been closed since, which is no relay's fault.
+                is_closed = not (error.status or isinstance(error.__context__, TimeoutError))
+                if not (was_kept and is_closed):
+                    errors.append(error)
+                    self._index = self.relays.leave(self._index)
+                if len(errors) == len(urls) or self._interrupted or is_final:
                     raise
+            else:
+                if errors:
+                    self.relays.current = self._index
+                    log.warning("moved to %s, because %s", url.netloc, errors[0])
+                return answer
 
     def interrupt(self) -> None:
         """Ends a waiting call, and refuses later ones. An answer on its way can still be read."""
@@ -85,28 +130,23 @@ class Connection:
                 self._http.close()
             self._http = None
 
-    def _post(self, url: SplitResult, path: str, body: bytes, timeout: float) -> Any:
+    def _call(
+        self, url: SplitResult, method: str, path: str, body: bytes | None, timeout: float
+    ) -> Any:
         try:
             http = self._connect(url, timeout)
-            http.request("POST", f"{url.path.rstrip('/')}/api/v1{path}", body, self._relays.headers)
+            http.request(method, f"{url.path.rstrip('/')}/api/v1{path}", body, self.relays.headers)
             with http.getresponse() as response:
                 status, text = response.status, response.read()
         except (OSError, HTTPException) as error:
             raise RelayError(f"{url.netloc} did not answer: {error!r}") from None
-        try:
-            answer = json.loads(text)
-            if status == 200 and isinstance(answer, dict):
-                return answer
-            problem = repr(answer["error"])
-        except (ValueError, KeyError, TypeError):
-            problem = "the answer is not a relay's"
-        raise RelayError(f"{url.netloc} answered {status}: {problem}", status)
+        return _read_answer(f"{url.netloc} answered {status}", status, text)
 
     def _connect(self, url: SplitResult, timeout: float) -> HTTPConnection:
         http = self._http
         if not (http and http.sock):
             if url.scheme == "https":
-                http = HTTPSConnection(url.netloc, context=self._relays.tls)
+                http = HTTPSConnection(url.netloc, context=self.relays.tls)
             else:
                 http = HTTPConnection(url.netloc)
             http.timeout = min(timeout, 5)
@@ -117,3 +157,15 @@ class Connection:
                 raise InterruptedError
         http.sock.settimeout(timeout)
         return http
+
+
+def _read_answer(answered: str, status: int, text: bytes) -> Any:
+    if status == 204:
+        return {}
+    with suppress(ValueError, KeyError, TypeError):
+        answer = json.loads(text)
+        if status in (200, 201) and isinstance(answer, dict):
+            return answer
+        kind = BY_STATUS.get(status, RelayError)
+        raise kind(f"{answered}: {answer['error']!r}", status, answer.get("field"))
+    raise RelayError(f"{answered}: the answer is not a relay's", status)
