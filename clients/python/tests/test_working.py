@@ -528,6 +528,18 @@ def test_a_handler_goes_on_after_it_has_completed(new_queue, url):
     assert ended == [False]
 
 
+def test_a_transaction_that_outlasts_its_handler_and_rolls_back_is_not_a_delivery(new_queue, url):
+    queue = new_queue('timeout = "2s"')
+
+    def handler(job):
+        if job.attempt == 1:
+            sendoff.complete(db, job, schema=SCHEMA)
+            threading.Timer(1, db.rollback).start()
+
+    with psycopg.connect(url) as db, working(queue.worker(handler)):
+        assert queue.attempts(*queue.send(0), 2) == ["unknown", "delivered"]
+
+
 def test_djangos_broken_connection_is_replaced(new_queue):
     def handler(job):
         with django.db.connection.cursor() as cursor:

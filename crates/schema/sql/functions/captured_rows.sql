@@ -146,7 +146,7 @@ language sql stable as $$
         case when octet_length(key)::bigint + octet_length(before) + octet_length(after) + 22 <= sendoff.envelope_limit('payload_bytes')
             then concat('{"key":', key, ',"old":', before, ',"new":', after, '}')
             else concat('{"key":', case when octet_length(key) + 47 <= sendoff.envelope_limit('payload_bytes') then key else 'null' end,
-                ',"old":null,"new":null,"truncated":true}') end,
+                ',"old":', 'null,"new":', 'null,"truncated":', 'true}') end,
         sendoff.fitted(case when ordering_key = '' then '""' else ordering_key end, sendoff.envelope_limit('ordering_key_bytes')),
         sendoff.fitted(tenant, 255)
     from (
@@ -202,7 +202,7 @@ begin
     end if;
     if tg_op = 'TRUNCATE' then
         insert into sendoff.live (position, created_at, generated_id, topic, payload)
-        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', '{"key":null,"old":null,"new":null}'
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', concat('{"key":', 'null,"old":', 'null,"new":', 'null}')
         from sendoff.draw() pos;
         perform sendoff.wake_sorter();
         return null;

@@ -15,7 +15,7 @@ from .._claims import MAX_CLAIMS, Settlement
 from .._errors import RelayError
 from .._http import Connection, Relays
 from .._job import Job
-from .._outcomes import Delivered, Outcome, Retry
+from .._outcomes import Outcome, Retry
 from .handlers import log
 
 # The relay leaves this unrecorded if the transaction committed, because that ended the claim.
@@ -103,9 +103,6 @@ class Keeper:
             token = settlement["token"]
             if token in recorded:
                 del self.held[token]
-            elif settlement.get("reason") == UNLESS_COMMITTED.reason:
-                # `complete` sends the relay no signal. This does, so the key goes on at once.
-                self.settle(self.held[token], Delivered())
             elif not ((job := self.held.pop(token))._completing or job.lost):
                 log.warning("%r was no longer claimed when its outcome arrived", job)
 
