@@ -1,6 +1,7 @@
 """A worker in this process, with a real relay."""
 
 import asyncio
+import json
 import signal
 import threading
 import time
@@ -133,6 +134,7 @@ def test_a_job_has_every_field_and_goes_to_the_handler_of_its_topic(new_queue):
         "payload_version": 2,
         "created_at": datetime(2026, 3, 1, 9, 30, 0, 1, tzinfo=UTC),
         "available_at": datetime(2026, 3, 2, tzinfo=UTC),
+        "expires_at": datetime(2100, 3, 2, 0, 0, 0, 1, tzinfo=UTC),
     }
     queue.send(b"\x00\xff", topic=".a.b", **fields)
     queue.send({"secret": 1}, topic=".a.c")
@@ -145,6 +147,10 @@ def test_a_job_has_every_field_and_goes_to_the_handler_of_its_topic(new_queue):
     assert {name: getattr(exact, name) for name in fields} == fields
     assert (exact.payload, exact.attempt, exact.queue) == (b"\x00\xff", 1, queue.name)
     assert (plain.json(), plain.metadata, plain.tenant) == ({"secret": 1}, {}, None)
+    assert (plain.expires_at, queue.attempts(exact.id, column="sequence")) == (
+        None,
+        [exact.sequence],
+    )
     assert "secret" not in repr(plain)
     assert got["on"] is not got["loop"]
 
@@ -179,12 +185,38 @@ def test_each_outcome_is_recorded(new_queue, kind, caplog):
     assert queue.db.execute(due, [ids["after"]]).fetchall() == [(True,)]
 
 
+def test_replies_reach_the_next_step_however_many_large_ones_end_at_once(new_queue, url, unique):
+    settings = f'delivered_topic = "next{unique}"\ndelivered_payload = "reply"\non_unknown = "hold"'
+    queue = new_queue(settings)
+    # Each of the large ones is 1 MiB, and would be three if it were escaped.
+    replies = [*["é" * (2**19 - 1)] * 5, {"tax": 7}, False, ["completed"]]
+    refused = ["é" * 2**19, "\ud800", float("nan")]
+
+    async def handler(job):
+        reply = (replies + refused)[job.json()]
+        if reply != ["completed"]:
+            return sendoff.Delivered(reply=reply)
+        with psycopg.connect(url) as db, db.transaction():
+            sendoff.complete(db, job, reply=reply, schema=SCHEMA)
+
+    def passed_on():
+        sql = f"select payload from {SCHEMA}.enqueued(true) where topic = %s"
+        return [json.loads(one) for (one,) in queue.db.execute(sql, [f"next{unique}"], binary=True)]
+
+    ids = queue.send(*range(len(replies + refused)))
+    with working(queue.worker(handler, concurrency=20)):
+        outcomes = [queue.attempts(id)[0] for id in ids]
+        assert outcomes == ["delivered"] * len(replies) + ["unknown"] * len(refused)
+        wait_until(lambda: len(passed_on()) == len(replies))
+    assert sorted(passed_on(), key=str) == sorted(replies, key=str)
+
+
 def test_a_handler_that_did_not_do_its_work_is_not_a_delivery(new_queue):
     async def later():
         pass
 
     queue = new_queue('on_unknown = "hold"')
-    results = [later, lambda: (yield), lambda: sendoff.Retry]
+    results = [later, lambda: (yield), lambda: sendoff.Retry, lambda: TypeError("the handler")]
     ids = queue.send(*range(len(results)))
     with working(queue.worker(lambda job: results[job.json()]())):
         for id in ids:
@@ -218,37 +250,69 @@ def test_a_long_job_runs_once_through_deploys_though_it_blocks_the_loop(new_queu
     [id] = queue.send(0)
     urls = [f"http://127.0.0.1:{free_port()}", *(relay.url for relay in relays)]
     with working(queue.worker(handler, url=urls)):
-        wait_until(lambda: runs)
-        # Two whole timeouts must pass.
-        ends = time.monotonic() + 6
+        [job] = wait_until(lambda: runs)
+        two_timeouts = time.monotonic() + 6
         for relay in *relays, relays[0]:
             relay.stop()
             relay.start()
-            time.sleep(1)
-        time.sleep(max(ends - time.monotonic(), 0))
+            # A relay that takes over lets no claim run out for a while, so look for a heartbeat.
+            wait_until(lambda before=job._expires: job._expires > before)
+        time.sleep(max(two_timeouts - time.monotonic(), 0))
         may_end.set()
         assert queue.attempts(id) == ["delivered"]
     assert [job.lost for job in runs] == [False]
 
 
-def test_a_relay_that_hangs_is_left_for_another(new_queue):
+def test_a_relay_that_hangs_is_left_for_another(new_queue, monkeypatch, caplog):
     queue, runs = new_queue('timeout = "3s"'), []
     frozen = queue.new_relay()
     frozen.send_signal(signal.SIGSTOP)
 
     def handler(job):
         runs.append(job)
+        # The claim has left the frozen relay, and taken the other calls along.
+        relays = worker._session._connection.relays
+        assert relays.current == 1
+        # A heartbeat must leave it too, in time to keep the claim.
+        relays.current = 0
         time.sleep(4)
 
+    monkeypatch.setattr("random.randrange", lambda count: 0)
+    monkeypatch.setattr("sendoff._claims._SHORT_WAIT", 0.5)
+    monkeypatch.setattr("sendoff._claims._CLAIM_MARGIN", 2)
     [id] = queue.send(0)
-    worker = queue.worker(handler, url=[frozen.url, queue.relay.url])
-    # Only the heartbeats begin at the frozen relay. The other calls would wait 15 s or more.
-    with pytest.MonkeyPatch.context() as patch:
-        name = lambda: threading.current_thread().name
-        patch.setattr("random.randrange", lambda count: int("extending" not in name()))
-        with working(worker):
-            assert queue.attempts(id) == ["delivered"]
+    worker = queue.worker(handler, url=[frozen.url, queue.relay.url], concurrency=1)
+    with working(worker):
+        assert queue.attempts(id) == ["delivered"]
     assert len(runs) == 1
+    assert f"because 127.0.0.1:{frozen.port} did not answer: TimeoutError" in caplog.text
+
+
+def test_a_prefetched_job_does_not_start_once_its_message_has_expired(new_queue):
+    queue, runs, may_end = new_queue(), [], threading.Event()
+
+    def handler(job):
+        runs.append(job.json())
+        may_end.wait(120)
+
+    queue.send("first")
+    with working(queue.worker(handler, concurrency=1, prefetch=2)):
+        wait_until(lambda: runs)
+        queue.send("late", expires_at=datetime.now(UTC) + timedelta(seconds=2))
+        queue.send("in time", expires_at=datetime(2100, 1, 1, tzinfo=UTC))
+        time.sleep(2.2)
+        may_end.set()
+        ended = f"select from {SCHEMA}.backlog where queue = %s and delivered + expired = 3"
+        wait_until(lambda: queue.db.execute(ended, [queue.name]).rowcount)
+    assert runs == ["first", "in time"]
+
+
+def test_a_worker_whose_clock_is_fast_still_starts_its_jobs(new_queue, monkeypatch):
+    queue = new_queue()
+    monkeypatch.setattr("sendoff._job.time", lambda: time.time() + 7200)
+    queue.send(0, expires_at=datetime.now(UTC) + timedelta(hours=1))
+    with working(queue.worker(lambda job: None)):
+        queue.until_delivered(1)
 
 
 def test_outcomes_wait_for_a_relay_to_come_back(new_queue, kind, caplog):
@@ -288,6 +352,19 @@ def test_a_handler_is_told_when_its_claim_is_lost(new_queue, kind):
     assert job.lost
     assert queue.attempts(taken) == ["discarded"]
     assert not queue.claims.extend(job.token) and not queue.claims.settle("made-up")
+
+
+def test_an_async_handler_is_cancelled_when_its_claim_is_lost(new_queue):
+    queue, runs = new_queue('timeout = "1s"'), []
+
+    async def handler(job):
+        runs.append(job)
+        await asyncio.sleep(job.json())
+
+    queue.send(600)
+    with working(queue.worker(handler, concurrency=1, grace=timedelta(0))):
+        queue.claims.settle(wait_until(lambda: runs)[0].token, sendoff.Discard())
+        assert queue.attempts(*queue.send(0.01)) == ["delivered"]
 
 
 def test_a_job_whose_claim_may_have_run_out_does_not_start(new_queue):
@@ -451,6 +528,18 @@ def test_a_handler_goes_on_after_it_has_completed(new_queue, url):
     assert ended == [False]
 
 
+def test_a_transaction_that_outlasts_its_handler_and_rolls_back_is_not_a_delivery(new_queue, url):
+    queue = new_queue('timeout = "2s"')
+
+    def handler(job):
+        if job.attempt == 1:
+            sendoff.complete(db, job, schema=SCHEMA)
+            threading.Timer(1, db.rollback).start()
+
+    with psycopg.connect(url) as db, working(queue.worker(handler)):
+        assert queue.attempts(*queue.send(0), 2) == ["unknown", "delivered"]
+
+
 def test_djangos_broken_connection_is_replaced(new_queue):
     def handler(job):
         with django.db.connection.cursor() as cursor:
@@ -464,17 +553,18 @@ def test_djangos_broken_connection_is_replaced(new_queue):
 
 async def test_a_handler_runs_in_a_test(library):
     complete = sendoff.aio.complete if library.is_async else sendoff.complete
-    worker = sendoff.Worker("orders")
+    worker, expiry = sendoff.Worker("orders"), datetime(2100, 1, 1, tzinfo=UTC)
 
     @worker.on("orders.*")
     async def handler(job):
         await settled(complete(library.db, job))
         assert (job.attempt, job.tenant, job.created_at) == (1, "acme", sent.created_at)
+        assert job.expires_at == expiry
         if job.json() == "late":
             raise sendoff.Snooze(timedelta(hours=1))
 
     async with library.transaction():
-        await library.enqueue("orders.placed", "late", tenant="acme")
+        await library.enqueue("orders.placed", "late", tenant="acme", expires_at=expiry)
         [sent] = await library.enqueued()
         outcome = await run_handler_async(worker, sent)
         assert (outcome.name, outcome.after) == ("snooze", timedelta(hours=1))

@@ -205,6 +205,7 @@ create table sendoff.settlements (
 );
 create index settlements_lane_xact_idx on sendoff.settlements (lane, xact);
 create index settlements_offer_idx on sendoff.settlements (offer) where reason is not null or reply is not null;
+alter table sendoff.settlements alter reply set storage external; -- so that pg_column_size is its length
 -- What the workers of a queue are waiting for. Each change adds a row and deletes the last, so that a read finds the
 -- newest at once however many dead ones there are. Row 0 is only locked. A crash ends every lease, and so every ask.
 create unlogged table sendoff.asks (
@@ -2185,6 +2186,14 @@ create or replace function sendoff.shown_reason(reason text) returns text
 language sql stable parallel safe
 return case when reason is null or sendoff.sees_content() then reason else sendoff.public_reason(reason) end;
 
+-- The part of a message's content type that readers see, and that outlasts its payload. A follow-up's can be a receiver's
+-- text, so it too is reduced to words that are written here.
+create or replace function sendoff.public_content_type(content_type text, metadata jsonb) returns text
+language sql immutable parallel safe
+return case when content_type is null or metadata -> 'cause-queue' is null then content_type else coalesce(
+    substring(lower(content_type) from '^(application/(?:json|xml|pdf)|text/(?:plain|html|xml|csv))\s*(?:;|$)'),
+    'application/octet-stream') end;
+
 -- What holds up retention, as a reader may see it. An archive's error can quote a message.
 create or replace function sendoff.shown_hold(hold jsonb) returns jsonb
 language sql stable
@@ -3190,9 +3199,9 @@ begin
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
     update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
     where id = done.action;
-    -- A replayed message has no timer left, and a rescheduled one may now expire before its timer.
+    -- A replayed or recovered message has no timer left, and a rescheduled one may now expire before its timer.
     queue_id := (select queue from sendoff.lanes where id = of_lane);
-    if done.verb = 'replay' or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
+    if done.verb in ('replay', 'recover') or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
         perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
         from sendoff.batch_entries(queue_id, done.sequences);
     end if;
@@ -3635,7 +3644,7 @@ begin
     elsif new.lanes[1] is distinct from old.lanes[1] or old.relays = '{}' then
         new.since := clock_timestamp();
     end if;
-    new.number := old.number + 1;
+    new.number := greatest(old.number, new.number) + 1;
     insert into sendoff.asks values (new.*);
     delete from sendoff.asks where queue = old.queue and number = old.number and number > 0;
 end $$;
@@ -3656,10 +3665,25 @@ begin
     return query
     select o, null::integer from sendoff.offers o where relay = of_relay and queue = queue_id and number > after order by number;
     new := sendoff.with_ask(old, of_relay, wanted);
+    -- The relay may have counted the offers of a deleted queue with this name. Its next offer must come after those.
+    new.number := greatest(old.number, after);
     if not found and new <> old then
         perform sendoff.save_asks(old, new), sendoff.wake_lane(new.lanes[1], of_relay);
         return query select null::sendoff.offers, new.lanes[1];
     end if;
+end $$;
+
+-- Whether a queue is pulled and served, and no worker is asking for its messages. A standby cannot tell.
+create or replace function sendoff.lacks_workers(queue_id integer) returns boolean
+language plpgsql stable as $$
+begin
+    if pg_is_in_recovery() or not exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"pull": true}') then
+        return false;
+    end if;
+    return exists (select from sendoff.lanes where queue = queue_id and owner in (select id from sendoff.running_relays))
+        and not exists (
+            select from (select relays from sendoff.asks where queue = queue_id order by number desc limit 1) newest
+            join sendoff.running_relays r on r.id = any(newest.relays));
 end $$;
 
 -- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
@@ -3868,6 +3892,7 @@ create or replace function sendoff.exchange(
 ) returns table (asker bigint, wanted integer, next_lane integer, expiries bigint[], snapshot text, settlements json)
 language plpgsql as $$
 declare
+    max_reply_bytes constant integer := 16 << 20;
     mine record;
     given record;
     old sendoff.asks;
@@ -3879,6 +3904,8 @@ begin
     then
         return;
     end if;
+    -- This can wait for a lock, so it comes before the lock on the asks, which every lane and relay of the queue needs.
+    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
     select queue, owner into mine from sendoff.lanes where id = lane_id;
     if ready is not null or offered is not null then
         old := sendoff.lock_asks(mine.queue);
@@ -3923,7 +3950,7 @@ begin
             new.lanes := new.lanes || lane_id;
         end if;
         if new.lanes[1] <> lane_id and new.lanes[1] = old.lanes[1] and new.relays <> '{}'
-            and old.since < clock_timestamp() - interval '1 second'
+            and old.since not between clock_timestamp() - interval '1 second' and clock_timestamp()
         then
             new.lanes := new.lanes[2 : 2147483647];
         end if;
@@ -3938,13 +3965,18 @@ begin
         perform sendoff.save_asks(old, new);
     end if;
 
-    expiries := array(select sendoff.expire_claims(id) from unnest(expire) id);
-    -- This is one statement, so the snapshot that it returns is the one that it reads with.
-    select pg_current_snapshot(), coalesce(json_agg(s), '[]') into snapshot, settlements from (
-        select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply from (
+    -- This is one statement, so the snapshot that it returns is the one that it reads with. If it leaves some replies for
+    -- later, it returns the old snapshot. The rows that it did return are small once a checkpoint has them.
+    select case when bool_or(not fits) then coalesce(seen, '1:1:') else pg_current_snapshot() end,
+        coalesce(json_agg(item) filter (where fits), '[]')
+    into snapshot, settlements
+    from (
+        select *, reply is null or sum(pg_column_size(reply)) over (rows unbounded preceding) <= max_reply_bytes as fits from (
             select * from sendoff.settlements where lane = lane_id and xact >= coalesce(pg_snapshot_xmax(seen), '0')
             union all
-            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) unread) s;
+            select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) s
+        where reply is null or (select unrecorded && s.places from sendoff.offers where id = s.offer)) unread,
+    lateral (select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply) item;
     return next;
 end $$;
 
@@ -3967,6 +3999,14 @@ begin
             where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
         end if;
     end loop;
+end $$;
+
+-- Ends the claims of a queue that is being deleted, so that its workers learn of that.
+create or replace function sendoff.void_claims(queue_id integer) returns void
+language plpgsql as $$
+begin
+    update sendoff.offers set open = '{}'
+    where id = any(array(select id from sendoff.lock_offers(array(select id from sendoff.offers where queue = queue_id), null)));
 end $$;
 
 -- Deletes the offers that sendoff.close_claims had to leave, and what deleted queues have left.
@@ -4909,7 +4949,9 @@ begin
     return (
         select jsonb_build_object(
             'id', coalesce(given_id, generated_id::text), 'topic', topic, 'ordering_key', ordering_key,
-            'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(content_type, 'application/json'),
+            'idempotency_key', idempotency_key, 'tenant', tenant, 'content_type', coalesce(
+                case when sendoff.sees_content() then content_type else sendoff.public_content_type(content_type, metadata) end,
+                'application/json'),
             'payload_version', coalesce(payload_version, 1), 'payload_bytes', octet_length(payload),
             'created_at', sendoff.micros(created_at), 'available_at', sendoff.micros(coalesce(available_at, created_at)),
             'expires_at', sendoff.micros(expires_at), 'cancelled', cancelled is true, 'erased', payload is null and not pruned, 'pruned', pruned,
@@ -5017,6 +5059,7 @@ begin
     if queue_id is not null and (undelivered = 0 or force) then
         update sendoff.lanes set stage = 'retired', owner = null, token = null where queue = queue_id;
         delete from sendoff.commands where lane in (select id from sendoff.lanes where queue = queue_id);
+        perform sendoff.void_claims(queue_id);
         delete from sendoff.subscriptions where id = queue_id returning cancels_unsorted into cancelling;
         if cancelling then
             with marked as (
@@ -5271,7 +5314,7 @@ begin
         select unnest(positions) except select unnest(held)
         except select position from sendoff.erasures where position = any(positions) and action = action_id);
     fresh := sendoff.record_erasures(action_id, positions);
-    update sendoff.log set payload = null, metadata = null
+    update sendoff.log set payload = null, metadata = null, content_type = sendoff.public_content_type(content_type, metadata)
     where sendoff.slot(position) = any(array(select distinct sendoff.slot(unnest(positions))))
         and position = any(positions) and payload is not null;
     delete from sendoff.reschedules where position = any(positions);
@@ -5733,7 +5776,7 @@ begin
             position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
             idempotency_key, content_type, tenant, expires_at, cancelled, metadata)
         select position, created_at, available_at, payload_version, generated_id, given_id, topic, ordering_key,
-            idempotency_key, content_type, tenant, expires_at, cancelled,
+            idempotency_key, sendoff.public_content_type(content_type, metadata), tenant, expires_at, cancelled,
             case when coalesce(metadata -> 'cause-id', metadata -> 'replay-of') is not null then (
                 select jsonb_object_agg(key, value) from jsonb_each(metadata)
                 where key in ('cause-id', 'cause-topic', 'cause-queue', 'cause-outcome', 'cause-unknown', 'replay-of')) end
@@ -6989,7 +7032,9 @@ declare
     holder jsonb;
 begin
     select * into first from sendoff.parked where lane = of_lane and key = of_key and in_line order by sequence limit 1;
-    if not found or first.state in ('pending', 'blocked') and first.unhandled is null then
+    if not found or first.state in ('pending', 'blocked') and first.unhandled is null
+        or sendoff.is_long_job(of_lane, first.sequence)
+    then
         return null;
     end if;
     holder := sendoff.list_item(first);
@@ -7690,7 +7735,8 @@ begin
             array(select id from sendoff.subscriptions where policy ->> 'limit' = l.name), settings) as reached
         from sendoff.limits l where name in (select policy ->> 'limit' from busy)),
     limited as materialized (
-        select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached) as reached
+        select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached,
+            case when sendoff.lacks_workers(q.id) then 'workers' end) as reached
         from busy q left join shared on shared.name = q.policy ->> 'limit'),
     counted as (
         select queue, flow = 0 as no_tenant, state, count(*) from sendoff.slowed_flows
@@ -7764,6 +7810,25 @@ begin
         where oldest <= since);
 end $$;
 
+-- Whether a worker is keeping a claim of a queue alive. A resize stops the queue until its claims end, so none counts then.
+create or replace function sendoff.has_live_claims(queue_id integer) returns boolean
+language plpgsql stable as $$
+begin
+    return not exists (select from sendoff.lanes where queue = queue_id and stage = 'closing') and exists (
+        select from sendoff.offers
+        where queue = queue_id and not isempty(open) and sendoff.micros(now()) < any(coalesce(expiries, array[expires_at])));
+end $$;
+
+-- Whether a worker has had a message for over a minute. Its row still shows how its last attempt ended.
+create or replace function sendoff.is_long_job(of_lane integer, of_sequence bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from sendoff.newest_checkpoint(of_lane) where claimed @> of_sequence) and exists (
+        select from sendoff.offers
+        where lane = of_lane and began_at < sendoff.micros(now() - interval '1 minute')
+            and open @> array_position(sequences, of_sequence));
+end $$;
+
 -- The queues that are stalled, each with the JSON of a Stall. Waiting for a rate or a pause is no stall.
 create or replace function sendoff.stalls() returns table (queue text, stall jsonb)
 language plpgsql stable rows 10 as $$
@@ -7787,11 +7852,14 @@ begin
             or jsonb_exists_any(slowdowns -> 'tenants', '{rate, paused}'))
     select q.name::text collate "default", jsonb_build_object('cause', cause, 'since', sendoff.micros(since))
     from busy q, lateral (
+        select 'no_worker', since from sendoff.waiting_without_progress(q.id, q.delivered, long_ago) since
+        where q.in_flight = 0 and sendoff.lacks_workers(q.id) and sendoff.oldest_pending_at(q.id) < long_ago and since is not null
+        union all
         -- Its row stays while it is in flight again.
         select 'retrying', failing_since from (
-            select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since from sendoff.parked
+            select coalesce(sendoff.moment(first_attempt), changed_at) as failing_since, lane, sequence from sendoff.parked
             where state = 'retrying' and queue = q.id order by sequence limit 1) first
-        where failing_since < long_ago and not q.webhooks
+        where not q.webhooks and case when failing_since < long_ago then not sendoff.is_long_job(lane, sequence) end
         union all
         select 'blocked', since from sendoff.first_blocked(q.id) first, sendoff.available_since(first.pos) since
         where q.blocked > 0 and not q.webhooks and case when since < long_ago then sendoff.blocked_key(first.lane, first.key) is not null end
@@ -7799,7 +7867,8 @@ begin
         -- An attempt may take its whole timeout, and then reaches a sample within two ticks.
         select 'no_progress', since from sendoff.waiting_without_progress(q.id, q.delivered,
             least(long_ago, case when q.in_flight > 0 then now() - q.timeout - interval '20 seconds' end)) since
-        where q.served and case when since is not null then q.name not in (select queue collate "C" from told_to_wait) end
+        where q.served and case when since is not null
+            then q.name not in (select queue collate "C" from told_to_wait) and not sendoff.has_live_claims(q.id) end
         limit 1) found (cause, since);
 end $$;
 
@@ -8465,6 +8534,8 @@ language plpgsql as $$
 declare
     has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
 begin
+    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another.
+    perform nextval('sendoff.interventions') where new.sealed is not null and old.topics is distinct from new.topics;
     if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
         or old.flow is null and has_settings
         or (old.disabled_at is null) <> (new.disabled_at is null and new.sealed is not null) and (
@@ -8741,7 +8812,7 @@ begin
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
--- has had no attempt is left out unless it is due, since its producer may not want it known.
+-- has had no attempt is left out unless it is or was due, since its producer may not want it known.
 create or replace function sendoff.endpoint_deliveries(e sendoff.webhook_endpoints, sequences bigint[], most_attempts integer)
 returns table (sequence bigint, pos bigint, delivery jsonb)
 language plpgsql stable as $$
@@ -8767,7 +8838,10 @@ begin
     cross join sendoff.envelope_json(d.position) m
     left join histories h on h.sequence = d.sequence
     where m ->> 'tenant' = e.tenant and (h.attempts is not null
-        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true);
+        or d.state in ('pending', 'in_flight', 'blocked') and (d.due > sendoff.micros(now())) is not true
+        or d.state = 'expired' and (
+            select available_at > expires_at from sendoff.envelopes
+            where slot = sendoff.slot(d.position) and position = d.position) is not true);
 end $$;
 
 -- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
@@ -8862,7 +8936,9 @@ declare
 begin
     perform sendoff.use_webhooks(scope, 'retries');
     action_id := sendoff.record_endpoint_action(scope, 'retry_delivery', e);
-    if wanted.delivery ->> 'state' = 'delivered' and exists (
+    if sendoff.without_expired(e.queue, array[delivery_id]) = '{}' then
+        perform sendoff.refuse_webhooks('SD093', 'delivery', 'the message has expired');
+    elsif wanted.delivery ->> 'state' = 'delivered' and exists (
         select from sendoff.log
         where sendoff.slot(position) = sendoff.slot(wanted.pos) and position = wanted.pos and payload is not null and cancelled is not true)
     then
@@ -9662,22 +9738,28 @@ declare
     olds sendoff.captured_row[];
     news sendoff.captured_row[];
 begin
-    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
+    -- While the schema is open to PUBLIC, any role that can use it could put this trigger on a table of its own. The owner
+    -- of a table that was restored without privileges cannot use it.
     if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
+        perform sendoff.check_grant('capture_changes') from pg_class
+        where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage') and has_schema_privilege(relowner, sendoff.own_schema(), 'usage');
     end if;
-    if tg_op = 'TRUNCATE' then
-        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
-        return null;
-    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
+    if tg_level = 'STATEMENT' and tg_op = 'DELETE' then
         changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
-    elsif tg_level = 'STATEMENT' then
+    elsif tg_level = 'STATEMENT' and tg_op <> 'TRUNCATE' then
         changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
     end if;
     if changed = 0 then
         return null;
     elsif not sendoff.sequence_is_checked() then
         perform sendoff.check_sequence();
+    end if;
+    if tg_op = 'TRUNCATE' then
+        insert into sendoff.live (position, created_at, generated_id, topic, payload)
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', '{"key":null,"old":null,"new":null}'
+        from sendoff.draw() pos;
+        perform sendoff.wake_sorter();
+        return null;
     end if;
 
     -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.
@@ -10221,13 +10303,14 @@ perform sendoff.copy_grants(array(
         select relacl from pg_class where oid = 'sendoff.audit_log'::regclass) needed, aclexplode(privileges)),
     'function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason');
 
--- A reply is as private as a payload, so only those who can read the log get the new table.
+-- Only those who can read the log get the new tables that hold replies or payloads.
 for upgrade_object in
     select distinct case when grantee = 0 then 'public' else grantee::regrole::text end as name
     from pg_class, aclexplode(relacl) where oid = 'sendoff.kept_replies'::regclass
         and (grantee = 0 or not has_table_privilege(grantee, 'sendoff.log', 'select'))
 loop
-    execute format('revoke all on sendoff.kept_replies, sendoff.replies from %s', upgrade_object.name);
+    execute format('revoke all on sendoff.kept_replies, sendoff.replies, sendoff.settlements, sendoff.stored_schedules from %s',
+        upgrade_object.name);
 end loop;
 
 -- Whoever could both enqueue and cancel can keep schedules, and whoever could read the queues can read the new views.

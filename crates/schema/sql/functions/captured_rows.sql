@@ -146,7 +146,7 @@ language sql stable as $$
         case when octet_length(key)::bigint + octet_length(before) + octet_length(after) + 22 <= sendoff.envelope_limit('payload_bytes')
             then concat('{"key":', key, ',"old":', before, ',"new":', after, '}')
             else concat('{"key":', case when octet_length(key) + 47 <= sendoff.envelope_limit('payload_bytes') then key else 'null' end,
-                ',"old":null,"new":null,"truncated":true}') end,
+                ',"old":', 'null,"new":', 'null,"truncated":', 'true}') end,
         sendoff.fitted(case when ordering_key = '' then '""' else ordering_key end, sendoff.envelope_limit('ordering_key_bytes')),
         sendoff.fitted(tenant, 255)
     from (
@@ -184,22 +184,28 @@ declare
     olds sendoff.captured_row[];
     news sendoff.captured_row[];
 begin
-    -- While the schema is open to PUBLIC, any role could put this trigger on a table of its own.
+    -- While the schema is open to PUBLIC, any role that can use it could put this trigger on a table of its own. The owner
+    -- of a table that was restored without privileges cannot use it.
     if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage');
+        perform sendoff.check_grant('capture_changes') from pg_class
+        where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage') and has_schema_privilege(relowner, sendoff.own_schema(), 'usage');
     end if;
-    if tg_op = 'TRUNCATE' then
-        perform sendoff.enqueue(prefix || '.truncated', '{"key":null,"old":null,"new":null}');
-        return null;
-    elsif tg_level = 'STATEMENT' and tg_op = 'DELETE' then
+    if tg_level = 'STATEMENT' and tg_op = 'DELETE' then
         changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
-    elsif tg_level = 'STATEMENT' then
+    elsif tg_level = 'STATEMENT' and tg_op <> 'TRUNCATE' then
         changed := (select count(*) from (select from new_rows limit few + 1) some_rows);
     end if;
     if changed = 0 then
         return null;
     elsif not sendoff.sequence_is_checked() then
         perform sendoff.check_sequence();
+    end if;
+    if tg_op = 'TRUNCATE' then
+        insert into sendoff.live (position, created_at, generated_id, topic, payload)
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', concat('{"key":', 'null,"old":', 'null,"new":', 'null}')
+        from sendoff.draw() pos;
+        perform sendoff.wake_sorter();
+        return null;
     end if;
 
     -- A small value can still have more JSON than PostgreSQL can hold. The second try then sends only the keys.
