@@ -9700,7 +9700,7 @@ language sql stable as $$
         case when octet_length(key)::bigint + octet_length(before) + octet_length(after) + 22 <= sendoff.envelope_limit('payload_bytes')
             then concat('{"key":', key, ',"old":', before, ',"new":', after, '}')
             else concat('{"key":', case when octet_length(key) + 47 <= sendoff.envelope_limit('payload_bytes') then key else 'null' end,
-                ',"old":null,"new":null,"truncated":true}') end,
+                ',"old":', 'null,"new":', 'null,"truncated":', 'true}') end,
         sendoff.fitted(case when ordering_key = '' then '""' else ordering_key end, sendoff.envelope_limit('ordering_key_bytes')),
         sendoff.fitted(tenant, 255)
     from (
@@ -9756,7 +9756,7 @@ begin
     end if;
     if tg_op = 'TRUNCATE' then
         insert into sendoff.live (position, created_at, generated_id, topic, payload)
-        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', '{"key":null,"old":null,"new":null}'
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', concat('{"key":', 'null,"old":', 'null,"new":', 'null}')
         from sendoff.draw() pos;
         perform sendoff.wake_sorter();
         return null;
@@ -9898,6 +9898,9 @@ begin
     elsif operations = '{}' or not operations <@ '{insert, update, delete, truncate}' then
         perform sendoff.refuse_capture('SD088', 'operations', 'operations is empty, or has an unknown one',
             'Choose among insert, update, delete and truncate.');
+    elsif topic like '%*%' then
+        perform sendoff.refuse_capture('SD088', 'topic', 'topic has a *, and is not a pattern',
+            'Give the start of the topics, such as orders for orders.inserted.');
     elsif (octet_length(topic) between 1 and sendoff.envelope_limit('topic_bytes') - length('.truncated')) is not true then
         perform sendoff.refuse_capture('SD088', 'topic', 'topic is empty, or too long to take an ending such as .truncated',
             'Give a short prefix, such as ''orders''.');
