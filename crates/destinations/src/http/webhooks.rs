@@ -10,7 +10,7 @@ use http::{
 use jiff::Timestamp;
 use sendoff_core::{Delivery, Envelope, Outcome, Reply};
 use sendoff_webhook::{header::*, sign};
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     Error, FixedName, FixedValue, Format, Guard, Options, Refusal, Secret, Sender, Trust, Url,
@@ -31,6 +31,9 @@ const MAX_ORIGINS: usize = 4096;
 const KEPT_REPLY: usize = 1024;
 /// How long a name may take to resolve when its URL is saved.
 const LOOKUP_TIME: Duration = Duration::from_secs(5);
+/// The most such lookups at once. A refused URL counts against no limit of its tenant, so without
+/// this one they could take all the lookups that deliveries need.
+const MAX_CHECKS: usize = 128;
 
 /// A part of the envelope that customers are sent only if it is listed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,6 +99,7 @@ impl Recipient {
 pub struct WebhookSender {
     dialler: Arc<Dialler>,
     guard: Guard,
+    checks: Arc<Semaphore>,
     origins: Lru<(bool, Authority), Arc<Connections>>,
     fixed: HeaderMap,
     rules: ReplyRules,
@@ -118,6 +122,7 @@ impl WebhookSender {
         Ok(Self {
             dialler: dialler.into(),
             guard,
+            checks: Semaphore::new(MAX_CHECKS).into(),
             origins: Lru::new(MAX_ORIGINS),
             fixed: headers::fixed(None, options)?,
             rules: ReplyRules::new(options),
@@ -128,8 +133,17 @@ impl WebhookSender {
     /// Checks a URL that is to be saved, and looks its name up. Each connect checks it again.
     pub async fn check_url(&self, url: &Url) -> Result<(), Refusal> {
         self.guard.check_url(url)?;
-        let found = timeout(LOOKUP_TIME, self.guard.addresses(url)).await;
-        found.ok().and_then(Result::ok).map(drop).ok_or(Refusal::NotPublic)
+        let (guard, url) = (self.guard.clone(), url.clone());
+        let check = async {
+            let turn = self.checks.clone().acquire_owned().await.ok()?;
+            // A lookup goes on when its caller gives up, so a task keeps the turn until it ends.
+            let lookup = tokio::spawn(async move {
+                let _turn = turn;
+                guard.addresses(&url).await.ok().map(drop)
+            });
+            lookup.await.ok()?
+        };
+        timeout(LOOKUP_TIME, check).await.ok().flatten().ok_or(Refusal::NotPublic)
     }
 
     /// The headers of a request, other than its timestamp and signatures. The customer's are marked

@@ -8,7 +8,9 @@ use std::{
 
 use async_trait::async_trait;
 use sendoff_core::Outcome;
-use sendoff_destinations::http::{AllowedHost, Guard, Options, Refusal, Resolver};
+use sendoff_destinations::http::{
+    AllowedHost, Guard, Options, Refusal, Resolver, Trust, webhooks::WebhookSender,
+};
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::{
@@ -198,4 +200,29 @@ async fn an_address_that_drops_connection_attempts_gives_way_to_the_next() {
     let options = Options { guard: Some(guard), ..Options::default() };
     let http = http(&format!("http://worker.test:{port}"), &options);
     assert_eq!(send(&http, &held("a")).await, Outcome::Delivered);
+}
+
+/// Notes each name, and never answers.
+#[derive(Clone, Default)]
+struct Silent(Arc<Mutex<Vec<String>>>);
+
+#[async_trait]
+impl Resolver for Silent {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        self.0.lock().unwrap().push(name.into());
+        std::future::pending().await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn saving_urls_whose_names_hang_starts_a_bounded_number_of_lookups() {
+    let silent = Silent::default();
+    let guard = Some(Guard::new([]).with_resolver(silent.clone()));
+    let options = Options { guard, ..Options::default() };
+    let sender = WebhookSender::new(&options, Vec::new(), 1, &mut Trust::default()).unwrap();
+    for nth in 0..300 {
+        let url = format!("https://host{nth}.test").parse().unwrap();
+        assert_eq!(sender.check_url(&url).await, Err(Refusal::NotPublic));
+    }
+    assert_eq!(silent.0.lock().unwrap().len(), 128);
 }

@@ -2,6 +2,7 @@
 
 mod allowed;
 mod public;
+mod system;
 
 use std::{
     fmt, io,
@@ -15,6 +16,7 @@ pub use self::allowed::AllowedHost;
 use self::{
     allowed::{Host, is_localhost},
     public::is_public,
+    system::System,
 };
 use super::Url;
 
@@ -61,21 +63,12 @@ pub trait Resolver: Send + Sync + 'static {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
 }
 
-struct System;
-
-#[async_trait]
-impl Resolver for System {
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
-    }
-}
-
 impl Guard {
     /// Allows these hosts, and uses the system's resolver.
     pub fn new(allowed: impl IntoIterator<Item = AllowedHost>) -> Self {
         Self {
             allowed: allowed.into_iter().collect(),
-            resolver: Arc::new(System),
+            resolver: Arc::new(System::new()),
             for_customers: false,
         }
     }
