@@ -44,6 +44,8 @@ type Result<T, E = WebhooksError> = std::result::Result<T, E>;
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most test events that a process sends at once for a queue.
 const MAX_TESTS: usize = 64;
+/// How many of its four connections may be looking up links, which anyone can ask for.
+const MAX_LINK_LOOKUPS: usize = 2;
 /// No connection is kept for another request while more than this many are open.
 const MAX_KEPT_CONNECTIONS: usize = 4096;
 
@@ -139,6 +141,7 @@ struct Inner {
     sender: WebhookSender,
     database: Database,
     tests: Semaphore,
+    link_lookups: Semaphore,
 }
 
 impl Webhooks {
@@ -155,6 +158,7 @@ impl Webhooks {
             sender,
             database: database.apart("sendoff webhooks", 4, STATEMENT_TIMEOUT),
             tests: Semaphore::new(MAX_TESTS),
+            link_lookups: Semaphore::new(MAX_LINK_LOOKUPS),
         })))
     }
 

@@ -60,6 +60,7 @@ impl Portal {
     /// for each request, since a link can expire or be revoked at any time.
     pub async fn open(queues: &[Webhooks], token: &str) -> Result<Option<Self>> {
         let Some(any) = queues.first() else { return Ok(None) };
+        let _turn = any.0.link_lookups.acquire().await;
         let Some((queue, tenant, id, expires_at)) = any.0.database.portal_link(token).await? else {
             return Ok(None);
         };

@@ -107,7 +107,9 @@ fn every_route_refuses_a_dead_link_and_every_form_refuses_another_site() {
     let Neighbours { site, mine: (id, delivery), .. } = &both;
     let revoked = site.token("mine");
     assert_eq!(site.send(&format!("GET /portal?token={revoked}"), "").status, 200);
+    let theirs = site.token("theirs");
     site.call("DELETE mine/portal", Value::Null).json(200);
+    assert_eq!(site.send(&format!("GET /portal?token={theirs}"), "").status, 200);
     let good = site.token("mine");
     let brief = site.call("POST mine/portal", json!({ "expires_in": "1ms" })).json(201);
     let expired = "select count(*) from sendoff.portal_links where expires_at < now()";
@@ -149,6 +151,11 @@ fn a_customer_sees_neither_an_operators_reason_nor_the_cause_of_our_own_failure(
     for page in ["endpoint", "delivery"] {
         let answer = site.send(&format!("GET /portal/{page}?{query}"), "");
         assert!(answer.text.contains("Withdrawn") && !answer.text.contains("suspected"));
+    }
+    for path in [String::new(), format!("/{delivery}")] {
+        let line = format!("GET mine/endpoints/{id}/deliveries{path}");
+        let shown = site.call(&line, Value::Null).json(200).to_string();
+        assert!(shown.contains("discarded") && !shown.contains("suspected"), "{shown}");
     }
     site.app.sql("update sendoff.webhook_endpoints set key_id = 'lost' where tenant = 'mine'");
     let answer = site.send(&format!("GET /portal?{query}"), "");

@@ -55,3 +55,33 @@ fn a_mistake_in_the_portals_settings_is_named() {
         Process::spawn(app.command(&["serve"]).env("WEBHOOKS_KEY", KEY)).wait().refused(&[words]);
     }
 }
+
+#[test]
+fn a_flood_of_wrong_links_leaves_connections_for_the_api() {
+    let site = Site::new("https://app.example.com");
+    // Each lookup of a link waits until the table `held` is empty.
+    site.app.sql(
+        "create table public.held as select 1 as one;
+        create function public.hold() returns boolean language plpgsql as $$ begin
+            while exists (select from public.held) loop perform pg_sleep(0.05); end loop;
+            return true;
+        end $$;
+        alter table sendoff.portal_links rename to stored_links;
+        create view sendoff.portal_links as select * from sendoff.stored_links where (select public.hold())",
+    );
+    let waiting = "select count(*) from pg_stat_activity
+        where datname = current_database() and wait_event = 'PgSleep'";
+    let request = |_| {
+        let mut stream = TcpStream::connect(&site.portal).unwrap();
+        stream.write_all(b"GET /portal?token=wrong HTTP/1.0\r\n\r\n").unwrap();
+        stream
+    };
+    let flood: Vec<_> = (0..12).map(request).collect();
+    eventually("lookups wait", || site.app.number(waiting) >= 2);
+    site.call("GET acme/endpoints", Value::Null).json(200);
+    assert!(site.app.number(waiting) <= 2);
+    site.app.sql("delete from public.held");
+    for stream in flood {
+        assert_eq!(Answer::read(stream).status, 403);
+    }
+}
