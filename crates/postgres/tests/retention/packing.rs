@@ -133,7 +133,7 @@ async fn a_round_that_is_repeated_after_packing_gets_the_same_answer() {
     let repeat = format!(
         "create or replace function sendoff.fence(lane_id integer, lease bigint) returns boolean return true;
         select sendoff.commit_round(0, 0, number, nonce, 0, 0, 0, null, null, '{{1}}', '{{{third}}}', null, null,
-            null, null, null, null, null, null, null, null, null, null, null, null, null)
+            null, null, null, null, null, null, null, null, null, null, null, null, null, null)
         from sendoff.rounds order by number desc limit 1"
     );
     assert_eq!(shop.text(&format!("drop function sendoff.fence; {repeat}")).await, "{2}");

@@ -36,8 +36,9 @@ async fn a_producer_role_can_enqueue_and_cancel_and_nothing_else() {
     assert_eq!(
         producer.text(allowed).await,
         "cancel\ncreate_task\ncreate_task_as_owner\ndebounce\ndebounce_as_owner\ndebounce_bytes\n\
-        enqueue\nenqueue_as_owner\nenqueue_bytes\nenqueue_bytes_v1\n\
-        enqueue_many\nenqueue_many_as_owner\nenqueue_many_v1\nenqueue_v1\nmigrations\nmoment\nreschedule"
+        delete_schedule\nenqueue\nenqueue_as_owner\nenqueue_bytes\nenqueue_bytes_v1\n\
+        enqueue_many\nenqueue_many_as_owner\nenqueue_many_v1\nenqueue_v1\nmigrations\nmoment\n\
+        next_tick\nput_schedule\nput_schedule_as_owner\nreschedule"
     );
 }
 

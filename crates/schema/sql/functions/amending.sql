@@ -57,6 +57,10 @@ begin
     return positions;
 end $$;
 
+-- Whether a webhook endpoint missed a message while it was disabled, so that a recovery would send it.
+create or replace function sendoff.awaits_recovery(p sendoff.parked) returns boolean
+language sql stable return p.state = 'discarded' and p.attempts > 0 and p.reason = 'the endpoint is disabled';
+
 -- Cancels a message or, given a time, reschedules it.
 --
 -- The change is made to the message's row, so the row stays locked until the caller commits. A lane
@@ -90,7 +94,9 @@ begin
             and (parked).replayed is not true
             -- Its lane may be about to mark it as expired.
             and (new_time is null or (sendoff.expiry(message.expires_at, message.created_at, message.available_at,
-                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
+                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)
+            or new_time is null and sendoff.awaits_recovery(parked))
+            or sendoff.awaits_catch_up(pos, message.topic) as reachable,
         bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled', 'expired')
             and ((parked).doubt or (parked).replayed or (parked).forced and new_time is not null) is not true) as untouched
     into queued from sendoff.deliveries_of(pos);

@@ -202,7 +202,8 @@ begin
     end if;
     if tg_op = 'TRUNCATE' then
         insert into sendoff.live (position, created_at, generated_id, topic, payload)
-        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', concat('{"key":', 'null,"old":', 'null,"new":', 'null}')
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated',
+            convert_to(concat('{"key":', 'null,"old":', 'null,"new":', 'null}'), 'UTF8')
         from sendoff.draw() pos;
         perform sendoff.wake_sorter();
         return null;

@@ -7,15 +7,30 @@ language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return sendoff.without_expired(queue_id, array(
         select wanted from unnest(sequences) wanted, lateral (
-            select position as pos from sendoff.parked
-            where queue = queue_id and sequence = wanted
-                and (state = 'dead' or state = 'discarded' and attempts > 0 and reason = 'the endpoint is disabled')
+            select position as pos from sendoff.parked m
+            where queue = queue_id and sequence = wanted and (state = 'dead' or sendoff.awaits_recovery(m))
             offset 0) p
         where exists (
             select from sendoff.log
             where sendoff.slot(position) = sendoff.slot(p.pos) and position = p.pos and payload is not null and cancelled is not true
             offset 0)
         order by 1));
+end $$;
+
+-- Keeps a recovery from sending what an operator is dropping. No lane is told, since these entries have already ended.
+-- They are those that fit the filter or, with none, those of the positions.
+create or replace function sendoff.drop_missed(queue_id integer, filter jsonb, positions bigint[]) returns void
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+begin
+    if sendoff.is_webhooks_queue(queue_id) then
+        update sendoff.parked set reason = 'an operator dropped it while its endpoint was disabled'
+        where queue = queue_id and sequence = any(array(
+            select sequence from sendoff.matching(queue_id, array(
+                select sequence from sendoff.parked m
+                where queue = queue_id and state = 'discarded' and sendoff.awaits_recovery(m)
+                    and (filter is not null or position = any(positions))
+                order by 1), '{discarded}', coalesce(filter, '{}'))));
+    end if;
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that

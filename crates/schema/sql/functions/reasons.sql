@@ -41,7 +41,7 @@ return case when reason is null or sendoff.sees_content() then reason else sendo
 create or replace function sendoff.public_content_type(content_type text, metadata jsonb) returns text
 language sql immutable parallel safe
 return case when content_type is null or metadata -> 'cause-queue' is null then content_type else coalesce(
-    substring(lower(content_type) from '^(application/(?:json|xml|pdf)|text/(?:plain|html|xml|csv))\s*(?:;|$)'),
+    substring(lower(content_type) from '^(application/(json|xml|pdf)|text/(plain|html|xml|csv))\s*(;|$)'),
     'application/octet-stream') end;
 
 -- What holds up retention, as a reader may see it. An archive's error can quote a message.

@@ -79,11 +79,9 @@ impl Site {
 
 /// The guide's file, in which a message dies at its first failure.
 fn config(receiver: &Receiver, framer: &str) -> String {
-    let [queue, portal] = examples(GUIDE, "toml")[..] else { panic!("an example is missing") };
-    let queue = queue.replacen("topics =", "retry.max_attempts = 1\ntopics =", 1);
+    let [_, file] = examples(GUIDE, "toml")[..] else { panic!("an example is missing") };
+    let file = file.replacen("topics =", "retry.max_attempts = 1\ntopics =", 1);
     let host = receiver.url.strip_prefix("http://").unwrap();
-    format!(
-        "{queue}allow_hosts = ['{host}']\n{}",
-        portal.replace("https://app.example.com", framer)
-    )
+    let file = file.replacen("portal_url =", &format!("allow_hosts = ['{host}']\nportal_url ="), 1);
+    file.replace("https://app.example.com", framer)
 }

@@ -28,7 +28,8 @@ fn each_operation_needs_its_role() {
     for (line, role) in operations {
         let expected = match line.split_once(' ').unwrap() {
             (_, "caller" | "openapi.json") => Value::Null,
-            (_, "enqueue" | "enqueue/batch") => json!("enqueue"),
+            (_, "enqueue" | "enqueue/batch" | "debounce") => json!("enqueue"),
+            (_, "queues/queue/claim" | "claims/extend" | "claims/settle") => json!("worker"),
             (_, path) if path.contains("tenant/endpoints") || path.contains("/portal") => {
                 json!("webhooks")
             }
@@ -38,7 +39,7 @@ fn each_operation_needs_its_role() {
         assert_eq!(role, expected, "{line}");
         let status = |token: &str| site.api.send(token, &line, "", "").status;
         assert_eq!([status(""), status(&format!("{OPERATOR}x"))], [401, 401], "{line}");
-        for (token, has) in [(READ, "read"), (ENQUEUE, "enqueue")] {
+        for (token, has) in [(READ, "read"), (ENQUEUE, "enqueue"), (WORKER, "worker")] {
             assert_eq!(status(token) == 403, !role.is_null() && role != has, "{has}: {line}");
         }
     }
