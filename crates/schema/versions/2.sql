@@ -2191,7 +2191,7 @@ return case when reason is null or sendoff.sees_content() then reason else sendo
 create or replace function sendoff.public_content_type(content_type text, metadata jsonb) returns text
 language sql immutable parallel safe
 return case when content_type is null or metadata -> 'cause-queue' is null then content_type else coalesce(
-    substring(lower(content_type) from '^(application/(?:json|xml|pdf)|text/(?:plain|html|xml|csv))\s*(?:;|$)'),
+    substring(lower(content_type) from '^(application/(json|xml|pdf)|text/(plain|html|xml|csv))\s*(;|$)'),
     'application/octet-stream') end;
 
 -- What holds up retention, as a reader may see it. An archive's error can quote a message.
@@ -3316,6 +3316,10 @@ begin
     return positions;
 end $$;
 
+-- Whether a webhook endpoint missed a message while it was disabled, so that a recovery would send it.
+create or replace function sendoff.awaits_recovery(p sendoff.parked) returns boolean
+language sql stable return p.state = 'discarded' and p.attempts > 0 and p.reason = 'the endpoint is disabled';
+
 -- Cancels a message or, given a time, reschedules it.
 --
 -- The change is made to the message's row, so the row stays locked until the caller commits. A lane
@@ -3349,7 +3353,9 @@ begin
             and (parked).replayed is not true
             -- Its lane may be about to mark it as expired.
             and (new_time is null or (sendoff.expiry(message.expires_at, message.created_at, message.available_at,
-                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)) or sendoff.awaits_catch_up(pos, message.topic) as reachable,
+                sendoff.expire_after(queue)) <= clock_timestamp()) is not true)
+            or new_time is null and sendoff.awaits_recovery(parked))
+            or sendoff.awaits_catch_up(pos, message.topic) as reachable,
         bool_and(state in ('pending', 'scheduled', 'retrying', 'blocked', 'cancelled', 'expired')
             and ((parked).doubt or (parked).replayed or (parked).forced and new_time is not null) is not true) as untouched
     into queued from sendoff.deliveries_of(pos);
@@ -8800,15 +8806,30 @@ language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return sendoff.without_expired(queue_id, array(
         select wanted from unnest(sequences) wanted, lateral (
-            select position as pos from sendoff.parked
-            where queue = queue_id and sequence = wanted
-                and (state = 'dead' or state = 'discarded' and attempts > 0 and reason = 'the endpoint is disabled')
+            select position as pos from sendoff.parked m
+            where queue = queue_id and sequence = wanted and (state = 'dead' or sendoff.awaits_recovery(m))
             offset 0) p
         where exists (
             select from sendoff.log
             where sendoff.slot(position) = sendoff.slot(p.pos) and position = p.pos and payload is not null and cancelled is not true
             offset 0)
         order by 1));
+end $$;
+
+-- Keeps a recovery from sending what an operator is dropping. No lane is told, since these entries have already ended.
+-- They are those that fit the filter or, with none, those of the positions.
+create or replace function sendoff.drop_missed(queue_id integer, filter jsonb, positions bigint[]) returns void
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+begin
+    if sendoff.is_webhooks_queue(queue_id) then
+        update sendoff.parked set reason = 'an operator dropped it while its endpoint was disabled'
+        where queue = queue_id and sequence = any(array(
+            select sequence from sendoff.matching(queue_id, array(
+                select sequence from sendoff.parked m
+                where queue = queue_id and state = 'discarded' and sendoff.awaits_recovery(m)
+                    and (filter is not null or position = any(positions))
+                order by 1), '{discarded}', coalesce(filter, '{}'))));
+    end if;
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
@@ -9756,7 +9777,8 @@ begin
     end if;
     if tg_op = 'TRUNCATE' then
         insert into sendoff.live (position, created_at, generated_id, topic, payload)
-        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated', concat('{"key":', 'null,"old":', 'null,"new":', 'null}')
+        select pos, clock_timestamp(), sendoff.generate_id(pos), prefix || '.truncated',
+            convert_to(concat('{"key":', 'null,"old":', 'null,"new":', 'null}'), 'UTF8')
         from sendoff.draw() pos;
         perform sendoff.wake_sorter();
         return null;

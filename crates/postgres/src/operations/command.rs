@@ -136,7 +136,8 @@ impl Database {
     /// A discard or cancel of whole messages also drops what a disabled endpoint has missed of them.
     /// One that names states is only about the deliveries in those.
     async fn drop_missed(&self, selection: &Selection) -> Result<(), Error> {
-        let Selection { queue: Some((queue, _)), verb: Verb::Discard | Verb::Cancel, .. } = selection
+        let Selection { queue: Some((queue, _)), verb: Verb::Discard | Verb::Cancel, .. } =
+            selection
         else {
             return Ok(());
         };
