@@ -15,6 +15,7 @@ const MISSING: &str = "is missing from the message";
 /// Text in which `{id}`, `{topic}`, `{tenant}`, `{ordering_key}`, `{metadata.KEY}` and `{payload.a.b}`
 /// stand for the message's. The default is just `{topic}`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "broker"), expect(unreachable_pub, reason = "only the brokers export it"))]
 pub struct Template(Vec<Piece>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
