@@ -295,7 +295,9 @@ impl Offers {
             }
         }
         self.in_flight -= ended.len();
-        self.backoff.reset_if(!ended.is_empty());
+        if !ended.is_empty() {
+            self.backoff = Backoff::default();
+        }
         (ended, to_send)
     }
 

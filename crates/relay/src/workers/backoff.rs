@@ -16,10 +16,6 @@ impl Backoff {
         self.0 = if had_news { 0 } else { (self.0 + 1).min(16) };
     }
 
-    pub(crate) fn reset_if(&mut self, had_news: bool) {
-        self.0 *= u32::from(!had_news);
-    }
-
     /// The wait until the next poll. With signals there is no hurry, so it begins higher.
     pub(crate) fn wait(self, misses_signals: bool, slowest: Duration) -> Duration {
         match misses_signals {

@@ -59,7 +59,7 @@ pub(crate) async fn run() {
     world.queue("q", policy! { lanes, concurrency, retry, timeout: TIMEOUT, pull: true });
 
     let site = Shared::default();
-    site.lock().unwrap().relays.extend([start(&world), start(&world)]);
+    site.lock().unwrap().relays.extend([serving(&world), serving(&world)]);
     let workers = Vec::from_iter((0..5).map(|_| tokio::spawn(work(site.clone()))));
     for _ in 0..MESSAGES / 4 {
         for _ in 0..4 {
@@ -76,7 +76,7 @@ pub(crate) async fn run() {
             2 => relays[0].1.link.cut(ms(fastrand::u64(..6000))),
             _ => {}
         }
-        relays.extend((relays.len() < 2).then(|| start(&world)));
+        relays.extend((relays.len() < 2).then(|| serving(&world)));
     }
     world.truth().healed = true;
     world.reach("q", State::Delivered, MESSAGES as i64, Duration::from_mins(30)).await;
@@ -89,7 +89,8 @@ pub(crate) async fn run() {
     assert!(site.done.values().all(|ids| ids.is_sorted_by(|a, b| a < b)), "{:?}", site.done);
 }
 
-fn start(world: &Arc<World>) -> (Workers, Process) {
+/// A relay that answers workers, as the API does.
+pub(crate) fn serving(world: &Arc<World>) -> (Workers, Process) {
     let workers = Workers::default();
     let relay = world.spawn(&[""; 0], |relay, stop| {
         relay.workers(workers.clone()).queue("q", QueueTarget::Workers(None)).run(stop.map(drop))

@@ -4,16 +4,14 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use sendoff_core::{Limit, OnUnknown, Outcome, Policy, Retry, State};
-use sendoff_relay::{
-    QueueTarget,
-    pull::{Claim, Refused, Source, Token, Workers},
-};
+use sendoff_relay::pull::{Claim, Refused, Source, Token};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{attempts, n, secs, simulate, world};
 use crate::{
     ms,
     receiver::Reply,
+    workers::serving,
     world::{Process, World},
 };
 
@@ -21,15 +19,6 @@ fn pulling(world: &Arc<World>) -> (Source, Process) {
     let source = Source::new();
     let relay = world.spawn(&["q"], |relay, stop| relay.pull("q", &source).run(stop.map(drop)));
     (source, relay)
-}
-
-/// A relay that answers workers, as the API does.
-fn serving(world: &Arc<World>) -> (Workers, Process) {
-    let workers = Workers::default();
-    let relay = world.spawn(&[""; 0], |relay, stop| {
-        relay.workers(workers.clone()).queue("q", QueueTarget::Workers(None)).run(stop.map(drop))
-    });
-    (workers, relay)
 }
 
 fn start(policy: Policy) -> (Arc<World>, Source, Process) {
