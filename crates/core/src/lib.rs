@@ -19,6 +19,7 @@ mod ranges;
 mod reply;
 mod resize;
 mod retention;
+mod retry;
 mod schedule;
 pub mod shares;
 pub mod sorter;
@@ -38,14 +39,14 @@ pub use limiter::{Limiter, Quota};
 pub use message::{DecodeError, Message};
 pub use observer::{Event, Observer, Step};
 pub use policy::{
-    GiveUp, Limit, OnDead, OnUnknown, Ordering, Policy, Queue, Retry, Start, TenantLimits,
-    TenantSettings, family,
+    Limit, OnDead, OnUnknown, Ordering, Policy, Queue, Start, TenantLimits, TenantSettings, family,
 };
 pub use ranges::RangeSet;
 pub use reply::{KeptReply, Reply};
 pub use retention::{
     Archive, Archived, ArchivedAttempt, ArchivedDelivery, InvalidRetention, Retention, archive_fn,
 };
+pub use retry::{GiveUp, Retry};
 pub use schedule::{Missed, Schedule};
 pub use state::{Counts, State};
 pub use time::Time;

@@ -1,17 +1,21 @@
 //! The contract between a relay and its database, and the records that cross it.
 
+mod checkpoints;
 mod flows;
 mod lanes;
 mod leases;
+mod messages;
 mod offers;
 mod rounds;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
+pub use checkpoints::*;
 pub use flows::*;
 pub use lanes::*;
 pub use leases::*;
+pub use messages::*;
 pub use offers::*;
 pub use rounds::*;
 
