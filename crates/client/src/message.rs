@@ -161,7 +161,7 @@ impl NewMessage {
 
     /// Sets when the message was created.
     pub fn created_at(self, time: Timestamp) -> Self {
-        Self { created_at: Some(micros(time)), ..self }
+        Self { created_at: Some(Time::from(time)), ..self }
     }
 }
 
@@ -188,7 +188,7 @@ impl From<Envelope> for NewMessage {
             tenant: envelope.tenant,
             available_at: Some(envelope.available_at.into()),
             expires_at: envelope.expires_at.map(Due::from),
-            created_at: Some(micros(envelope.created_at)),
+            created_at: Some(Time::from(envelope.created_at)),
             ..Self::default()
         }
     }
@@ -212,7 +212,7 @@ impl From<Duration> for Due {
 
 impl From<Timestamp> for Due {
     fn from(time: Timestamp) -> Self {
-        Self::At(micros(time))
+        Self::At(Time::from(time))
     }
 }
 
@@ -221,10 +221,6 @@ impl From<SystemTime> for Due {
         let since = time.duration_since(SystemTime::UNIX_EPOCH);
         Self::At(since.map_or_else(|before| Time(0) - before.duration(), |after| Time(0) + after))
     }
-}
-
-pub(crate) fn micros(time: Timestamp) -> Time {
-    Time(time.as_microsecond())
 }
 
 /// What a producer takes: a [`NewMessage`], an [`Envelope`], or a reference to a typed [`Message`].

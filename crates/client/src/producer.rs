@@ -3,14 +3,13 @@
 use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
-use sendoff_core::Envelope;
+use sendoff_core::{Envelope, Time};
 use sendoff_schema::Schema;
 use uuid::Uuid;
 
 use crate::{
     Amended, Checked, Debounce, Due, Enqueue, EnqueueError, Enqueued, IntoMessage, Limits,
     Statement, calls,
-    message::micros,
     rules::{check_due, check_text},
 };
 
@@ -108,7 +107,7 @@ impl Producer {
         due: impl Into<Due>,
     ) -> Result<Amended, EnqueueError> {
         let due = due.into();
-        let due = self.clock.as_ref().map_or(due, |now| Due::At(due.time(micros(now()))));
+        let due = self.clock.as_ref().map_or(due, |now| Due::At(due.time(Time::from(now()))));
         check_text("id", id)?;
         check_due(due)?;
         transaction.amend(&self.schema, id, Some(due)).await
@@ -117,7 +116,7 @@ impl Producer {
     /// Checks a message and makes its envelope, with no database. Without a clock or an id
     /// generator it uses this machine's time and a UUIDv7.
     pub fn envelope(&self, message: impl IntoMessage) -> Result<Envelope, EnqueueError> {
-        let now = micros(Timestamp::now());
+        let now = Time::from(Timestamp::now());
         Ok(self.check(message)?.into_envelope(now, || Uuid::now_v7().to_string()))
     }
 
@@ -157,7 +156,7 @@ impl Producer {
 
     fn check(&self, message: impl IntoMessage) -> Result<Checked, EnqueueError> {
         let mut message = message.into_message()?;
-        if let Some(now) = self.clock.as_ref().map(|now| micros(now())) {
+        if let Some(now) = self.clock.as_ref().map(|now| Time::from(now())) {
             message.created_at.get_or_insert(now);
             message.available_at = message.available_at.map(|due| Due::At(due.time(now)));
             message.expires_at = message.expires_at.map(|at| Due::At(at.time(now)));

@@ -12,6 +12,7 @@ mod envelope;
 mod follow_up;
 pub mod lane;
 mod limiter;
+mod lock;
 mod message;
 mod observer;
 mod policy;
@@ -36,6 +37,7 @@ pub use destination::{Coverage, Delivery, Destination, Outcome, Reconciler, Reso
 pub use envelope::{Envelope, JSON, is_json};
 pub use follow_up::DeliveredPayload;
 pub use limiter::{Limiter, Quota};
+pub use lock::lock;
 pub use message::{DecodeError, Message};
 pub use observer::{Event, Observer, Step};
 pub use policy::{

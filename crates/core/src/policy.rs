@@ -41,6 +41,18 @@ pub enum Start {
     At(Timestamp),
 }
 
+impl Start {
+    /// If the queue is given history, the least creation time in it, in microseconds since 1970.
+    #[doc(hidden)]
+    pub fn since(self) -> Option<i64> {
+        match self {
+            Self::Now => None,
+            Self::Earliest => Some(i64::MIN),
+            Self::At(time) => Some(time.as_microsecond()),
+        }
+    }
+}
+
 /// How a queue delivers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -130,10 +142,9 @@ impl Policy {
     /// When a message expires in this queue, if it ever does.
     #[inline]
     pub fn expiry(&self, message: &Envelope) -> Option<Time> {
-        let time = |at: Timestamp| Time(at.as_microsecond());
-        let own = message.expires_at.map(time);
+        let own = message.expires_at.map(Time::from);
         let Some(after) = self.expire_after else { return own };
-        let queues = time(message.available_at.max(message.created_at)) + after;
+        let queues = Time::from(message.available_at.max(message.created_at)) + after;
         Some(own.map_or(queues, |own| own.min(queues)))
     }
 

@@ -20,6 +20,13 @@ impl Time {
     }
 }
 
+impl From<Timestamp> for Time {
+    #[inline]
+    fn from(time: Timestamp) -> Self {
+        Self(time.as_microsecond())
+    }
+}
+
 impl ops::Add<Duration> for Time {
     type Output = Self;
 

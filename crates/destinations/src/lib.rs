@@ -37,9 +37,5 @@ pub mod tls;
 
 #[cfg(feature = "http")]
 pub use format::Format;
-
-/// Ignores poisoning, so that one panic does not fail every later send.
 #[cfg(feature = "tls")]
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use sendoff_core::lock;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sendoff_core::{InvalidQueue, Limit, Policy, Queue, Start, Subject, validate_stored};
+use sendoff_core::{InvalidQueue, Limit, Policy, Queue, Subject, validate_stored};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_postgres::types::Json;
@@ -175,10 +175,6 @@ fn overlay<T: Clone>(stored: &BTreeMap<String, T>, new: &[T], name: fn(&T) -> &S
 }
 
 pub(crate) fn record(queue: &Queue) -> Value {
-    let since = match queue.start {
-        Start::Now => None,
-        Start::Earliest => Some(i64::MIN),
-        Start::At(time) => Some(time.as_microsecond()),
-    };
+    let since = queue.start.since();
     json!({ "name": queue.name, "topics": queue.topics, "policy": queue.policy, "since": since })
 }

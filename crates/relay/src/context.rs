@@ -1,11 +1,12 @@
 //! What the tasks of one lease session share.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
+    Arc, Mutex,
     atomic::{AtomicBool, AtomicUsize},
 };
 
 use rustc_hash::FxHashMap;
+pub(crate) use sendoff_core::lock;
 use sendoff_core::{
     Bounds, Counts, Step,
     store::{Batch, LaneId, RelayId, Store, StoreError},
@@ -87,11 +88,6 @@ impl SessionContext {
             _ = group.send(command);
         }
     }
-}
-
-/// For a lock whose holder cannot panic, or whose contents are only to be dropped.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Passes on a task's panic, so that the relay stops and no task dies unnoticed.

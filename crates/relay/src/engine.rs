@@ -27,7 +27,10 @@ use crate::{
     session::LeaseSession,
 };
 
-const LEASE: Duration = Duration::from_secs(15);
+/// How long a relay keeps its work if it dies, unless it is given another lease.
+pub const DEFAULT_LEASE: Duration = Duration::from_secs(15);
+/// How long it may take to shut down, unless it is given another grace.
+pub const DEFAULT_SHUTDOWN_GRACE: Duration = Duration::from_secs(25);
 
 /// Sorts the log and delivers queues, sharing the work with every other relay on its store.
 ///
@@ -55,14 +58,14 @@ impl Engine {
             reloadable: watch::Sender::new(Arc::new(Reloadable {
                 queues: BTreeMap::new(),
                 sockets: usize::MAX,
-                shutdown_grace: Duration::from_secs(25),
+                shutdown_grace: DEFAULT_SHUTDOWN_GRACE,
             })),
-            lease: LEASE,
+            lease: DEFAULT_LEASE,
             monitor: Monitor {
                 health: Health::default(),
                 meter: Meter::default(),
                 observer: None,
-                stall_after: stall_after(LEASE),
+                stall_after: stall_after(DEFAULT_LEASE),
             },
             bounds: Bounds::default(),
             uptime: None,

@@ -29,7 +29,7 @@ mod sorting;
 mod target;
 mod workers;
 
-pub use engine::Engine;
+pub use engine::{DEFAULT_LEASE, DEFAULT_SHUTDOWN_GRACE, Engine};
 pub use executor::{HandlerExecutor, Watchdog, Work};
 pub use health::{Health, HealthReport, Stall};
 pub use meter::{Meter, Totals};

@@ -4,10 +4,11 @@
 //! share those that they have, which is why this is not a library's pool.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
+use sendoff_core::lock;
 use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},
@@ -83,7 +84,7 @@ impl Busy<'_> {
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
-        let mut state = self.connections.state();
+        let mut state = lock(&self.connections.state);
         state.busy[usize::from(self.delivers)] -= 1;
         state.idle.extend(self.finished.take());
         drop(state);
@@ -107,7 +108,7 @@ impl Connections {
                 Some(idle) => Box::pin(idle.change_purpose(purpose)).await,
                 None => Box::pin(Connection::open(target, purpose))
                     .await
-                    .inspect(|_| self.state().shortage = None),
+                    .inspect(|_| lock(&self.state).shortage = None),
             };
             match got {
                 Err(error @ Error::Connect(ConnectError::Full { .. })) => {
@@ -123,7 +124,7 @@ impl Connections {
 
     /// Closes the idle connections of a pool that has been dropped.
     pub(crate) fn close(&self, purpose: &Arc<Purpose>) {
-        self.state().idle.retain(|idle| !Arc::ptr_eq(&idle.purpose, purpose));
+        lock(&self.state).idle.retain(|idle| !Arc::ptr_eq(&idle.purpose, purpose));
         self.freed.notify_waiters();
     }
 
@@ -135,12 +136,12 @@ impl Connections {
     /// Waits for an idle connection, or with `None` for the caller's turn to open one.
     async fn take(&self, purpose: &Arc<Purpose>) -> (Option<Connection>, Busy<'_>) {
         let delivers = purpose.delivers;
-        let short = self.state().shortage.is_some();
+        let short = lock(&self.state).shortage.is_some();
         let _turn =
             if short { Some(self.queues[usize::from(delivers)].lock().await) } else { None };
         loop {
             let freed = self.freed.notified();
-            let taken = self.state().take(purpose);
+            let taken = lock(&self.state).take(purpose);
             match taken {
                 Ok(idle) => return (idle, Busy { connections: self, delivers, finished: None }),
                 Err(retry_at) => _ = timeout_at(retry_at, freed).await,
@@ -150,7 +151,7 @@ impl Connections {
 
     /// Records a refusal, and returns how many connections there are to share.
     fn refused(&self, target: &Target) -> usize {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let (now, open) = (Instant::now(), state.open());
         state.shortage.get_or_insert(Shortage { retry_at: now + MIN_RETRY, wait: MIN_RETRY });
         let warns = open > 0 && state.warned_at.is_none_or(|at| now - at > WARN_INTERVAL);
@@ -166,10 +167,6 @@ impl Connections {
             self.starved.notify_waiters();
         }
         open
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

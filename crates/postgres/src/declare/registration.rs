@@ -2,11 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use jiff::Timestamp;
-use sendoff_core::{store::RelayId, text::escape};
+use sendoff_core::{lock, store::RelayId, text::escape};
 use serde_json::{Value, json};
 
 use super::Declaration;
@@ -31,7 +31,7 @@ struct Registered {
 impl Registration {
     /// The relay now runs with this declaration, and with destinations that have these digests.
     pub fn load(&self, declaration: &Declaration, destinations: BTreeMap<String, String>) {
-        let (mut registered, declaration) = (self.lock(), Some(declaration.fingerprint()));
+        let (mut registered, declaration) = (lock(&self.0), Some(declaration.fingerprint()));
         *registered =
             Registered { relay: registered.relay, declaration, destinations, ..<_>::default() };
     }
@@ -41,35 +41,31 @@ impl Registration {
         // One NUL in it would keep the relay from recording anything.
         let error = escape(error, |_| " ".into());
         let error: String = error.chars().take(MAX_ERROR_CHARS).collect();
-        self.lock().failure =
+        lock(&self.0).failure =
             Some(json!({ "at": Timestamp::now().as_microsecond(), "error": error }));
     }
 
     /// Whether the last reload failed.
     pub fn has_failed(&self) -> bool {
-        self.lock().failure.is_some()
+        lock(&self.0).failure.is_some()
     }
 
     /// The relay's file now gives these queues other destinations. Returns whether that is news.
     pub fn set_stale(&self, queues: Vec<String>) -> bool {
-        let stale = &mut self.lock().stale;
+        let stale = &mut lock(&self.0).stale;
         std::mem::replace(stale, queues) != *stale
     }
 
     pub(super) fn relay(&self) -> Option<RelayId> {
-        self.lock().relay
+        lock(&self.0).relay
     }
 
     /// The `declaration` and the `profile` to store for this lease.
     pub(crate) fn row(&self, relay: RelayId) -> (Option<i64>, Value) {
-        let mut registered = self.lock();
+        let mut registered = lock(&self.0);
         registered.relay = Some(relay);
         let Registered { declaration, destinations, stale, failure, .. } = &*registered;
         (*declaration, json!({ "destinations": destinations, "stale": stale, "failure": failure }))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Registered> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

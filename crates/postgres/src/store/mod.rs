@@ -2,12 +2,12 @@
 //! for a relay.
 
 mod checkpoints;
-mod copies;
 mod fetch;
 mod flows;
 mod listen;
 mod load;
 mod offers;
+mod origin;
 mod rounds;
 mod wire;
 
@@ -18,9 +18,9 @@ use std::{
 
 use async_trait::async_trait;
 use checkpoints::Commit;
-use copies::LastSeen;
 use listen::Listener;
 pub(crate) use load::envelope;
+use origin::LastSeen;
 use sendoff_core::{Envelope, Time, store::*};
 use tokio_postgres::{
     Row,

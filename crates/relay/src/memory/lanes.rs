@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use sendoff_core::{RangeSet, State, Time, store::*};
 
-use super::{Database, chunks::Chunks, commands::Commands, timestamp};
+use super::{Database, chunks::Chunks, commands::Commands};
 
 #[derive(Clone, Default)]
 pub(super) struct Lane {
@@ -252,7 +252,7 @@ impl Database {
             ("unknown", in_doubt.to_string()),
         ];
         message.metadata.extend(cause.map(|(name, value)| (format!("cause-{name}"), value)));
-        (message.idempotency_key, message.available_at) = (None, timestamp(self.now));
+        (message.idempotency_key, message.available_at) = (None, self.now.timestamp());
         message.expires_at = None;
         self.enqueue(*message);
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sendoff_core::{Envelope, Time, store::*};
 
-use super::{Database, MemoryStore, commands::Request, timestamp};
+use super::{Database, MemoryStore, commands::Request};
 
 #[derive(Clone, Default)]
 pub(super) struct Log {
@@ -33,7 +33,7 @@ pub(super) struct Message {
 impl Message {
     /// Whether nothing but a debounce has changed it.
     fn is_as_written(&self) -> bool {
-        let due = Time(self.envelope.available_at.as_microsecond());
+        let due = Time::from(self.envelope.available_at);
         !self.erased && self.amendment.is_none_or(|it| it == Amendment::Rescheduled(due))
     }
 
@@ -74,7 +74,7 @@ impl Transaction {
 
     /// Enqueues a message, and sets its `created_at`.
     pub fn enqueue(&mut self, mut message: Envelope) {
-        message.created_at = timestamp(self.store.now());
+        message.created_at = self.store.now().timestamp();
         self.insert(message);
     }
 
@@ -99,7 +99,7 @@ impl Transaction {
         let replaced = self.if_open(|Database { log, now, .. }| {
             let writes = log.running.get_mut(&self.xid)?;
             let is_open = |old: &Envelope| {
-                old.available_at > timestamp(*now) && old.available_at <= new.available_at
+                old.available_at > now.timestamp() && old.available_at <= new.available_at
             };
             if let Some((_, own)) = writes.messages.iter_mut().find(|(_, own)| own.id == new.id) {
                 return is_open(own).then(|| *own = new);
@@ -160,7 +160,8 @@ impl Log {
         let undecided = open.any(|&(amended, _)| amended == position)
             || self.running.values().any(|writes| writes.replacements.contains_key(&position));
         let mut envelope = Box::new(message.envelope.clone());
-        envelope.available_at = self.rescheduled(position).map_or(envelope.available_at, timestamp);
+        envelope.available_at =
+            self.rescheduled(position).map_or(envelope.available_at, Time::timestamp);
         LoadedMessage {
             envelope: (!message.erased).then_some(envelope),
             amendment: if undecided { Some(Amendment::Undecided) } else { message.amendment },
@@ -183,7 +184,7 @@ impl Log {
 impl Database {
     pub(super) fn enqueue(&mut self, mut message: Envelope) {
         let xid = self.log.begin(0);
-        message.created_at = timestamp(self.now);
+        message.created_at = self.now.timestamp();
         self.draw(xid, message);
         self.commit_writes(xid);
     }
@@ -204,7 +205,7 @@ impl Database {
             if !topics.contains(&envelope.topic) {
                 topics.push(envelope.topic.clone());
             }
-            let available = Time(envelope.available_at.as_microsecond());
+            let available = Time::from(envelope.available_at);
             let due = log.rescheduled(position).unwrap_or(available);
             scanned.push(ScannedMessage {
                 position,
@@ -213,7 +214,7 @@ impl Database {
                 key: envelope.ordering_key.as_deref().map(Key::of),
                 size: envelope.payload.len() as u32,
                 due: Some(due).filter(|&due| due > now && !message.is_withdrawn()),
-                created: Time(envelope.created_at.as_microsecond()),
+                created: Time::from(envelope.created_at),
             });
         }
         let (drawn, snapshot) = (log.drawn, Snapshot { xmax, running });
@@ -261,7 +262,7 @@ impl Database {
         }
         for (position, envelope) in writes.replacements {
             if let Some(message) = log.messages.get_mut(&position).filter(|it| !it.is_withdrawn()) {
-                let due = Time(envelope.available_at.as_microsecond());
+                let due = Time::from(envelope.available_at);
                 (message.envelope, message.amendment) =
                     (envelope, Some(Amendment::Rescheduled(due)));
             }

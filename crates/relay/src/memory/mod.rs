@@ -124,7 +124,7 @@ impl Database {
 impl MemoryStore {
     /// An empty store whose clock now reads `start`.
     pub fn new(start: Timestamp) -> Self {
-        Self { database: Arc::default(), origin: (Instant::now(), Time(start.as_microsecond())) }
+        Self { database: Arc::default(), origin: (Instant::now(), Time::from(start)) }
     }
 
     /// The store's clock.
@@ -182,7 +182,7 @@ impl MemoryStore {
     /// A message with a new id, available now and not yet enqueued.
     pub fn message(&self, topic: &str, payload: impl Into<Vec<u8>>) -> Envelope {
         let mut database = self.open();
-        let now = timestamp(database.now);
+        let now = database.now.timestamp();
         Envelope::new(database.serial().to_string(), topic, payload.into(), now)
     }
 
@@ -253,7 +253,8 @@ impl MemoryStore {
         let log = &self.open().log;
         let amended = |(&at, log::Message { envelope, amendment, .. }): (_, &log::Message)| {
             let mut envelope = envelope.clone();
-            envelope.available_at = log.rescheduled(at).map_or(envelope.available_at, timestamp);
+            envelope.available_at =
+                log.rescheduled(at).map_or(envelope.available_at, Time::timestamp);
             (envelope, *amendment == Some(Amendment::Cancelled))
         };
         log.messages.iter().map(amended).collect()
@@ -287,8 +288,4 @@ impl MemoryStore {
         database.now = self.now();
         database
     }
-}
-
-fn timestamp(time: Time) -> Timestamp {
-    Timestamp::from_microsecond(time.0).expect("the clock is past the year 9999")
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use sendoff_core::{Ordering, Policy, Queue, Start, State, TenantSettings, Time, store::*};
+use sendoff_core::{Ordering, Policy, Queue, State, TenantSettings, Time, store::*};
 
 use super::{Database, Status, lanes::Lane};
 
@@ -65,13 +65,9 @@ impl StoredQueue {
 
 impl Database {
     pub(super) fn configure(&mut self, Queue { name, mut topics, start, policy }: Queue) {
-        let since = match start {
-            Start::Now => None,
-            Start::Earliest => Some(i64::MIN),
-            Start::At(time) => Some(time.as_microsecond()),
-        };
         let created_in = self.rounds.newest().number;
-        let catch_up = since.map(|since| CatchUp { created_in, since, ..CatchUp::default() });
+        let catch_up =
+            start.since().map(|since| CatchUp { created_in, since, ..CatchUp::default() });
         let created_in_routing = self.routing + 1;
         let new = || StoredQueue { catch_up, created_in_routing, ..StoredQueue::default() };
         let queue = self.queues.entry(name.clone()).or_insert_with(new);

@@ -6,9 +6,11 @@
 use std::{
     collections::VecDeque,
     fmt,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant},
 };
+
+use sendoff_core::lock;
 
 /// How many different wrong tokens may be tried within a [`WINDOW`].
 const MAX_WRONG: usize = 10;
@@ -21,7 +23,7 @@ pub(super) struct Guesses(Mutex<VecDeque<(Instant, [u8; 32])>>);
 impl Guesses {
     /// Allows a try, and counts it if it was `wrong`. The error says how long to wait.
     pub(super) fn check(&self, wrong: Option<[u8; 32]>, now: Instant) -> Result<(), Duration> {
-        let mut recent = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recent = lock(&self.0);
         recent.retain(|(at, _)| *at + WINDOW > now);
         if recent.iter().any(|(_, digest)| Some(*digest) == wrong) {
             return Ok(());

@@ -121,7 +121,7 @@ impl<'a> Node<'a> {
 
     /// A key that this table must have, with an `example` of its value for the error.
     pub(super) fn need(self, key: &str, example: &str) -> Result<Self> {
-        let missing = || self.bad_key(format!("{key} is missing; add {key} = {example}"));
+        let missing = || self.bad_key(format!("{key} is missing; add one like {key} = {example}"));
         self.child(key).ok_or_else(missing)
     }
 

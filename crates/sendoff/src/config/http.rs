@@ -58,9 +58,7 @@ pub(super) struct HttpConfig {
 impl HttpConfig {
     pub(super) fn read(node: Node, policy: &Policy) -> Result<Self> {
         let table = node.table(KEYS)?;
-        let url = table.get("url").ok_or_else(|| {
-            node.bad_key("url is missing; add one like url = \"https://worker.internal/path\"")
-        })?;
+        let url = node.need("url", "\"https://worker.internal/path\"")?;
         if let Some(node) = table.get("reconcile_url")
             && policy.on_unknown != OnUnknown::Hold
         {

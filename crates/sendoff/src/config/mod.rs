@@ -34,7 +34,7 @@ use std::{
 use sendoff_core::{Archive, InvalidQueue, Limit, Queue, Retention, Schedule, Subject, validate};
 use sendoff_destinations::{broker::Brokers, http::Trust, oidc::Issuer};
 use sendoff_postgres::{Database, Schema};
-use sendoff_relay::Endpoint;
+use sendoff_relay::{DEFAULT_LEASE, DEFAULT_SHUTDOWN_GRACE, Endpoint};
 
 use self::{
     destination::DestinationConfig,
@@ -130,9 +130,9 @@ impl Config {
         let root = Table::root(&file, &document, KEYS)?;
 
         let schema = root.read("schema", read_schema)?;
-        let lease = root.read("lease", read_lease)?.unwrap_or(Duration::from_secs(15));
+        let lease = root.read("lease", read_lease)?.unwrap_or(DEFAULT_LEASE);
         let shutdown_grace =
-            root.read("shutdown_grace", Node::duration)?.unwrap_or(Duration::from_secs(25));
+            root.read("shutdown_grace", Node::duration)?.unwrap_or(DEFAULT_SHUTDOWN_GRACE);
         let limits = root.read_each("limits", queue::read_limit)?;
         let mut queues = root.read_each("queues", |node| queue::read(node, &limits))?;
         let issuer = root.read("oidc", IssuerConfig::read)?.map(Arc::new);

@@ -7,7 +7,7 @@ use sendoff_core::{
     validate,
 };
 use sendoff_postgres::{Database, operations::process_name};
-use sendoff_relay::{Endpoint, QueueTarget, pull::Source};
+use sendoff_relay::{DEFAULT_LEASE, DEFAULT_SHUTDOWN_GRACE, Endpoint, QueueTarget, pull::Source};
 
 use super::{
     Configuration, QueueBuilder, Relay, RelayError, Settings,
@@ -29,11 +29,11 @@ impl RelayBuilder {
     pub(super) fn new(database: &Database) -> Self {
         let settings = Settings {
             database: database.clone(),
-            name: Some(process_name()),
+            name: process_name(),
             limits: Vec::new(),
             schedules: Vec::new(),
-            lease: Duration::from_secs(15),
-            shutdown_grace: Duration::from_secs(25),
+            lease: DEFAULT_LEASE,
+            shutdown_grace: DEFAULT_SHUTDOWN_GRACE,
             observer: None,
             retention: None,
             archive: None,
@@ -113,7 +113,7 @@ impl RelayBuilder {
 
     /// What operators see it as. The default is its process id and host name.
     pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.settings.name = Some(name.into());
+        self.settings.name = name.into();
         self
     }
 

@@ -22,11 +22,11 @@ use std::{
     convert::Infallible,
     fmt,
     pin::pin,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention, Schedule};
+use sendoff_core::{Archive, Counts, Limit, Observer, Queue, Retention, Schedule, lock};
 use sendoff_postgres::{Database, Declaration, Error, Pruned, Pruner, operations::Status};
 use sendoff_relay::{Endpoint, Engine, Health, HealthReport, Meter, QueueTarget, pull::Workers};
 use tokio::{
@@ -80,7 +80,7 @@ struct Configuration {
 struct Settings {
     /// Once the relay is built, its stores record the relay's configuration beside its lease.
     database: Database,
-    name: Option<String>,
+    name: String,
     limits: Vec<Limit>,
     schedules: Vec<Schedule>,
     lease: Duration,
@@ -206,13 +206,13 @@ impl Relay {
 
     /// Makes this the engine whose health is reported.
     fn watched(&self, engine: Engine) -> Engine {
-        *self.0.health.lock().unwrap_or_else(PoisonError::into_inner) = engine.health();
+        *lock(&self.0.health) = engine.health();
         engine
     }
 
     /// That engine's health now.
     fn health_report(&self) -> HealthReport {
-        self.0.health.lock().unwrap_or_else(PoisonError::into_inner).report()
+        lock(&self.0.health).report()
     }
 }
 
@@ -269,8 +269,7 @@ impl Configuration {
 
     fn engine(&self) -> Engine {
         let Settings { database, name, lease, shutdown_grace, observer, .. } = &self.settings;
-        let engine = Engine::new(Arc::new(database.store()));
-        let engine = name.iter().fold(engine.lease(*lease), Engine::name);
+        let engine = Engine::new(Arc::new(database.store())).name(name).lease(*lease);
         let engine = observer.iter().cloned().fold(engine, Engine::observer);
         let engine = engine.shutdown_grace(*shutdown_grace).uptime(uptime::uptime);
         let mut engine = engine.application_runtime(Handle::current());

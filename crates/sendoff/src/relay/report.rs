@@ -2,10 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
-use sendoff_core::{Counts, Event, Observer, Step};
+use sendoff_core::{Counts, Event, Observer, Step, lock};
 use sendoff_postgres::Pruned;
 use serde::Serialize;
 
@@ -63,7 +63,7 @@ impl AttemptCounter {
     }
 
     pub(super) fn attempts(&self) -> MutexGuard<'_, BTreeMap<&'static str, u64>> {
-        self.attempts.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.attempts)
     }
 }
 

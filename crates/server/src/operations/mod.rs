@@ -4,7 +4,7 @@ mod worker;
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -15,6 +15,7 @@ use sendoff::{
     operate::{Actor, Progress, Request, Seen},
     postgres::Pruned,
 };
+use sendoff_core::lock;
 use sendoff_postgres::operations::{Moment, Preview};
 use serde::Serialize;
 use tokio::{
@@ -141,7 +142,7 @@ impl Operations {
         work: Work,
     ) -> Result<OperationHandle, Problem> {
         caller.require(Role::Operator)?;
-        let mut all = self.lock();
+        let mut all = lock(&self.handles);
         if all.iter().filter(|it| !it.has_ended()).count() >= MAX_RUNNING {
             let why = format!("{MAX_RUNNING} operations are running: wait for one, or stop it");
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, why));
@@ -160,22 +161,18 @@ impl Operations {
 
     /// An operation that is running here, or ended lately.
     pub(crate) fn find(&self, id: &str) -> Result<OperationHandle, Problem> {
-        let found = self.lock().iter().find(|it| it.operation.borrow().id == id).cloned();
+        let found = lock(&self.handles).iter().find(|it| it.operation.borrow().id == id).cloned();
         let why =
             "this server has no such operation; the audit log has the progress of every server's";
         found.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, why).about("id"))
     }
 
     pub(crate) async fn stop(&self) {
-        let all = self.lock().clone();
+        let all = lock(&self.handles).clone();
         all.iter().for_each(OperationHandle::stop);
         for handle in all {
             handle.wait(Duration::MAX).await;
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, VecDeque<OperationHandle>> {
-        self.handles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -19,8 +19,8 @@ use crate::{
     store::{FollowUp, HeldKey, Key, LaneCursor, Place, Position, Sequence, TrackedMessage},
 };
 
-/// A key that gets through a page of its parked messages this quickly is given a larger one.
-const QUICK_PAGE: Duration = Duration::from_millis(100);
+/// A key or flow that gets through a page of its stored messages this quickly is given a larger one.
+pub(super) const QUICK_PAGE: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Backlog {

@@ -7,19 +7,16 @@
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, VecDeque},
-    time::Duration,
 };
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     Time,
-    lane::backlog::{Backlog, flow_table::FlowLoad},
+    lane::backlog::{Backlog, QUICK_PAGE, flow_table::FlowLoad},
     store::{Entry, Fetch, Flow, Key, Sequence, SpilledFlow},
 };
 
-/// A flow that gets through a page this quickly is given a larger one.
-const QUICK_PAGE: Duration = Duration::from_millis(100);
 /// How many windows' worth of parked messages may be listed. Any more wait their turn in the store.
 const MAX_LISTED_WINDOWS: usize = 32;
 /// How many windows' worth of spilled messages' keys are remembered.

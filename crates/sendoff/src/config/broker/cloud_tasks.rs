@@ -25,8 +25,8 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn read(keys: &Keys, _: &Policy) -> Result<Connect> {
-    let queue = keys.required("queue", "\"projects/P/locations/L/queues/Q\"")?.string()?;
-    let url = Setting::read(keys.required("url", "\"https://worker.example/path\"")?)?;
+    let queue = keys.node.need("queue", "\"projects/P/locations/L/queues/Q\"")?.string()?;
+    let url = Setting::read(keys.node.need("url", "\"https://worker.example/path\"")?)?;
     let endpoint = keys.table.read("endpoint", Setting::read)?;
     let (credentials, token) = (keys.secret("credentials")?, keys.secret("token")?);
     let options = Options {

@@ -40,7 +40,7 @@ const MECHANISM: &[(&str, Mechanism)] = &[
 ];
 
 fn read(keys: &Keys, policy: &Policy) -> Result<Connect> {
-    let lists = keys.required("brokers", "[\"kafka-1:9092\"]")?.list(Setting::<String>::read)?;
+    let lists = keys.node.need("brokers", "[\"kafka-1:9092\"]")?.list(Setting::<String>::read)?;
     let (login, table, default) = (keys.login()?, &keys.table, Options::default());
     let max_bytes = table.read("max_message_bytes", |node| node.number(1000, 1_000_000_000))?;
     let options = Options {

@@ -113,13 +113,7 @@ struct Keys<'a> {
     table: Table<'a>,
 }
 
-impl<'a> Keys<'a> {
-    fn required(&self, key: &str, example: &str) -> Result<Node<'a>> {
-        let missing =
-            || self.node.bad_key(format!("{key} is missing; add one like {key} = {example}"));
-        self.table.get(key).ok_or_else(missing)
-    }
-
+impl Keys<'_> {
     fn format(&self) -> Result<Format> {
         Ok(self.table.choice("format", FORMATS)?.unwrap_or_default())
     }

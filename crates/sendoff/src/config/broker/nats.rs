@@ -15,7 +15,7 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn read(keys: &Keys, _: &Policy) -> Result<Connect> {
-    let urls = keys.required("url", "\"nats://nats.internal:4222\"")?.list(Setting::read)?;
+    let urls = keys.node.need("url", "\"nats://nats.internal:4222\"")?.list(Setting::read)?;
     let (login, token, credentials) =
         (keys.login()?, keys.secret("token")?, keys.secret("credentials")?);
     let (subject, format, tls) = (keys.template("subject")?, keys.format()?, keys.certificates()?);

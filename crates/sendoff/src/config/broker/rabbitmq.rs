@@ -15,11 +15,12 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn read(keys: &Keys, _: &Policy) -> Result<Connect> {
-    let url = Setting::read(keys.required("url", "\"amqp://rabbitmq.internal:5672/vhost\"")?)?;
+    let url = Setting::read(keys.node.need("url", "\"amqp://rabbitmq.internal:5672/vhost\"")?)?;
     let login = keys.login()?;
     let options = Options {
         exchange: keys
-            .required("exchange", "\"events\", or \"\" for the default exchange")?
+            .node
+            .need("exchange", "\"events\", or \"\" for the default exchange")?
             .string()?,
         routing_key: keys.template("routing_key")?,
         format: keys.format()?,

@@ -21,7 +21,7 @@ const DURABILITY: &[(&str, Durability)] =
     &[("disk", Durability::Disk), ("replica", Durability::Replica), ("reply", Durability::Reply)];
 
 fn read(keys: &Keys, _: &Policy) -> Result<Connect> {
-    let url = Setting::read(keys.required("url", "\"redis://redis.internal:6379\"")?)?;
+    let url = Setting::read(keys.node.need("url", "\"redis://redis.internal:6379\"")?)?;
     let login = keys.login()?;
     let options = Options {
         stream: keys.template("stream")?,

@@ -16,7 +16,7 @@ pub(super) const KIND: Kind = Kind {
 
 fn read(keys: &Keys, policy: &Policy) -> Result<Connect> {
     let example = "\"https://sqs.eu-west-1.amazonaws.com/123456789012/orders\"";
-    let url = Setting::read(keys.required("url", example)?)?;
+    let url = Setting::read(keys.node.need("url", example)?)?;
     let token = keys.secret("session_token")?;
     let pair = match (keys.secret("access_key_id")?, keys.secret("secret_access_key")?) {
         (Some(id), Some(key)) => Some((id, key)),

@@ -1,8 +1,8 @@
 //! What a relay remembers of its database, so that it can tell when commits have been lost.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
-use sendoff_core::{Time, store::*};
+use sendoff_core::{Time, lock, store::*};
 
 use super::rows;
 use crate::pool::Pool;
@@ -19,23 +19,23 @@ struct Seen {
 
 impl LastSeen {
     pub(super) fn heard(&self, now: Time) {
-        self.lock().at = Some(now);
+        lock(&self.0).at = Some(now);
     }
 
     pub(super) fn committed(&self, checkpoint: &Checkpoint) {
-        self.lock().checkpoint = Some((checkpoint.lease.lane, checkpoint.cursor.revision));
+        lock(&self.0).checkpoint = Some((checkpoint.lease.lane, checkpoint.cursor.revision));
     }
 
     /// Has the "hold" queues paused if the database is a copy, or is not as this relay left it.
     pub(super) async fn detect_copy(&self, pool: &Pool) -> Result<()> {
-        let Seen { at, checkpoint } = *self.lock();
+        let Seen { at, checkpoint } = *lock(&self.0);
         let (lane, revision) = checkpoint.unzip();
         let params = params![
             at.map(|at| at.0) => INT8, lane => INT4, revision.map(|revision| revision.number) => INT8,
             revision.map(|revision| revision.nonce) => INT8,
         ];
         rows(pool, "select sendoff.detect_copy(sendoff.moment($1), $2, $3, $4)", params).await?;
-        self.lock().checkpoint = None;
+        lock(&self.0).checkpoint = None;
 
         let sql =
             "select name, pause_reason from sendoff.subscriptions where pause_reason is not null";
@@ -48,9 +48,5 @@ impl LastSeen {
             );
         }
         Ok(())
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Seen> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
