@@ -7,6 +7,8 @@
 
 mod activity;
 mod bounds;
+#[cfg(feature = "tls")]
+pub mod certificate;
 mod destination;
 mod envelope;
 mod follow_up;

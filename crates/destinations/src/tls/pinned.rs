@@ -1,12 +1,9 @@
 //! Trusts a server whose own certificate is in `ca_file`.
-//!
-//! `openssl req -x509` marks its certificate as an authority, and often names the host only in its
-//! subject. rustls refuses both in a server, but such a certificate needs no chain to be trusted.
 
 use std::sync::Arc;
 
 use rustls::{
-    CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
         WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -15,11 +12,7 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
-use x509_cert::{
-    Certificate, TbsCertificate,
-    der::{Decode, oid::db::rfc4519::COMMON_NAME},
-    ext::pkix::SubjectAltName,
-};
+use sendoff_core::certificate::{check_dates, common_names, fields};
 
 #[derive(Debug)]
 pub(super) struct PinnedOrIssued {
@@ -42,27 +35,11 @@ impl PinnedOrIssued {
 
 /// Checks a pinned certificate's dates and name.
 fn verify_pinned(der: &CertificateDer, name: &ServerName, time: UnixTime) -> Result<(), Error> {
-    let parsed = ParsedCertificate::try_from(der)?;
-    let fields = Certificate::from_der(der).or(Err(CertificateError::BadEncoding))?.tbs_certificate;
-    let [not_before, not_after] = [fields.validity.not_before, fields.validity.not_after]
-        .map(|date| UnixTime::since_unix_epoch(date.to_unix_duration()));
-    if time < not_before {
-        Err(CertificateError::NotValidYetContext { time, not_before }.into())
-    } else if time > not_after {
-        Err(CertificateError::ExpiredContext { time, not_after }.into())
-    } else if is_named_only_in_subject(&fields, &name.to_str()) {
-        Ok(())
-    } else {
-        verify_server_name(&parsed, name)
-    }
-}
-
-fn is_named_only_in_subject(fields: &TbsCertificate, name: &str) -> bool {
-    let mut subject = fields.subject.0.iter().flat_map(|part| part.0.iter());
-    matches!(fields.get::<SubjectAltName>(), Ok(None))
-        && subject.any(|it| {
-            it.oid == COMMON_NAME && it.value.value().eq_ignore_ascii_case(name.as_bytes())
-        })
+    let (parsed, fields) = (ParsedCertificate::try_from(der)?, fields(der)?);
+    check_dates(&fields, time)?;
+    let is_named =
+        common_names(&fields).any(|it| it.eq_ignore_ascii_case(name.to_str().as_bytes()));
+    if is_named { Ok(()) } else { verify_server_name(&parsed, name) }
 }
 
 impl ServerCertVerifier for PinnedOrIssued {

@@ -10,12 +10,12 @@ use rustls::RootCertStore;
 use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateRevocationListDer;
+use sendoff_core::certificate::fields;
 use x509_cert::crl::{CertificateList, TbsCertList};
 use x509_cert::der::Decode;
 
 use super::ConnectError;
 use super::tls::{file_error, read_pem, sections};
-use super::verifier::fields;
 
 const REMEDY: &str = "Give revocation lists in PEM, of X.509 version 2 with a CRL number";
 

@@ -15,9 +15,8 @@ use rustls::crypto::{
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
-use x509_cert::der::oid::db::{rfc4519::COMMON_NAME, rfc5280::ID_CE_SUBJECT_ALT_NAME};
-use x509_cert::der::{Decode, Encode};
-use x509_cert::{Certificate, TbsCertificate};
+use sendoff_core::certificate::{check_dates, common_names, fields};
+use x509_cert::der::Encode;
 
 /// The contents of `sslrootcert`.
 #[derive(Debug)]
@@ -67,7 +66,9 @@ impl ServerCertVerifier for Verifier {
                 self.algorithms.all,
             )?;
         }
-        if self.check_name && !named_only_by_common_name(&fields, &host.to_str()) {
+        // libpq looks at only the first common name.
+        let is_host = |name: &[u8]| name.eq_ignore_ascii_case(host.to_str().as_bytes());
+        if self.check_name && !common_names(&fields).next().is_some_and(is_host) {
             verify_server_name(&parsed, host)?;
         }
         Ok(ServerCertVerified::assertion())
@@ -99,32 +100,4 @@ impl ServerCertVerifier for Verifier {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
-}
-
-pub(super) fn fields(certificate: &[u8]) -> Result<TbsCertificate, CertificateError> {
-    Ok(Certificate::from_der(certificate)
-        .map_err(|_| CertificateError::BadEncoding)?
-        .tbs_certificate)
-}
-
-fn check_dates(fields: &TbsCertificate, now: UnixTime) -> Result<(), CertificateError> {
-    if now.as_secs() < fields.validity.not_before.to_unix_duration().as_secs() {
-        Err(CertificateError::NotValidYet)
-    } else if now.as_secs() > fields.validity.not_after.to_unix_duration().as_secs() {
-        Err(CertificateError::Expired)
-    } else {
-        Ok(())
-    }
-}
-
-fn named_only_by_common_name(fields: &TbsCertificate, host: &str) -> bool {
-    let has_alt_names = fields
-        .extensions
-        .iter()
-        .flatten()
-        .any(|extension| extension.extn_id == ID_CE_SUBJECT_ALT_NAME);
-    let common_name =
-        fields.subject.0.iter().flat_map(|part| part.0.iter()).find(|part| part.oid == COMMON_NAME);
-    !has_alt_names
-        && common_name.is_some_and(|name| name.value.value().eq_ignore_ascii_case(host.as_bytes()))
 }
