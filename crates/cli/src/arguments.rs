@@ -1,7 +1,7 @@
 //! Options that several commands take.
 
 use nix::unistd::{User, getuid};
-use sendoff_postgres::operations::{Actor, Filter, Moment, parse_time_or_age};
+use sendoff_postgres::operations::{Actor, Cursor, Filter, Moment, parse_time_or_age};
 
 /// Who is asking, for the audit log.
 #[derive(clap::Args)]
@@ -22,6 +22,17 @@ impl ActorArgs {
         };
         Actor { name: self.actor.unwrap_or_else(user), reason: self.reason }
     }
+}
+
+/// Which page of a listing to print.
+#[derive(clap::Args)]
+pub(crate) struct Paging {
+    /// The most rows to print, up to 10000.
+    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    pub(crate) limit: u16,
+    /// Go on from where an earlier listing stopped.
+    #[arg(long, value_name = "CURSOR")]
+    pub(crate) after: Option<Cursor>,
 }
 
 /// The selectors. A message must pass all that are given.

@@ -8,7 +8,7 @@ use std::{
 use comfy_table::{Table, presets::NOTHING};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::{Backoff, Moment};
+use sendoff::postgres::operations::{Backoff, Cursor, Moment};
 use sendoff_core::text::escape;
 pub(crate) use sendoff_core::text::format_rate as rate;
 use serde::Serialize;
@@ -65,6 +65,20 @@ impl Format {
         text: impl FnOnce(&T) -> String,
     ) -> Result<()> {
         print(self.render(data, text))
+    }
+
+    /// Prints a page of a listing, and says how to get the `next`. JSON has that in the page itself.
+    pub(crate) fn print_page<T: Serialize>(
+        self,
+        page: &T,
+        next: Option<Cursor>,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        self.print(page, text)?;
+        if let Some(next) = next.filter(|_| !self.json) {
+            note(format!("For more, add --after {next}"));
+        }
+        Ok(())
     }
 }
 

@@ -7,8 +7,7 @@ use miette::{IntoDiagnostic, Result, bail};
 use sendoff::{
     Database,
     postgres::operations::{
-        Actor, Filter, Overrides, QueueSettings, Selector, Setting, TenantOverrides, TenantSetting,
-        Verb,
+        Actor, Filter, QueueSettings, Selector, TenantOverrides, TenantSetting, Verb,
     },
 };
 use sendoff_core::text::parse_rate;
@@ -124,12 +123,7 @@ impl Queues {
             Self::Pause(target) => set_paused(&database, format, target, true).await,
             Self::Resume(target) => set_paused(&database, format, target, false).await,
             Self::Set { target: Target { queue: Named { name, who }, tenant }, settings } => {
-                match &tenant {
-                    Some(tenant) => {
-                        settings.set_tenant(&database, &name, tenant, &who.actor()).await?
-                    }
-                    None => settings.set_queue(&database, &name, &who.actor()).await?,
-                }
+                settings.apply(&database, &name, tenant.as_deref(), &who.actor()).await?;
                 show(&database, format, &name, tenant.as_deref()).await
             }
             Self::Purge { name, operate } => {
@@ -151,37 +145,24 @@ impl Queues {
 }
 
 impl Settings {
-    async fn set_queue(self, database: &Database, name: &str, actor: &Actor) -> Result<()> {
-        let named = self.clear.as_deref();
-        if named.is_some_and(|named| named.contains(&TenantSetting::Weight)) {
-            bail!("only a tenant's weight can be cleared: add --tenant");
-        }
-        let is_cleared = |setting: &Setting| {
-            named.is_some_and(|named| {
-                named.is_empty() || named.iter().any(|it| it.name() == setting.name())
-            })
-        };
-        let clear: Vec<_> = Setting::ALL.into_iter().filter(is_cleared).collect();
-        let mut set = Overrides::default();
-        (set.rate, set.burst, set.concurrency) = (self.rate, self.burst, self.concurrency);
-        database.set_overrides(name, &clear, set, actor).await.into_diagnostic()
-    }
-
-    async fn set_tenant(
+    async fn apply(
         self,
         database: &Database,
         queue: &str,
-        tenant: &str,
+        tenant: Option<&str>,
         actor: &Actor,
     ) -> Result<()> {
         let clear = match self.clear.as_deref() {
             Some([]) => &TenantSetting::ALL[..],
+            Some(named) if tenant.is_none() && named.contains(&TenantSetting::Weight) => {
+                bail!("only a tenant's weight can be cleared: add --tenant")
+            }
             named => named.unwrap_or_default(),
         };
         let mut set = TenantOverrides::default();
         (set.rate, set.burst) = (self.rate, self.burst);
         (set.concurrency, set.weight) = (self.concurrency, self.weight);
-        database.set_tenant(queue, tenant, clear, set, actor).await.into_diagnostic()
+        database.limit_queue_or_tenant((queue, tenant), clear, set, actor).await.into_diagnostic()
     }
 }
 
@@ -192,11 +173,8 @@ async fn set_paused(
     paused: bool,
 ) -> Result<()> {
     let Target { queue: Named { name, who }, tenant } = target;
-    let changed = match &tenant {
-        Some(tenant) => database.set_tenant_paused(&name, tenant, paused, &who.actor()).await,
-        None => database.set_paused(&name, paused, &who.actor()).await,
-    };
-    changed.into_diagnostic()?;
+    let named = (name.as_str(), tenant.as_deref());
+    database.pause_queue_or_tenant(named, paused, &who.actor()).await.into_diagnostic()?;
     show(database, format, &name, tenant.as_deref()).await
 }
 

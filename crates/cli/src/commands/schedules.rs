@@ -1,13 +1,13 @@
 //! `sendoff schedules`
 
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::{Cursor, ScheduleFilter, ScheduleState, ScheduleStatus};
+use sendoff::postgres::operations::{ScheduleFilter, ScheduleState, ScheduleStatus};
 use serde_json::json;
 
 use crate::{
-    arguments::ActorArgs,
+    arguments::{ActorArgs, Paging},
     globals::Globals,
-    output::{cell, escaped, note, table, time},
+    output::{cell, escaped, table, time},
 };
 
 #[derive(clap::Subcommand)]
@@ -43,12 +43,8 @@ pub(crate) struct List {
     /// Only schedules in this state: active, paused or failing.
     #[arg(long)]
     state: Option<ScheduleState>,
-    /// The most schedules to print, up to 10000.
-    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
-    limit: u16,
-    /// Go on from where an earlier listing stopped.
-    #[arg(long, value_name = "CURSOR")]
-    after: Option<Cursor>,
+    #[command(flatten)]
+    paging: Paging,
 }
 
 impl Schedules {
@@ -56,15 +52,11 @@ impl Schedules {
         let (database, format) = (globals.database().await?, globals.format);
         let paused = matches!(self, Self::Pause(_));
         match self {
-            Self::List(List { name, tenant, state, limit, after }) => {
+            Self::List(List { name, tenant, state, paging: Paging { limit, after } }) => {
                 let mut filter = ScheduleFilter::default();
                 (filter.name, filter.tenant, filter.state) = (name, tenant, state);
                 let page = database.schedules(&filter, after, limit).await.into_diagnostic()?;
-                format.print(&page, |page| listing(&page.items))?;
-                if let Some(next) = page.next.filter(|_| !format.json) {
-                    note(format!("For more, add --after {next}"));
-                }
-                Ok(())
+                format.print_page(&page, page.next, |page| listing(&page.items))
             }
             Self::Pause(Named { name, who }) | Self::Resume(Named { name, who }) => {
                 database

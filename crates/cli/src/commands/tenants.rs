@@ -1,13 +1,12 @@
 //! `sendoff tenants`
 
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::{
-    Cursor, TenantFilter, TenantSettings, TenantState, TenantStatus,
-};
+use sendoff::postgres::operations::{TenantFilter, TenantSettings, TenantState, TenantStatus};
 
 use crate::{
+    arguments::Paging,
     globals::Globals,
-    output::{cell, mark_set, note, rate, table, time},
+    output::{cell, mark_set, rate, table, time},
 };
 
 const SETTINGS: [&str; 4] = ["rate", "burst", "concurrency", "weight"];
@@ -24,24 +23,19 @@ pub(crate) struct Tenants {
     #[arg(long)]
     #[expect(clippy::doc_markdown, reason = "this is the help text")]
     state: Option<TenantState>,
-    /// The most tenants to print, up to 10000.
-    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
-    limit: u16,
-    /// Go on from where an earlier listing stopped.
-    #[arg(long, value_name = "CURSOR")]
-    after: Option<Cursor>,
+    #[command(flatten)]
+    paging: Paging,
 }
 
 impl Tenants {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
         let (database, mut filter) = (globals.database().await?, TenantFilter::default());
         (filter.queue, filter.tenant, filter.state) = (self.queue, self.tenant, self.state);
-        let page = database.tenants(&filter, self.after, self.limit).await.into_diagnostic()?;
-        globals.format.print(&page, |page| listing(&page.items))?;
-        if let Some(next) = page.next.filter(|_| !globals.format.json) {
-            note(format!("For more, add --after {next}"));
-        }
-        Ok(())
+        let page = database
+            .tenants(&filter, self.paging.after, self.paging.limit)
+            .await
+            .into_diagnostic()?;
+        globals.format.print_page(&page, page.next, |page| listing(&page.items))
     }
 }
 

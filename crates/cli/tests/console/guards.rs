@@ -59,7 +59,7 @@ fn a_read_only_token_sees_no_payload_and_can_neither_replay_nor_resolve() {
         ("/change/start", format!("action=replay&id={dead}")),
         ("/change/start", format!("action=resolve&outcome=delivered&id={unknown}")),
         ("/change/stop", "id=1".into()),
-        ("/steer/apply", "action=pause".into()),
+        ("/queues/change/apply", "action=pause".into()),
     ] {
         assert_eq!(
             browser.run(post, json!([path, format!("{form}&queue=q&reason=r")])),
@@ -127,7 +127,7 @@ fn a_page_on_another_port_cannot_act_for_an_operator_who_is_signed_in() {
     let site = Site::new(&[("q", "")]);
     let form = format!(
         "<form method=post action='{}'><button name=with value='action=pause&queue=q'>Win</button></form>",
-        site.url("/steer/apply")
+        site.url("/queues/change/apply")
     );
     let other =
         Receiver::new(move |_| Reply::ok().header("content-type", "text/html").body(&*form));
@@ -140,7 +140,7 @@ fn a_page_on_another_port_cannot_act_for_an_operator_who_is_signed_in() {
     // Over plain HTTP to another machine, a browser sends only the origin.
     let pause = |origin: &str| {
         let headers = format!("authorization: Bearer {OPERATOR}\r\n{origin}");
-        site.send("POST /steer/apply", &headers, "action=pause&queue=q").status
+        site.send("POST /queues/change/apply", &headers, "action=pause&queue=q").status
     };
     assert_eq!(["", "origin: null\r\n", "origin: http://127.0.0.1:1\r\n"].map(pause), [403; 3]);
     assert_eq!(site.audit(), "");
@@ -164,7 +164,7 @@ fn a_bad_request_is_refused_with_its_field_and_changes_nothing() {
         ("POST /change/start", "action=discard&queue=q&reason=r", "Id"),
         ("POST /change/start", "action=discard&queue=q&all=1&reason=+", "Reason"),
         ("POST /change/start", &format!("action=resolve&queue=q&id={id}&reason=r"), "Outcome"),
-        ("POST /steer/apply", "action=limit&queue=q&burst=0", "Burst"),
+        ("POST /queues/change/apply", "action=limit&queue=q&burst=0", "Burst"),
     ] {
         let answer = site.ask(line, form);
         assert!(

@@ -36,7 +36,10 @@ fn signing_out_ends_that_session_on_every_relay_and_no_other() {
     assert_eq!(opens(&first), [200; 2]);
     assert_eq!(send(relays[1], "POST /logout", &first, "").status, 303);
     assert_eq!([opens(&first), opens(&second)], [[303; 2], [200; 2]]);
-    assert_eq!(send(relays[0], "POST /steer/apply", &first, "action=pause&queue=q").status, 303);
+    assert_eq!(
+        send(relays[0], "POST /queues/change/apply", &first, "action=pause&queue=q").status,
+        303
+    );
     assert_eq!(site.audit(), "");
 }
 

@@ -41,7 +41,7 @@ fn an_operator_limits_pauses_and_resumes_a_tenant_whose_name_stays_text() {
     browser.assert_no_errors();
 
     // An empty name must not stand for the whole queue.
-    assert_eq!(site.ask("POST /steer/apply", "action=pause&queue=q&tenant=").status, 400);
+    assert_eq!(site.ask("POST /queues/change/apply", "action=pause&queue=q&tenant=").status, 400);
     let reader = site.send("GET /tenants", &format!("authorization: Bearer {READ}\r\n"), "");
     assert!(reader.text.contains("weight 3") && !reader.text.contains("Set limits"), "{reader:?}");
 }

@@ -6,6 +6,7 @@ mod audit;
 mod change;
 mod check;
 mod command;
+mod controls;
 mod endpoints;
 mod enqueue;
 mod find;

@@ -1,6 +1,7 @@
 //! The JSON API: its routes, and the role that each needs. `docs/api.md` is the guide.
 
 mod attention;
+mod audited;
 mod claims;
 mod enqueue;
 mod installation;

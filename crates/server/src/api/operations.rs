@@ -17,11 +17,7 @@ use sendoff_postgres::operations::parse_moment;
 use serde::Deserialize;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
-use super::{
-    Answer, ROOT,
-    queues::{QueuePath, Why},
-    selectors::Selectors,
-};
+use super::{Answer, ROOT, audited::Why, queues::QueuePath, selectors::Selectors};
 use crate::{
     Operation, Problem, Service, Stage, Work,
     input::{Body, Empty, Path, Query, parsed},

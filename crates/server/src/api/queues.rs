@@ -11,7 +11,10 @@ use sendoff_core::text::parse_rate;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::Answer;
+use super::{
+    Answer,
+    audited::{Audited, Why},
+};
 use crate::{
     Problem, Service,
     input::{Body, Empty, Path, Query, parsed},
@@ -29,13 +32,6 @@ pub(super) struct QueuePath {
 pub(super) struct Queues {
     /// By name.
     queues: Vec<QueueSettings>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Why {
-    /// Why, for the audit log.
-    pub(super) reason: Option<String>,
 }
 
 /// What to lay over a queue's policy.
@@ -80,12 +76,10 @@ pub(super) async fn show(
     request_body = Why, responses((status = OK, description = "The queue", body = QueueSettings)))]
 pub(super) async fn pause(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(QueuePath { queue }): Path<QueuePath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<QueueSettings> {
-    service.database().set_paused(&queue, true, &caller.actor(reason)).await?;
+    service.database().set_paused(&queue, true, &actor).await?;
     Ok(Json(service.database().queue(&queue).await?))
 }
 
@@ -94,12 +88,10 @@ pub(super) async fn pause(
     request_body = Why, responses((status = OK, description = "The queue", body = QueueSettings)))]
 pub(super) async fn resume(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(QueuePath { queue }): Path<QueuePath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<QueueSettings> {
-    service.database().set_paused(&queue, false, &caller.actor(reason)).await?;
+    service.database().set_paused(&queue, false, &actor).await?;
     Ok(Json(service.database().queue(&queue).await?))
 }
 

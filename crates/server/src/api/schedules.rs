@@ -1,21 +1,18 @@
 //! Listing, pausing, running and deleting schedules.
 
-use axum::{Extension, Json, extract::State};
-use sendoff::{
-    access::Caller,
-    postgres::operations::{Paged, ScheduleFilter, ScheduleState, ScheduleStatus},
-};
+use axum::{Json, extract::State};
+use sendoff::postgres::operations::{Paged, ScheduleFilter, ScheduleState, ScheduleStatus};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
     Answer,
+    audited::{Audited, Why},
     paging::{Limit, cursor},
-    queues::Why,
 };
 use crate::{
     Service,
-    input::{Body, Empty, Path, Query},
+    input::{Path, Query},
 };
 
 #[derive(Deserialize, IntoParams)]
@@ -79,12 +76,10 @@ pub(super) async fn show(
     request_body = Why, responses((status = OK, description = "The schedule", body = ScheduleStatus)))]
 pub(super) async fn pause(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(SchedulePath { schedule }): Path<SchedulePath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<ScheduleStatus> {
-    service.database().set_schedule_paused(&schedule, true, &caller.actor(reason)).await?;
+    service.database().set_schedule_paused(&schedule, true, &actor).await?;
     Ok(Json(service.database().schedule(&schedule).await?))
 }
 
@@ -93,12 +88,10 @@ pub(super) async fn pause(
     request_body = Why, responses((status = OK, description = "The schedule", body = ScheduleStatus)))]
 pub(super) async fn resume(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(SchedulePath { schedule }): Path<SchedulePath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<ScheduleStatus> {
-    service.database().set_schedule_paused(&schedule, false, &caller.actor(reason)).await?;
+    service.database().set_schedule_paused(&schedule, false, &actor).await?;
     Ok(Json(service.database().schedule(&schedule).await?))
 }
 
@@ -107,12 +100,10 @@ pub(super) async fn resume(
     request_body = Why, responses((status = OK, description = "The message", body = ScheduleRun)))]
 pub(super) async fn run(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(SchedulePath { schedule }): Path<SchedulePath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<ScheduleRun> {
-    let id = service.database().run_schedule(&schedule, &caller.actor(reason)).await?;
+    let id = service.database().run_schedule(&schedule, &actor).await?;
     Ok(Json(ScheduleRun { id }))
 }
 
@@ -121,12 +112,10 @@ pub(super) async fn run(
     request_body = Why, responses((status = OK, description = "The schedule as it was", body = ScheduleStatus)))]
 pub(super) async fn delete(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(SchedulePath { schedule }): Path<SchedulePath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<ScheduleStatus> {
     let was = service.database().schedule(&schedule).await?;
-    service.database().delete_schedule(&schedule, &caller.actor(reason)).await?;
+    service.database().delete_schedule(&schedule, &actor).await?;
     Ok(Json(was))
 }

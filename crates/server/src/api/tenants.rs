@@ -16,8 +16,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     Answer,
+    audited::{Audited, Why},
     paging::{Limit, cursor},
-    queues::Why,
 };
 use crate::{
     Problem, Service,
@@ -104,12 +104,9 @@ pub(super) async fn show(
     request_body = Why, responses((status = OK, description = "The tenant's settings", body = TenantSettings)))]
 pub(super) async fn pause(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(path): Path<TenantPath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<TenantSettings> {
-    let actor = caller.actor(reason);
     service.database().set_tenant_paused(&path.queue, &path.tenant, true, &actor).await?;
     settings(&service, &path).await
 }
@@ -119,12 +116,9 @@ pub(super) async fn pause(
     request_body = Why, responses((status = OK, description = "The tenant's settings", body = TenantSettings)))]
 pub(super) async fn resume(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(path): Path<TenantPath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<TenantSettings> {
-    let actor = caller.actor(reason);
     service.database().set_tenant_paused(&path.queue, &path.tenant, false, &actor).await?;
     settings(&service, &path).await
 }
@@ -157,12 +151,10 @@ pub(super) async fn set(
     request_body = Why, responses((status = OK, description = "The tenant's settings", body = TenantSettings)))]
 pub(super) async fn reset(
     State(service): State<Service>,
-    Extension(caller): Extension<Caller>,
     Path(path): Path<TenantPath>,
-    _: Query<Empty>,
-    Body(Why { reason }): Body<Why>,
+    Audited(actor): Audited,
 ) -> Answer<TenantSettings> {
-    service.database().reset_tenant(&path.queue, &path.tenant, &caller.actor(reason)).await?;
+    service.database().reset_tenant(&path.queue, &path.tenant, &actor).await?;
     settings(&service, &path).await
 }
 

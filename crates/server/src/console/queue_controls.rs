@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use sendoff::{
     access::Role,
     postgres::operations::{
-        Overrides, QueueSettings, Setting, TenantOverrides, TenantSetting, TenantSettings,
+        Overrides, QueueSettings, TenantOverrides, TenantSetting, TenantSettings,
     },
 };
 use sendoff_core::{Limit, text::parse_rate};
@@ -167,8 +167,7 @@ struct Done<'a> {
 
 pub(super) async fn apply(request: PageRequest) -> Answer {
     let (control, names) = Control::read(&request)?;
-    let (database, params) = (request.database(), &request.params);
-    let actor = request.caller.actor(params.get("reason").map(String::from));
+    let (database, params, actor) = (request.database(), &request.params, request.actor());
     let (tenant, clears) = (tenant(params), params.get("clear").is_some());
     let whole = |text: &str| text.parse().map_err(|_| "write a whole number, from 1");
     let mut own = TenantOverrides::default();
@@ -183,31 +182,17 @@ pub(super) async fn apply(request: PageRequest) -> Answer {
         return Err(Problem::new(StatusCode::BAD_REQUEST, why).into());
     }
     check_seen(&request, &names).await?;
-    let mut set = Overrides::default();
-    (set.rate, set.burst, set.concurrency) = (own.rate, own.burst, own.concurrency);
-    let paused = control == Control::Pause;
+    let clear = if clears { &TenantSetting::ALL[..] } else { &[] };
     for (done, name) in names.iter().enumerate() {
-        let changed = match (control, tenant) {
-            (Control::Limit, None) if clears => {
-                database.set_overrides(name, &Setting::ALL, Overrides::default(), &actor).await
+        let changed = match control {
+            Control::Limit => {
+                database.limit_queue_or_tenant((name, tenant), clear, own, &actor).await
             }
-            (Control::Limit, None) => database.set_overrides(name, &[], set, &actor).await,
-            (Control::Limit, Some(tenant)) if clears => {
+            _ => {
                 database
-                    .set_tenant(
-                        name,
-                        tenant,
-                        &TenantSetting::ALL,
-                        TenantOverrides::default(),
-                        &actor,
-                    )
+                    .pause_queue_or_tenant((name, tenant), control == Control::Pause, &actor)
                     .await
             }
-            (Control::Limit, Some(tenant)) => {
-                database.set_tenant(name, tenant, &[], own, &actor).await
-            }
-            (_, None) => database.set_paused(name, paused, &actor).await,
-            (_, Some(tenant)) => database.set_tenant_paused(name, tenant, paused, &actor).await,
         };
         changed.map_err(|error| {
             let mut problem = Problem::from(error);

@@ -60,7 +60,7 @@ struct Done {
 
 pub(super) async fn apply(request: PageRequest) -> Answer {
     let ((control, name), database) = (Control::read(&request)?, request.database());
-    let actor = request.caller.actor(request.params.get("reason").map(String::from));
+    let actor = request.actor();
     let message = if control == Control::Run {
         Some(database.run_schedule(name, &actor).await?)
     } else {

@@ -13,6 +13,7 @@ use axum::{
 use sendoff::{
     Database,
     access::{Caller, Denied, Role},
+    operate::Actor,
 };
 
 use super::{
@@ -35,6 +36,11 @@ pub(super) struct PageRequest {
 impl PageRequest {
     pub(super) fn database(&self) -> &Database {
         self.service.database_for(&self.caller)
+    }
+
+    /// The caller, with the form's reason for the audit log.
+    pub(super) fn actor(&self) -> Actor {
+        self.caller.actor(self.params.get("reason").map(String::from))
     }
 
     /// Whether the caller is an operator, and so is shown the buttons that change things.

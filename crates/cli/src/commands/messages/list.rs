@@ -1,10 +1,10 @@
 //! `sendoff messages list`
 
 use miette::{IntoDiagnostic, Result};
-use sendoff::postgres::operations::{Cursor, Listed, Location, Page, Routing, Status};
+use sendoff::postgres::operations::{Listed, Location, Page, Routing, Status};
 
 use crate::{
-    arguments::Selectors,
+    arguments::{Paging, Selectors},
     globals::Globals,
     output::{cell, note, shorten, table, time},
 };
@@ -16,32 +16,26 @@ pub(crate) struct List {
     queue: Option<String>,
     #[command(flatten)]
     selectors: Selectors,
-    /// The most messages to print, up to 10000.
-    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
-    limit: u16,
-    /// Go on from where an earlier listing stopped.
-    #[arg(long, value_name = "CURSOR")]
-    after: Option<Cursor>,
+    #[command(flatten)]
+    paging: Paging,
 }
 
 impl List {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
         let (database, filter) = (globals.database().await?, self.selectors.into());
-        let mut page = Page { messages: Vec::new(), next: self.after };
+        let Paging { limit, after } = self.paging;
+        let mut page = Page { messages: Vec::new(), next: after };
         loop {
-            let room = self.limit - page.messages.len() as u16;
+            let room = limit - page.messages.len() as u16;
             let more = database.list(self.queue.as_deref(), &filter, page.next, room).await;
             let Page { messages, next } = more.into_diagnostic()?;
             page.messages.extend(messages);
             page.next = next;
-            if next.is_none() || page.messages.len() == usize::from(self.limit) {
+            if next.is_none() || page.messages.len() == usize::from(limit) {
                 break;
             }
         }
-        globals.format.print(&page, |page| listing(&page.messages))?;
-        if let Some(next) = page.next.filter(|_| !globals.format.json) {
-            note(format!("For more, add --after {next}"));
-        }
+        globals.format.print_page(&page, page.next, |page| listing(&page.messages))?;
         if page.messages.is_empty() && !globals.format.json {
             let Status { unsorted, unrouted, .. } = database.status().await.into_diagnostic()?;
             if unsorted + unrouted > 0 {
