@@ -49,7 +49,7 @@ impl Database {
 
     /// Enqueues a page of ticks, and returns the microseconds until more are due.
     async fn tick(&self) -> Result<Option<u64>, Error> {
-        let sql = "select due_in, failed from sendoff.tick($1)";
+        let sql = "select due_in, failed from sendoff.tick_schedules($1)";
         let row = self.pool.query_one(sql, params![VERSION => INT4]).await?;
         if let failed @ [first, ..] = &row.get::<_, Vec<String>>("failed")[..] {
             tracing::warn!(

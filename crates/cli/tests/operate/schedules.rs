@@ -155,7 +155,8 @@ fn a_relay_runs_no_statement_for_schedules_until_one_is_due() {
     app.config(QUEUE);
     let count =
         |text| fs::read_to_string(server.dir().join("postgres.log")).unwrap().matches(text).count();
-    let (poll, tick) = ("select sendoff.later_declarations($1, $2)", "from sendoff.tick($1)");
+    let (poll, tick) =
+        ("select sendoff.later_declarations($1, $2)", "from sendoff.tick_schedules($1)");
     // The next tick is months away.
     app.sql("select sendoff.put_schedule('a', to_char(now() + '100 days', '0 0 1 MM *'), 't')");
     let _relay = app.serve();

@@ -9,8 +9,7 @@ use tokio::time::sleep;
 use super::Moment;
 use crate::{Database, Error, VERSION, pool::PATIENCE};
 
-/// The time between samples.
-const TICK: Duration = Duration::from_secs(10);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How far back a [`History`] goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,7 +158,7 @@ struct Peaks {
     dead: i64,
     /// In microseconds.
     wait: Option<i64>,
-    /// In one tick.
+    /// Between two samples.
     delivered: i64,
 }
 
@@ -175,7 +174,7 @@ impl Sample {
             // This catches a wait that began and ended between two samples.
             activity.quantile(Timing::Latency, 1.0).map(|longest| longest.as_secs_f64()),
         ];
-        let peak_rate = peaks.delivered as f64 / TICK.as_secs_f64();
+        let peak_rate = peaks.delivered as f64 / SAMPLE_INTERVAL.as_secs_f64();
         Point {
             at: self.at,
             depth: self.depth.max(peaks.depth),
@@ -224,7 +223,7 @@ impl Database {
     /// Takes samples as they fall due, through any failure, until it is dropped.
     pub async fn keep_history(&self) -> Infallible {
         // Sampling has its own connection, so that its timeout does not retire the relay's.
-        let database = self.apart("sendoff history", 1, Duration::from_secs(20));
+        let database = self.apart("sendoff history", 1, PATIENCE);
         let mut failing = false;
         loop {
             let sampled = database.sample().await;
@@ -232,7 +231,7 @@ impl Database {
                 tracing::warn!("cannot add to the queues' history, and will keep trying: {error}");
             }
             failing = sampled.is_err();
-            sleep(sampled.unwrap_or(TICK)).await;
+            sleep(sampled.unwrap_or(SAMPLE_INTERVAL)).await;
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::db::Db;
 
-const TICK: &str = "select due_in from sendoff.tick(sendoff.version())";
+const TICK: &str = "select due_in from sendoff.tick_schedules(sendoff.version())";
 const COUNTS: &str = "select string_agg(concat(name, ' ', count), ', ' order by name)
     from (select metadata ->> 'schedule' as name, count(*) from sendoff.log group by 1) each_one";
 

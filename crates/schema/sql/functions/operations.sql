@@ -10,6 +10,10 @@ language sql as $$
     returning id
 $$;
 
+-- Who is calling, as sendoff.record_action takes it.
+create or replace function sendoff.calling_role() returns jsonb
+language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
+
 -- Pauses or resumes a queue unless `new_paused` is null, and merges `changes` into its overrides. A null clears one.
 create or replace function sendoff.adjust_queue(queue_id integer, new_paused boolean, changes jsonb, who jsonb, action text)
 returns void

@@ -85,10 +85,6 @@ create or replace function sendoff.refuse_declared(name text) returns void
 language sql return sendoff.refuse_schedule('schedule', format(
     '%s belongs to a relay''s configuration, which would undo this; change it there, or use another name', to_json(name)));
 
--- Who is calling, as sendoff.record_action takes it.
-create or replace function sendoff.calling_role() returns jsonb
-language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
-
 create or replace function sendoff.put_schedule_as_owner(
     name text, cron text, topic text, payload text, timezone text, missed text, tenant text, metadata text, ordering_key text,
     expire_after interval

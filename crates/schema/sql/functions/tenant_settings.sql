@@ -92,7 +92,7 @@ begin
         insert into sendoff.tenant_changes values (pg_current_xact_id(), q.id, is_empty) on conflict do nothing;
     end if;
     perform sendoff.record_action(
-        jsonb_build_object('actor', coalesce(actor, nullif(current_setting('role'), 'none'), session_user), 'reason', reason),
+        sendoff.calling_role() || jsonb_strip_nulls(jsonb_build_object('actor', actor, 'reason', reason)),
         action, queue_name, details || jsonb_build_object('tenant', tenant_name), previous => (
             select jsonb_object_agg(setting, in_force -> setting) from unnest('{rate, burst, concurrency, weight}'::text[]) setting
             where setting = any(clear) or details ->> setting is not null));

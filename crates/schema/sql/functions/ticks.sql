@@ -105,7 +105,7 @@ end $$;
 
 -- Enqueues a page of the ticks that are due. `due_in` is the microseconds until the next call is needed, or null. A
 -- schedule that another transaction has locked is left for a later call.
-create or replace function sendoff.tick(program integer, out due_in bigint, out failed text[])
+create or replace function sendoff.tick_schedules(program integer, out due_in bigint, out failed text[])
 language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
 set work_mem = '32MB' as $$
