@@ -50,8 +50,10 @@ pub(crate) struct Connections {
 struct State {
     /// The most recently used is last.
     idle: Vec<Connection>,
-    /// The connections in use or being opened, by [`Purpose::delivers`].
+    /// The connections in use, by [`Purpose::delivers`].
     busy: [usize; 2],
+    /// The connections that the server has been asked for, and may yet refuse.
+    opening: usize,
     shortage: Option<Shortage>,
     warned_at: Option<Instant>,
 }
@@ -68,10 +70,11 @@ pub(crate) struct Connection {
     purpose: Arc<Purpose>,
 }
 
-/// Counts a connection as busy, until it is dropped.
+/// Counts a connection as opening or busy, until it is dropped.
 pub(crate) struct Busy<'a> {
     connections: &'a Connections,
     delivers: bool,
+    is_open: bool,
     finished: Option<Connection>,
 }
 
@@ -80,12 +83,20 @@ impl Busy<'_> {
     pub(crate) fn finish(mut self, connection: Connection) {
         self.finished = Some(connection);
     }
+
+    /// The server has given the connection, which ends any shortage.
+    fn opened(&mut self) {
+        let mut state = lock(&self.connections.state);
+        state.opening -= 1;
+        state.busy[usize::from(self.delivers)] += 1;
+        (self.is_open, state.shortage) = (true, None);
+    }
 }
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.connections.state);
-        state.busy[usize::from(self.delivers)] -= 1;
+        *state.count(self.is_open, self.delivers) -= 1;
         state.idle.extend(self.finished.take());
         drop(state);
         self.connections.freed.notify_waiters();
@@ -101,14 +112,14 @@ impl Connections {
         purpose: &Arc<Purpose>,
     ) -> Result<(Connection, Busy<'_>), Error> {
         loop {
-            let (idle, busy) = self.take(purpose).await;
+            let (idle, mut busy) = self.take(purpose).await;
             // Boxed, or every statement's future would have room for a TLS handshake.
             let got = match idle {
                 Some(idle) if Arc::ptr_eq(&idle.purpose, purpose) => Ok(idle),
                 Some(idle) => Box::pin(idle.change_purpose(purpose)).await,
-                None => Box::pin(Connection::open(target, purpose))
-                    .await
-                    .inspect(|_| lock(&self.state).shortage = None),
+                None => {
+                    Box::pin(Connection::open(target, purpose)).await.inspect(|_| busy.opened())
+                }
             };
             match got {
                 Err(error @ Error::Connect(ConnectError::Full { .. })) => {
@@ -143,16 +154,19 @@ impl Connections {
             let freed = self.freed.notified();
             let taken = lock(&self.state).take(purpose);
             match taken {
-                Ok(idle) => return (idle, Busy { connections: self, delivers, finished: None }),
+                Ok(idle) => {
+                    let is_open = idle.is_some();
+                    return (idle, Busy { connections: self, delivers, is_open, finished: None });
+                }
                 Err(retry_at) => _ = timeout_at(retry_at, freed).await,
             }
         }
     }
 
-    /// Records a refusal, and returns how many connections there are to share.
+    /// Records a refusal, and returns how many connections there are, or may soon be, to share.
     fn refused(&self, target: &Target) -> usize {
         let mut state = lock(&self.state);
-        let (now, open) = (Instant::now(), state.open());
+        let (now, open) = (Instant::now(), state.open() + state.opening);
         state.shortage.get_or_insert(Shortage { retry_at: now + MIN_RETRY, wait: MIN_RETRY });
         let warns = open > 0 && state.warned_at.is_none_or(|at| now - at > WARN_INTERVAL);
         state.warned_at = if warns { Some(now) } else { state.warned_at };
@@ -175,14 +189,18 @@ impl State {
         self.idle.len() + self.busy.iter().sum::<usize>()
     }
 
+    fn count(&mut self, is_open: bool, delivers: bool) -> &mut usize {
+        if is_open { &mut self.busy[usize::from(delivers)] } else { &mut self.opening }
+    }
+
     /// As [`Connections::take`]. If the caller must wait, the error says until when at the latest.
     fn take(&mut self, purpose: &Arc<Purpose>) -> Result<Option<Connection>, Instant> {
         self.idle.retain(Connection::is_usable);
         let open = self.open();
         let mut found = self.idle.iter().rposition(|idle| Arc::ptr_eq(&idle.purpose, purpose));
-        if let Some(shortage) = self.shortage.as_mut().filter(|_| open > 0) {
+        if let Some(shortage) = self.shortage.as_mut().filter(|_| open + self.opening > 0) {
             let (now, allowed) =
-                (Instant::now(), purpose.delivers || self.busy[0] < (open - 1).max(1));
+                (Instant::now(), purpose.delivers || self.busy[0] < open.max(2) - 1);
             found = found.filter(|_| allowed);
             if found.is_none() && now >= shortage.retry_at {
                 shortage.wait = (shortage.wait * 2).min(MAX_RETRY);
@@ -192,7 +210,7 @@ impl State {
                 found = Some(any.ok_or(shortage.retry_at)?);
             }
         }
-        self.busy[usize::from(purpose.delivers)] += 1;
+        *self.count(found.is_some(), purpose.delivers) += 1;
         Ok(found.map(|at| self.idle.remove(at)))
     }
 }
@@ -211,5 +229,32 @@ impl Connection {
 
     fn is_usable(&self) -> bool {
         !self.generation.is_retired() && !self.session.client.is_closed()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn asking_for_a_third_connection_does_not_let_readers_have_both_of_two() {
+        let target = Target::parse(&sendoff_devdb::testing::shared().url()).unwrap();
+        let connections = &target.connections;
+        let [reading, delivering, leasing] = [false, true, true].map(|delivers| {
+            let (application_name, planning) = ("test".into(), Planning::EachTime);
+            Arc::new(Purpose { application_name, planning, delivers })
+        });
+        let _slow_read = connections.get(&target, &reading).await.unwrap();
+        let (connection, busy) = connections.get(&target, &delivering).await.unwrap();
+        busy.finish(connection);
+        lock(&connections.state).shortage =
+            Some(Shortage { retry_at: Instant::now(), wait: MAX_RETRY });
+
+        let (third, _opening) = connections.take(&leasing).await;
+        assert!(third.is_none());
+        assert!(connections.take(&reading).now_or_never().is_none());
+        assert!(connections.take(&delivering).await.0.is_some());
     }
 }
