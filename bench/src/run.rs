@@ -175,6 +175,19 @@ impl<'a> Run<'a> {
         Ok(self.messages as f64 / to.duration_since(from)?.as_secs_f64())
     }
 
+    /// Repeats a query for a [`count`](Self::count), with this pause, until that is at least `least`.
+    pub(crate) async fn wait_for_count(
+        &self,
+        sql: &str,
+        least: usize,
+        pause: Duration,
+    ) -> Result<()> {
+        while self.count(sql).await? < least as i64 {
+            tokio::time::sleep(pause).await;
+        }
+        Ok(())
+    }
+
     /// Runs a query that gives one `bigint`.
     pub(crate) async fn count(&self, sql: &str) -> Result<i64> {
         Ok(self.client.query_one(sql, &[]).await?.try_get(0)?)

@@ -142,9 +142,7 @@ pub(crate) async fn work_until(
     count: usize,
 ) -> Result<Duration> {
     let sql = format!("select {state} from sendoff.backlog");
-    while run.count(&sql).await? < count as i64 {
-        tokio::time::sleep(Duration::from_millis(250)).await;
-    }
+    run.wait_for_count(&sql, count, Duration::from_millis(250)).await?;
     let last =
         run.client.query_one("select max(committed_at) from sendoff.checkpoints", &[]).await?;
     let took = last.get::<_, SystemTime>(0).duration_since(consumer.since)?;

@@ -12,7 +12,7 @@ use sea_orm::TransactionTrait;
 use sendoff::{Enqueue, NewMessage, Producer};
 use sqlx::Connection;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::QUEUE,
     message::payload,
@@ -54,10 +54,6 @@ impl Scenario for Adapters {
     fn plan(&self) -> Plan {
         let Self { name, title, messages, .. } = *self;
         Plan { name, title, figures: &WAYS, messages, workload: Workload::default() }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

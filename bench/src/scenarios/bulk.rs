@@ -3,7 +3,7 @@
 use anyhow::Result;
 use async_trait::async_trait;
 
-use super::{Figure, Plan, Scenario};
+use super::{Figure, Participants, Plan, Scenario};
 use crate::run::{Run, Target, Workload};
 
 pub(super) struct Bulk;
@@ -18,6 +18,10 @@ impl Scenario for Bulk {
             messages: 200_000,
             workload: Workload::default(),
         }
+    }
+
+    fn participants(&self) -> Participants {
+        Participants::Everyone
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::run::{Run, Workload};
 
 const TABLES: &str = "
@@ -39,10 +39,6 @@ impl Scenario for Capture {
             messages: 100_000,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

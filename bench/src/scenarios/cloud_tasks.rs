@@ -17,7 +17,7 @@ use sendoff_destinations::http::Method;
 use serde_json::json;
 use tokio::{net::TcpListener, task::JoinSet};
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{self as contestant, database},
     message::payload,
@@ -44,10 +44,6 @@ impl Scenario for Tasks {
             messages: 200_000,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

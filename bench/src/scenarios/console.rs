@@ -124,9 +124,7 @@ impl Scenario for Watched {
         let (serve, served) = ServedRelay::start(run, names(run)).await?;
         // Wait for the sorter to finish, since its work would distort the rate with and without polls.
         let sorted = "select sum(sorted)::bigint from sendoff.rounds";
-        while run.count(sorted).await? < 2 * run.messages as i64 {
-            sleep(Duration::from_millis(500)).await;
-        }
+        run.wait_for_count(sorted, 2 * run.messages, Duration::from_millis(500)).await?;
         let (first, mut polls) = (SystemTime::now(), Vec::new());
         let mut arrivals = tokio::select! {
             arrivals = run.finish(ServedRelay::consumer(serve)) => arrivals?,
@@ -184,9 +182,7 @@ async fn fill(run: &Run<'_>) -> Result<String> {
     }
     let relay = start(relay)?;
     let settled = "select sum(delivered + dead + blocked)::bigint from sendoff.backlog";
-    while run.count(settled).await? < total {
-        sleep(Duration::from_secs(1)).await;
-    }
+    run.wait_for_count(settled, run.messages, Duration::from_secs(1)).await?;
     relay.stop_after(async {}).await?;
     let dead = run.count("select sum(dead)::bigint from sendoff.backlog").await?;
     ensure!(dead == (total + 49) / 50, "{dead} messages are dead");

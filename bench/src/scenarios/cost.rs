@@ -7,7 +7,7 @@ use nix::sys::{
     time::TimeValLike,
 };
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     run::{Run, Target, Workload},
     traffic::{Pace, Producers, Traffic},
@@ -36,10 +36,6 @@ impl Scenario for Cost {
             messages: 1_000_000,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

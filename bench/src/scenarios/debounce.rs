@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     message,
     run::{Run, Workload},
@@ -31,10 +31,6 @@ impl Scenario for Debounce {
             Figure { unit: "ratio, one key", decimals: 2 },
         ];
         Plan { name, title, figures, messages: 24_000, workload: Workload::default() }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use async_trait::async_trait;
 
-use super::{Figure, Plan, Scenario};
+use super::{Figure, Participants, Plan, Scenario};
 use crate::run::{Run, Target, Workload};
 
 pub(super) const UNORDERED: Drain =
@@ -37,6 +37,10 @@ impl Scenario for Drain {
             messages: 1_000_000,
             workload: Workload { keys: self.keys, ..Workload::default() },
         }
+    }
+
+    fn participants(&self) -> Participants {
+        Participants::Everyone
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

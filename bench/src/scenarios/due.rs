@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 
-use super::{Figure, Plan, Scenario};
+use super::{Figure, Participants, Plan, Scenario};
 use crate::run::{Run, Target, Workload};
 
 pub(super) struct Due;
@@ -20,6 +20,10 @@ impl Scenario for Due {
             messages: 100_000,
             workload: Workload { scheduled: true, ..Workload::default() },
         }
+    }
+
+    fn participants(&self) -> Participants {
+        Participants::Everyone
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -66,9 +66,8 @@ impl Scenario for Endurance {
             enqueue_last().await?;
         }
         // Wait for the relay to start, or a slow first minute would make the last look better.
-        while run.count("select count(owner) from sendoff.lanes").await? < 2 {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
+        run.wait_for_count("select count(owner) from sendoff.lanes", 2, Duration::from_millis(50))
+            .await?;
 
         let traffic = Traffic::start(&Producers::connect(run).await?, self.pace, 0..last);
         let (since, written) = (traffic.since, traffic.finish().await?);

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use sendoff::{Handlers, QueueBuilder, Relay};
 use tokio::time::{interval, sleep};
 
-use super::{Figure, Participants, Plan, Scenario, latency};
+use super::{Figure, Plan, Scenario, latency};
 use crate::{
     contestants::sendoff::{Handler, Rejects, database, queue, start},
     message,
@@ -43,10 +43,6 @@ impl Scenario for MassExpiry {
         }
     }
 
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
-    }
-
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         let (flood, database) = (QueueBuilder::new("flood").topics(["flood"]), database(run)?);
         database.declare(&[flood.clone().build()?], &[]).await?;
@@ -71,9 +67,7 @@ impl Scenario for MassExpiry {
             run.client.execute(sql, &[&message::payload(number)]).await?;
         }
         let sql = "select expired from sendoff.backlog where queue = 'flood'";
-        while run.count(sql).await? < run.messages as i64 {
-            sleep(Duration::from_millis(250)).await;
-        }
+        run.wait_for_count(sql, run.messages, Duration::from_millis(250)).await?;
         consumer.stop_after(run.tally.wait()).await?;
 
         let ended: SystemTime = run.client.query_one(ENDED, &[]).await?.get(0);

@@ -28,6 +28,10 @@ impl Scenario for Http {
         }
     }
 
+    fn participants(&self) -> Participants {
+        Participants::Everyone
+    }
+
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         run.enqueue(run.batches(None)).await?;
         let receiver = Receiver::start(run.tally.clone())?;
@@ -42,10 +46,6 @@ pub(super) struct Http2;
 impl Scenario for Http2 {
     fn plan(&self) -> Plan {
         Plan { name: "http2", title: "drain over TLS and HTTP/2", ..Http.plan() }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use async_trait::async_trait;
 
-use super::{Figure, Participants, Plan, Scenario, trickle::enqueue_at};
+use super::{Figure, Plan, Scenario, trickle::enqueue_at};
 use crate::{
     contestants::sendoff::database,
     run::{Run, Target, Workload},
@@ -33,10 +33,6 @@ impl Scenario for Kept {
             messages: if self.spread { 12_000 } else { 4000 },
             workload: Workload { spread: self.spread, ..Workload::default() },
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use sendoff::State;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{Filler, Handler, database, relay_until},
     run::{Run, Workload},
@@ -31,10 +31,6 @@ impl Scenario for Lookups {
             messages: 10_000_000,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -143,7 +143,7 @@ pub(crate) trait Scenario {
     fn plan(&self) -> Plan;
 
     fn participants(&self) -> Participants {
-        if self.is_long() { Participants::Sendoff } else { Participants::Everyone }
+        Participants::Sendoff
     }
 
     /// Whether it takes so long that it runs only when it is named, and then once.

@@ -8,7 +8,7 @@ use sendoff::{Database, Relay, Schema};
 use sendoff_devdb::testing::PgBouncer;
 use tokio::time::sleep;
 
-use super::{Figure, Participants, Plan, Scenario, latency::percentiles, trickle::enqueue_at};
+use super::{Figure, Plan, Scenario, latency::percentiles, trickle::enqueue_at};
 use crate::{
     contestants::sendoff::{Handler, queue, start},
     run::{Run, Workload},
@@ -34,10 +34,6 @@ impl Scenario for Pooled {
             messages: 300,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

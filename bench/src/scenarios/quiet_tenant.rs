@@ -15,7 +15,7 @@ use sendoff::{Answer, engine::Engine};
 use tokio::time::{interval, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Figure, Participants, Plan, Scenario, latency};
+use super::{Figure, Plan, Scenario, latency};
 use crate::{
     consumer::Consumer,
     contestants::sendoff::{Filler, database, handlers, relay},
@@ -53,10 +53,6 @@ impl Scenario for QuietTenant {
             Figure { unit: "cold start s", decimals: 2 },
         ];
         Plan { name, title, figures, messages: 1_000_000, workload: Workload::default() }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

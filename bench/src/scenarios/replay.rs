@@ -9,7 +9,7 @@ use sendoff::{
     postgres::operations::{Actor, Filter, Selector, Verb},
 };
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{QUEUE, Rejects, database, relay_until},
     run::{Run, Target, Workload},
@@ -27,10 +27,6 @@ impl Scenario for Replay {
             messages: 200_000,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

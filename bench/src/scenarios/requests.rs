@@ -7,7 +7,7 @@ use sendoff::{
     destinations::http::{Http, Options, Trust},
 };
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{database, queue, start},
     receiver::{ECHO, Receiver},
@@ -37,10 +37,6 @@ impl Scenario for Requests {
         };
         let workload = Workload { http: true, ..Workload::default() };
         Plan { name, title, figures: FIGURES, messages: 200_000, workload }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

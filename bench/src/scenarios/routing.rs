@@ -45,10 +45,6 @@ impl Scenario for CreateQueues {
         }
     }
 
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
-    }
-
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
         let (database, receiver) = (database(run)?, Receiver::start(run.tally.clone())?);
         let http = Http::new(&receiver.url.parse()?, &Options::default(), &mut Trust::default())?;
@@ -93,13 +89,7 @@ impl Scenario for Adopt {
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
-        let (database, count) = (database(run)?, run.messages as i64);
-        let until = async |sql: &str| {
-            while run.count(sql).await? < count {
-                sleep(Duration::from_millis(10)).await;
-            }
-            anyhow::Ok(())
-        };
+        let (database, count) = (database(run)?, run.messages);
         let enqueue = format!(
             "select count(*) from (select array_agg('late.' || n) as topics, array_agg('1'::text) as payloads
             from generate_series(1, {count}) n) m, sendoff.enqueue_many(topics, payloads)"
@@ -110,7 +100,8 @@ impl Scenario for Adopt {
         let (took, wait) = beside_another_queue(run, Relay::builder(&database), async {
             let began = Instant::now();
             database.declare(&[QueueBuilder::new("late").topics(["late.*"]).build()?], &[]).await?;
-            until("select pending from sendoff.backlog where queue = 'late'").await?;
+            let pending = "select pending from sendoff.backlog where queue = 'late'";
+            run.wait_for_count(pending, count, Duration::from_millis(10)).await?;
             Ok(began.elapsed())
         })
         .await?;

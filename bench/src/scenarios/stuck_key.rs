@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sendoff::Answer;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{Filler, Handler, relay},
     run::{Run, Workload},
@@ -38,10 +38,6 @@ impl Scenario for StuckKey {
         let Self { name, title, .. } = *self;
         let workload = Workload { keys: Some(100), ..Workload::default() };
         Plan { name, title, figures: &[Figure::SECONDS], messages: 100, workload }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

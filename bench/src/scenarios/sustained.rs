@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 
-use super::{Figure, Plan, Scenario};
+use super::{Figure, Participants, Plan, Scenario};
 use crate::{
     report::quantile,
     run::{Run, Target, Workload},
@@ -33,6 +33,10 @@ impl Scenario for Sustained {
             messages: 100_000,
             workload: Workload { live: true, ..Workload::default() },
         }
+    }
+
+    fn participants(&self) -> Participants {
+        Participants::Everyone
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

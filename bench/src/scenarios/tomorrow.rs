@@ -6,7 +6,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use sendoff::State;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{Filler, Rejects, relay_until},
     run::{Run, Target, Workload},
@@ -26,10 +26,6 @@ impl Scenario for Tomorrow {
             messages: 1_000_000,
             workload: Workload::default(),
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use tokio::task::JoinSet;
 use tokio_postgres::{Client, Statement};
 
-use super::{Figure, Plan, Scenario};
+use super::{Figure, Participants, Plan, Scenario};
 use crate::{
     message,
     run::{Run, Target, Workload},
@@ -44,6 +44,10 @@ impl Scenario for Transactions {
             messages: 24_000,
             workload: Workload::default(),
         }
+    }
+
+    fn participants(&self) -> Participants {
+        Participants::Everyone
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

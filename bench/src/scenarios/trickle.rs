@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Figure, Plan, Scenario, latency::percentiles};
+use super::{Figure, Participants, Plan, Scenario, latency::percentiles};
 use crate::{
     message,
     run::{Run, Target, Workload},
@@ -58,6 +58,10 @@ impl Scenario for Trickle {
                 ..Workload::default()
             },
         }
+    }
+
+    fn participants(&self) -> Participants {
+        Participants::Everyone
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -15,7 +15,7 @@ use hyper_util::{
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     consumer::Consumer,
     contestants::{pulling::PullRelay, sendoff::QUEUE},
@@ -48,10 +48,6 @@ impl Scenario for WaitingWorkers {
             // The queue is the same in either language.
             workload: Workload { worker: Some(Language::Python), ..Workload::default() },
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use sendoff::{State, config::Config};
 use sendoff_devdb::testing::brokers::{Broker, Kind, Mailbox};
 
-use super::{Figure, Participants, Plan, Scenario};
+use super::{Figure, Plan, Scenario};
 use crate::{
     contestants::sendoff::{QUEUE, database, start, work_until},
     run::{Run, Workload},
@@ -37,10 +37,6 @@ impl Scenario for BrokerDrain {
             messages: if self.0 == Kind::RabbitMq { 100_000 } else { 500_000 },
             workload: Workload { keys: Some(KEYS), ..Workload::default() },
         }
-    }
-
-    fn participants(&self) -> Participants {
-        Participants::Sendoff
     }
 
     async fn measure(&self, run: &Run) -> Result<Vec<f64>> {
