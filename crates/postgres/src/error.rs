@@ -233,7 +233,16 @@ impl Error {
     }
 
     pub(crate) fn is_disk_full(&self) -> bool {
-        matches!(self, Self::Statement(error) if error.as_db_error().is_some_and(is_disk_full))
+        self.raised().is_some_and(is_disk_full)
+    }
+
+    /// What the server raised, if it refused a statement.
+    pub(crate) fn raised(&self) -> Option<&DbError> {
+        if let Self::Statement(error) = self { error.as_db_error() } else { None }
+    }
+
+    pub(crate) fn has_code(&self, code: &SqlState) -> bool {
+        self.raised().is_some_and(|error| error.code() == code)
     }
 }
 

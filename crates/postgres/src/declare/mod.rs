@@ -166,9 +166,7 @@ impl Database {
         let sql = "select count(sendoff.check_ordering(key, value ->> 'ordering')),
             count(sendoff.check_tenant_lanes(key, (value ->> 'lanes')::integer)) from jsonb_each($1)";
         match self.pool.query(sql, params![Json(policies) => JSONB]).await {
-            Err(ref error @ Error::Statement(ref cause))
-                if cause.code() == Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) =>
-            {
+            Err(error) if error.has_code(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) => {
                 Ok(Some(error.to_string()))
             }
             answer => answer.map(|_| None),

@@ -55,8 +55,7 @@ impl Database {
             }
             let sql = "select (sendoff.read_schedule($1)).name";
             let checked = self.pool.query(sql, params![Json(schedule) => JSONB]).await;
-            if let Err(Error::Statement(error)) = &checked
-                && let Some(error) = error.as_db_error()
+            if let Some(error) = checked.as_ref().err().and_then(Error::raised)
                 && let Some(field) = error.column()
             {
                 return Err(invalid(schedule, field, error.message()));
@@ -140,11 +139,7 @@ impl Database {
             audit_entry(actor, action, None, changes) => JSONB,
         ];
         match self.pool.query("select sendoff.declare_schedules($1, $2, $3, $4)", params).await {
-            Err(Error::Statement(error))
-                if error.code() == Some(&SqlState::T_R_SERIALIZATION_FAILURE) =>
-            {
-                Ok(false)
-            }
+            Err(error) if error.has_code(&SqlState::T_R_SERIALIZATION_FAILURE) => Ok(false),
             answer => answer.map(|_| true),
         }
     }

@@ -165,8 +165,11 @@ impl Database {
     ) -> Result<Option<String>, Error> {
         let params = params![name => TEXT, action => TEXT, Json(actor) => JSONB];
         let rows = self.pool.query("select sendoff.control_schedule($1, $2, $3)", params).await;
-        if let Err(Error::Statement(error)) = &rows
-            && let Some(error) = error.as_db_error().filter(|it| it.code().code().starts_with("SD"))
+        if let Some(error) = rows
+            .as_ref()
+            .err()
+            .and_then(Error::raised)
+            .filter(|it| it.code().code().starts_with("SD"))
         {
             let problem = error.message().trim_start_matches("message 1: ");
             let message = format!("schedule {name:?} cannot run: {problem}");

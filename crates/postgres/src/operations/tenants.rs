@@ -219,8 +219,7 @@ impl Database {
     ) -> Result<(), Error> {
         self.queue_id(queue).await?;
         let changed = self.pool.query(sql, params).await;
-        if let Err(Error::Statement(error)) = &changed
-            && let Some(error) = error.as_db_error()
+        if let Some(error) = changed.as_ref().err().and_then(Error::raised)
             && let Some(field) = FIELDS.into_iter().find(|&field| error.column() == Some(field))
         {
             return Err(Error::InvalidTenant { field, message: error.message().into() });

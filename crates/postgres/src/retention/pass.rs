@@ -307,8 +307,5 @@ impl<'a> Pass<'a> {
 
 fn smaller_may_pass(error: &Error) -> bool {
     let codes = [SqlState::QUERY_CANCELED, SqlState::T_R_DEADLOCK_DETECTED];
-    match error {
-        Error::Statement(error) => error.code().is_some_and(|code| codes.contains(code)),
-        _ => matches!(error, Error::Timeout(_)),
-    }
+    matches!(error, Error::Timeout(_)) || codes.iter().any(|code| error.has_code(code))
 }

@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use sendoff_core::{State, family};
+use sendoff_core::family;
 use sendoff_postgres::{
     Database, Error, HeldUp,
     operations::{
         EndpointState, Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble,
+        UNDELIVERED,
     },
 };
 use tokio::time::Instant;
@@ -91,9 +92,8 @@ impl Backlog {
             let name = queue.status.name.as_str();
             groups.entry(family(name).unwrap_or(name)).or_default().push(queue);
         }
-        let unsettled = || State::ALL.into_iter().take_while(|&state| state != State::Delivered);
         let messages = groups.iter().flat_map(|(&name, queues)| {
-            unsettled().map(move |state| {
+            UNDELIVERED.iter().map(move |&state| {
                 let count: i64 = queues.iter().map(|queue| queue.status.counts[state]).sum();
                 ([("queue", name), ("state", state.name())], count as f64)
             })
