@@ -5001,6 +5001,10 @@ language sql as $$
     returning id
 $$;
 
+-- Who is calling, as sendoff.record_action takes it.
+create or replace function sendoff.calling_role() returns jsonb
+language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
+
 -- Pauses or resumes a queue unless `new_paused` is null, and merges `changes` into its overrides. A null clears one.
 create or replace function sendoff.adjust_queue(queue_id integer, new_paused boolean, changes jsonb, who jsonb, action text)
 returns void
@@ -7576,7 +7580,7 @@ begin
         insert into sendoff.tenant_changes values (pg_current_xact_id(), q.id, is_empty) on conflict do nothing;
     end if;
     perform sendoff.record_action(
-        jsonb_build_object('actor', coalesce(actor, nullif(current_setting('role'), 'none'), session_user), 'reason', reason),
+        sendoff.calling_role() || jsonb_strip_nulls(jsonb_build_object('actor', actor, 'reason', reason)),
         action, queue_name, details || jsonb_build_object('tenant', tenant_name), previous => (
             select jsonb_object_agg(setting, in_force -> setting) from unnest('{rate, burst, concurrency, weight}'::text[]) setting
             where setting = any(clear) or details ->> setting is not null));
@@ -9327,7 +9331,7 @@ end $$;
 
 -- Enqueues a page of the ticks that are due. `due_in` is the microseconds until the next call is needed, or null. A
 -- schedule that another transaction has locked is left for a later call.
-create or replace function sendoff.tick(program integer, out due_in bigint, out failed text[])
+create or replace function sendoff.tick_schedules(program integer, out due_in bigint, out failed text[])
 language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
 set work_mem = '32MB' as $$
@@ -9449,10 +9453,6 @@ end $$;
 create or replace function sendoff.refuse_declared(name text) returns void
 language sql return sendoff.refuse_schedule('schedule', format(
     '%s belongs to a relay''s configuration, which would undo this; change it there, or use another name', to_json(name)));
-
--- Who is calling, as sendoff.record_action takes it.
-create or replace function sendoff.calling_role() returns jsonb
-language sql stable return jsonb_build_object('actor', coalesce(nullif(current_setting('role'), 'none'), session_user));
 
 create or replace function sendoff.put_schedule_as_owner(
     name text, cron text, topic text, payload text, timezone text, missed text, tenant text, metadata text, ordering_key text,
