@@ -7,26 +7,28 @@ use std::{env, fs, iter};
 
 use crate::error::{At, Error};
 
-const SUPPORTED: RangeInclusive<u32> = 14..=18;
+pub(crate) const SUPPORTED: RangeInclusive<u32> = 14..=18;
 
 /// Finds the folder of binaries whose version suits the data directory, which need not exist yet.
 pub(crate) fn find(data: &Path) -> Result<PathBuf, Error> {
     let written_by =
         fs::read_to_string(data.join("PG_VERSION")).ok().map(|text| text.trim().to_owned());
-    let fits = |major: u32| written_by.as_ref().is_none_or(|wanted| *wanted == major.to_string());
-
-    let found = match env::var_os("SENDOFF_PG_BIN").filter(|dir| !dir.is_empty()).map(PathBuf::from)
-    {
-        Some(dir) => {
-            let major = supported_version(&dir).ok_or_else(|| Error::WrongBinDir(dir.clone()))?;
-            fits(major).then_some(dir)
-        }
-        None => candidates().find(|dir| supported_version(dir).is_some_and(fits)),
-    };
-    match (found, written_by) {
+    match (find_version(written_by.as_deref())?, written_by) {
         (Some(dir), _) => path::absolute(&dir).at(dir),
         (None, Some(major)) => Err(Error::OtherVersion { data: data.to_owned(), major }),
-        (None, None) => Err(Error::NotInstalled { install: install_advice() }),
+        (None, None) => Err(not_installed()),
+    }
+}
+
+/// Finds the folder of binaries of this major version, or else of any that is supported.
+pub(crate) fn find_version(wanted: Option<&str>) -> Result<Option<PathBuf>, Error> {
+    let fits = |major: u32| wanted.is_none_or(|wanted| wanted == major.to_string());
+    match env::var_os("SENDOFF_PG_BIN").filter(|dir| !dir.is_empty()).map(PathBuf::from) {
+        Some(dir) => {
+            let major = supported_version(&dir).ok_or_else(|| Error::WrongBinDir(dir.clone()))?;
+            Ok(fits(major).then_some(dir))
+        }
+        None => Ok(candidates().find(|dir| supported_version(dir).is_some_and(fits))),
     }
 }
 
@@ -62,8 +64,8 @@ fn output_of(program: &Path, argument: &str) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-fn install_advice() -> &'static str {
-    [
+pub(crate) fn not_installed() -> Error {
+    let install = [
         ("/etc/debian_version", "run `sudo apt-get install postgresql`"),
         ("/etc/redhat-release", "run `sudo dnf install postgresql-server`"),
         ("/etc/alpine-release", "run `sudo apk add postgresql`"),
@@ -72,5 +74,6 @@ fn install_advice() -> &'static str {
     ]
     .into_iter()
     .find(|(marker, _)| Path::new(marker).exists())
-    .map_or("see https://www.postgresql.org/download/", |(_, advice)| advice)
+    .map_or("see https://www.postgresql.org/download/", |(_, advice)| advice);
+    Error::NotInstalled { install }
 }

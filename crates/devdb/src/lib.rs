@@ -15,10 +15,12 @@
 //! It runs from installed binaries, version 14 to 18: those in the folder that `SENDOFF_PG_BIN`
 //! names, or else the first on `PATH`, from `pg_config` or in a package manager's usual folder.
 //! PostgreSQL refuses to run as root, so for root it runs as `postgres` or `nobody` (Linux only).
+//! Only [`install_if_missing`] installs anything.
 
 mod binaries;
 mod error;
 mod folder;
+mod install;
 mod process;
 mod server;
 #[cfg(feature = "testing")]
@@ -26,4 +28,5 @@ pub mod testing;
 
 pub use error::Error;
 pub use folder::default_dir;
+pub use install::install_if_missing;
 pub use server::{Builder, Server};

@@ -189,3 +189,58 @@ fn dev_stops_gracefully_when_its_terminal_closes_except_under_nohup() {
     assert!(!second.stop().stderr.contains("SIGHUP"));
     assert_eq!(receiver.bodies(), ["in flight", "afterwards"]);
 }
+
+/// Runs its arguments as an ordinary user who sees no PostgreSQL, with only `./bin` on the path.
+/// That has an apt with versions 13, 15 and 16. Its sudo runs nothing, and only says what it was asked.
+const BARE_MACHINE: &str = r#"
+    for folder in /usr/lib/postgresql /usr/pgsql-* /usr/libexec/postgresql*; do
+        [ ! -d "$folder" ] || mount -t tmpfs none "$folder"
+    done
+    mkdir bin
+    ln -s "$(command -v id)" "$(command -v grep)" "$(command -v ln)" bin
+    script() { printf '#!/bin/sh\n%s\n' "$2" >"$1"; chmod +x "$1"; }
+    script server "echo 'the new PostgreSQL 16'; [ \$1 = --version ]"
+    script bin/apt-get 'exit 1'
+    script bin/apt-cache 'case $2 in *-1[356]) echo "$2";; *) echo "$2-pgvector";; esac'
+    script bin/sudo 'echo "sudo $*" >&2; case $* in
+        tee*) read -r line; echo "$line" >&2;;
+        *install\ --yes*) for it in postgres initdb psql; do ln server bin/$it; done;; esac'
+    eval "$CHANGE"
+    exec unshare --map-user 1000 --map-group 1000 env -u SENDOFF_PG_BIN PATH="$PWD/bin" "$@""#;
+
+#[test]
+fn dev_installs_a_missing_postgresql_unless_it_cannot_or_must_not() {
+    let run = |change: &str, args: &[&str]| {
+        let (dir, mut command) = (TempDir::new().unwrap(), without_settings("unshare"));
+        command.args(["--map-root-user", "--mount", "sh", "-ec", BARE_MACHINE, "sh"]);
+        command.arg(binary()).arg("dev").args(args).current_dir(dir.path());
+        Process::spawn(command.env("CHANGE", change).env_remove("SENDOFF_NO_INSTALL")).wait()
+    };
+    let steps = [
+        "with apt-get, through sudo",
+        "apt-get update",
+        "create_main_cluster = false",
+        "--no-remove postgresql-16",
+        "sudo rm -f /etc/postgresql-common/createcluster.d/",
+        "initdb failed",
+    ];
+    let said = run("", &[]).refused(&steps).stderr;
+    assert!(steps.map(|step| said.find(step)).is_sorted(), "{said}");
+
+    let advice = "SENDOFF_PG_BIN";
+    run("script bin/apt-cache :", &[]).refused(&["apt has none of", advice]);
+    let failing = r#"script bin/sudo 'echo "sudo $*" >&2; [ $1 != env ]'"#;
+    run(failing, &[]).refused(&["sudo rm -f", advice]);
+    for (change, args, ending) in [
+        ("", &["--no-install"][..], advice),
+        ("", &["--json"], advice),
+        ("export SENDOFF_NO_INSTALL=1", &[], advice),
+        ("rm bin/apt-get", &[], advice),
+        ("rm bin/sudo", &[], advice),
+        ("echo leese = 1 >sendoff.toml", &[], "sendoff.toml:1"),
+        ("for it in postgres initdb psql; do ln server bin/$it; done", &[], "initdb failed"),
+    ] {
+        let said = run(change, args).refused(&[ending]).stderr;
+        assert!(!said.contains("Installing"), "{change} {args:?}: {said}");
+    }
+}

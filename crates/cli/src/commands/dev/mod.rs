@@ -7,6 +7,7 @@ mod welcome;
 
 use std::{convert::Infallible, future::pending, net::SocketAddr, path::PathBuf, time::Duration};
 
+use clap::builder::FalseyValueParser;
 use futures_util::future::OptionFuture;
 use miette::{IntoDiagnostic, Result};
 use sendoff::{
@@ -43,12 +44,19 @@ pub(crate) struct Dev {
     /// The port on loopback of the console and the API [default: any free one]
     #[arg(long, value_name = "PORT")]
     listen: Option<u16>,
+    /// Fail if PostgreSQL is missing, instead of installing it with apt. --json implies this.
+    #[arg(long, env = "SENDOFF_NO_INSTALL", value_parser = FalseyValueParser::new())]
+    no_install: bool,
 }
 
 impl Dev {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
         let mut watcher = Watcher::new(globals.config_path());
         let (file, schema) = (globals.config_if_any()?, globals.schema()?);
+        // Whoever asks for JSON is a program, with nobody watching to answer sudo.
+        if !self.no_install && !globals.format.json {
+            sendoff_devdb::install_if_missing().into_diagnostic()?;
+        }
         let shutdown = shutdown::requested_or_hung_up()?;
         note(format!("Starting PostgreSQL in {}", self.dir.display()));
         let server = Server::open(&self.dir).start().into_diagnostic()?;
