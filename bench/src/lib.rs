@@ -1,4 +1,7 @@
-//! What the benchmark and the soak share: the real `sendoff` command, as a child process.
+//! What the benchmark and the soak share: the real `sendoff` command, as a child process, and a
+//! database to upgrade.
+
+pub mod version_1;
 
 use std::{
     env,
@@ -32,14 +35,30 @@ pub fn sendoff(folder: &Path, database_url: &str) -> Result<Command> {
     Ok(command)
 }
 
+/// Where the last relay in a log listens.
+pub fn address_in(log: &str) -> Option<&str> {
+    Some(log.rsplit_once("Listening on http://")?.1.split_once('\n')?.0)
+}
+
 /// A `sendoff serve` process. Dropping it kills the process.
 pub struct Serve(Child);
 
 impl Serve {
     /// Starts a relay, which appends its log to the file `log` in `folder`.
     pub fn start(folder: &Path, database_url: &str, log: &str) -> Result<Self> {
+        Self::start_with(folder, database_url, log, &[])
+    }
+
+    /// As [`start`](Self::start), with these environment variables.
+    pub fn start_with(
+        folder: &Path,
+        database_url: &str,
+        log: &str,
+        variables: &[(&str, &str)],
+    ) -> Result<Self> {
         let log = File::options().create(true).append(true).open(folder.join(log))?;
-        Ok(Self(sendoff(folder, database_url)?.arg("serve").stderr(log).spawn()?))
+        let mut command = sendoff(folder, database_url)?;
+        Ok(Self(command.arg("serve").envs(variables.iter().copied()).stderr(log).spawn()?))
     }
 
     /// Starts a relay whose console takes `token`, and returns it with its address on loopback.
@@ -48,14 +67,14 @@ impl Serve {
         database_url: &str,
         token: &str,
     ) -> Result<(Self, String)> {
-        let (mut command, log) = (sendoff(folder, database_url)?, folder.join("log"));
-        command.args(["serve", "--listen", "127.0.0.1:0"]).env("SENDOFF_TOKEN", token);
-        let mut relay = Self(command.stderr(File::create(&log)?).spawn()?);
+        let log = folder.join("log");
+        File::create(&log)?;
+        let variables = [("SENDOFF_LISTEN", "127.0.0.1:0"), ("SENDOFF_TOKEN", token)];
+        let mut relay = Self::start_with(folder, database_url, "log", &variables)?;
         loop {
             let (ended, log) = (relay.status()?.is_some(), fs::read_to_string(&log)?);
             ensure!(!ended, "the relay has ended: {log}");
-            let rest = log.split_once("Listening on http://").map(|(_, rest)| rest);
-            if let Some((address, _)) = rest.and_then(|rest| rest.split_once('\n')) {
+            if let Some(address) = address_in(&log) {
                 return Ok((relay, address.into()));
             }
             tokio::time::sleep(Duration::from_millis(50)).await;

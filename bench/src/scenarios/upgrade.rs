@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
-use sendoff::Schema;
+use sendoff_bench::version_1::{self, Round};
 use tokio::{
     task::JoinSet,
     time::{interval, sleep},
@@ -23,6 +23,7 @@ use crate::{
 /// How long the producers run before the upgrade, and after it.
 const MARGIN: Duration = Duration::from_secs(2);
 const ROUND: usize = 5000;
+const TASKS: &str = "projects/bench/locations/here/queues/tasks";
 
 const ENQUEUERS: usize = 16;
 const ENQUEUE: &str = "select sendoff.enqueue('bench', $1)";
@@ -95,11 +96,13 @@ impl Scenario for Upgrade {
 
 async fn store_under_version_1(run: &Run<'_>) -> Result<()> {
     run.client.batch_execute("drop schema sendoff cascade").await?;
-    run.client.batch_execute(&Schema::default().migrations()[0].sql).await?;
-    run.client.batch_execute(include_str!("upgrade.sql")).await?;
+    version_1::install(&run.client, &[("bench", "bench"), (TASKS, TASKS)]).await?;
+    let payload = payload();
     for done in (0..run.messages).step_by(ROUND) {
-        let count = ROUND.min(run.messages - done) as i32;
-        run.client.execute("select pg_temp.store($1, $2)", &[&payload(), &count]).await?;
+        let payloads = vec![&*payload; ROUND.min(run.messages - done)];
+        let dead = payloads.len() as i32 / 50;
+        let round = Round { topic: "bench", payloads, dead, ..Round::default() };
+        version_1::store(&run.client, &round).await?;
     }
     run.vacuum().await
 }

@@ -10,14 +10,14 @@ use std::{
 use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::read::MultiGzDecoder;
-use sendoff::State;
+use sendoff::{State, operate::Verb};
 use sendoff_devdb::Server;
 use sendoff_postgres::operations::{Status, UNDELIVERED};
 use tokio::time::{Instant, sleep};
 
 use crate::{
     ledger::Ledger,
-    message::{HOLDING, QUEUES, SIDE},
+    message::{BURST_TOPIC, HOLDING, JOBS, QUEUES, SIDE, TICK_TOPIC},
     operator,
     world::{POLL, RECOVERY_TIMEOUT, World, retry, retry_sql},
 };
@@ -29,7 +29,7 @@ pub(crate) async fn deliveries(world: &World) -> Result<()> {
     let mut status = read().await?;
     while !is_drained(&status) && start.elapsed() < RECOVERY_TIMEOUT {
         for queue in HOLDING {
-            operator::discard_unknown(world, QUEUES[queue]).await?;
+            operator::command_all(world, QUEUES[queue], State::Unknown, Verb::Discard).await?;
         }
         sleep(POLL).await;
         status = read().await?;
@@ -38,7 +38,7 @@ pub(crate) async fn deliveries(world: &World) -> Result<()> {
 
     let mut ledger = world.ledger();
     ledger.check_delivery();
-    for group in [&[0][..], &[1], &HOLDING, &[SIDE]] {
+    for group in [&[0][..], &[1], &HOLDING, &[SIDE], &[JOBS]] {
         let names: Vec<_> = group.iter().map(|&queue| QUEUES[queue]).collect();
         let queues = status.queues.iter().filter(|queue| names.contains(&&*queue.name));
         let count = |state| queues.clone().map(|queue| queue.counts[state]).sum::<i64>();
@@ -48,14 +48,16 @@ pub(crate) async fn deliveries(world: &World) -> Result<()> {
         // Only a `Requested` message can both reach the receiver and be counted as withdrawn.
         let (certain, withdrawn) = (ours.cancelled + ours.dropped, cancelled + dropped);
         let explained = (certain..=certain + ours.requested).contains(&withdrawn);
-        let agree = delivered + withdrawn == ours.messages
+        let expired = count(State::Expired);
+        let agree = delivered + withdrawn + expired == ours.messages
+            && expired == ours.expiring
             && delivered <= ours.accepted
             && (explained || group == HOLDING)
             && cancelled >= ours.cancelled
             && dropped >= ours.dropped;
         let names = names.join(" and ");
         println!(
-            "Queue {names}: {delivered} delivered, {cancelled} cancelled and {dropped} discarded or erased, of {}.",
+            "Queue {names}: {delivered} delivered, {cancelled} cancelled, {expired} expired and {dropped} discarded or erased, of {}.",
             ours.messages
         );
         if !agree {
@@ -111,6 +113,7 @@ pub(crate) async fn archive(world: &World) -> Result<()> {
 fn read(path: &Path, ledger: &mut Ledger) -> Result<usize> {
     #[derive(serde::Deserialize)]
     struct Line {
+        topic: String,
         payload: String,
     }
 
@@ -121,8 +124,10 @@ fn read(path: &Path, ledger: &mut Ledger) -> Result<usize> {
         }
     } else if path.to_string_lossy().ends_with(".jsonl.gz") {
         for line in BufReader::new(MultiGzDecoder::new(File::open(path)?)).lines() {
-            let Line { payload } = serde_json::from_str(&line?)?;
-            ledger.archived(&serde_json::from_slice(&BASE64_STANDARD.decode(payload)?)?);
+            let Line { topic, payload } = serde_json::from_str(&line?)?;
+            if ![TICK_TOPIC, BURST_TOPIC].contains(&&*topic) {
+                ledger.archived(&serde_json::from_slice(&BASE64_STANDARD.decode(payload)?)?);
+            }
             lines += 1;
         }
     }

@@ -3,36 +3,59 @@
 use std::{net::SocketAddr, path::Path};
 
 use anyhow::{Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sendoff::postgres::operations::QueueSettings;
 
 use crate::{
-    message::{HOLDING, QUEUES, Topic},
+    message::{BURST_TOPIC, CUSTOMERS, HOLDING, JOBS, QUEUES, TICK_TOPIC, Topic},
     relays::{LEASE, TIMEOUT},
+    schedules::{DECLARED, EVERY_SECOND},
     world::DEDUPE,
 };
 
+/// The queues whose lanes and concurrency change with each version.
+const CHANGING: [usize; 3] = [0, JOBS, CUSTOMERS];
+
+/// A secret of 32 bytes that only this name has.
+pub(crate) fn secret(name: &str) -> String {
+    BASE64_STANDARD.encode(format!("{name:32}"))
+}
+
 /// Each version moves a topic between the two `"hold"` queues, and changes the lanes and
-/// concurrency of `all`.
+/// concurrency of others.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Version(pub(crate) usize);
 
 impl Version {
-    /// The file for one relay. Its URL's path is the relay's index, so the receiver knows who sent
-    /// what.
-    pub(crate) fn file(self, root: &Path, receiver: SocketAddr, relay: usize) -> String {
+    /// The file for one relay, whose requests go to `path`.
+    pub(crate) fn file(self, root: &Path, receiver: SocketAddr, path: &str) -> String {
         let queue = |(index, name)| {
-            let own = match index {
-                0 => format!("lanes = {}\nconcurrency = {}", self.lanes(), self.concurrency()),
-                _ if HOLDING.contains(&index) => "on_unknown = 'hold'".into(),
-                _ => String::new(),
+            let policy = if CHANGING.contains(&index) {
+                format!("lanes = {}\nconcurrency = {}", self.lanes(), self.concurrency())
+            } else if HOLDING.contains(&index) {
+                "on_unknown = 'hold'".into()
+            } else {
+                String::new()
+            };
+            let destination = match index {
+                JOBS => "pull = {}".into(),
+                CUSTOMERS => format!(
+                    "webhooks.encryption_key = {{ file = {key:?} }}
+                    webhooks.allow_hosts = ['{receiver}']
+                    webhooks.expose = ['ordering_key']",
+                    key = root.join("key"),
+                ),
+                _ => format!(
+                    "http = {{ url = 'http://{receiver}{path}', secret = {{ file = 'secret' }} }}"
+                ),
             };
             format!(
                 "[queues.{name}]
                 topics = {topics:?}
                 timeout = '{TIMEOUT:?}'
                 retry = {{ max_attempts = 100000, min_backoff = '100ms', max_backoff = '1s' }}
-                http.url = 'http://{receiver}/{relay}'
-                {own}\n",
+                {policy}
+                {destination}\n",
                 topics = self.topics(index),
             )
         };
@@ -45,6 +68,10 @@ impl Version {
             history = '5s'
             dedupe = '{DEDUPE:?}'
             archive.folder = {archive:?}
+            [schedules.{DECLARED}]
+            cron = '{EVERY_SECOND}'
+            topic = '{TICK_TOPIC}'
+            missed = 'all'
             {queues}",
             archive = root.join("archive"),
             queues = QUEUES.into_iter().enumerate().map(queue).collect::<String>(),
@@ -58,7 +85,7 @@ impl Version {
             let fits = queue.is_some_and(|queue| {
                 let policy = (queue.lanes as usize, queue.concurrency as usize);
                 queue.topics == self.topics(index)
-                    && (index > 0 || policy == (self.lanes(), self.concurrency()))
+                    && (!CHANGING.contains(&index) || policy == (self.lanes(), self.concurrency()))
             });
             ensure!(fits, "version {} was applied last, and the database has {queue:?}", self.0);
         }
@@ -68,7 +95,10 @@ impl Version {
     fn topics(self, queue: usize) -> Vec<&'static str> {
         match QUEUES[queue] {
             "all" => vec!["soak.*"],
-            "some" => vec![Topic::Both.name()],
+            "some" => vec![Topic::Expiring.name(), Topic::Many.name()],
+            "jobs" => vec![Topic::Many.name()],
+            "customers" => vec![Topic::Invoice.name(), Topic::Many.name()],
+            "timed" => vec![BURST_TOPIC, TICK_TOPIC],
             "side" => vec!["side.*"],
             // A queue must take some topic, so these two also take one that is never used.
             _ if queue == HOLDING[self.0 % 2] => vec![Topic::Moving.name(), "unused"],

@@ -19,6 +19,8 @@ use crate::{
     producer::{FLOODER, LONG_WRITER, Producer},
     receiver::Outage,
     relays::{LEASE, LONG_LIVED, RELAYS},
+    reload, schedules,
+    worker::Mishap,
     world::{World, lock, retry_sql},
 };
 
@@ -43,15 +45,23 @@ pub(crate) enum Fault {
     OutdatedRelay,
     DeleteQueue,
     DropMessages,
+    Reload,
+    ReloadPolicy,
+    BrokenReload,
+    DeadWorker,
+    StalledWorker,
+    LostSettlement,
+    HeldSchedules,
 }
 
 use Fault::*;
 
 #[rustfmt::skip]
-const ALL_FAULTS: [Fault; 19] = [
+const ALL_FAULTS: [Fault; 26] = [
     Kill, Terminate, Freeze, EndBackends, SilentNetwork, CutNetwork, LostReply, Restart, Crash,
     HeldSnapshot, LongWriter, ReceiverOutage, TenantOutage, Flood, FailingArchive,
-    Apply, OutdatedRelay, DeleteQueue, DropMessages,
+    Apply, OutdatedRelay, DeleteQueue, DropMessages, Reload, ReloadPolicy, BrokenReload,
+    DeadWorker, StalledWorker, LostSettlement, HeldSchedules,
 ];
 
 /// The store calls that write, whose replies [`LostReply`] drops.
@@ -104,7 +114,8 @@ impl Fault {
     fn choose_target(self, every: Duration, random: &mut Rng) -> (Option<usize>, Duration) {
         let relay = match self {
             Kill | Terminate => Some(random.usize(LONG_LIVED + 1..RELAYS)),
-            Freeze | SilentNetwork | CutNetwork | LostReply => Some(random.usize(..RELAYS)),
+            Freeze | SilentNetwork | CutNetwork | LostReply | Reload | ReloadPolicy
+            | BrokenReload => Some(random.usize(..RELAYS)),
             _ => None,
         };
         let (least, spread) = match self {
@@ -117,7 +128,9 @@ impl Fault {
             Flood => (every, Duration::ZERO),
             OutdatedRelay => (Duration::ZERO, LEASE),
             DeleteQueue => (LEASE / 2, LEASE),
-            EndBackends | CutNetwork | LostReply | Apply | DropMessages => Default::default(),
+            HeldSchedules => (schedules::LONG_HOLD, every / 2),
+            EndBackends | CutNetwork | LostReply | Apply | DropMessages | Reload | ReloadPolicy
+            | BrokenReload | DeadWorker | StalledWorker | LostSettlement => Default::default(),
         };
         (relay, least + spread.mul_f64(random.f64()))
     }
@@ -129,8 +142,9 @@ impl Fault {
         length: Duration,
         mut random: Rng,
     ) -> Result<()> {
-        let (fault_lock, relay) =
-            (relay.map(|index| &world.relays[index].fault_lock), &world.relays[relay.unwrap_or(0)]);
+        let (fault_lock, index) =
+            (relay.map(|index| &world.relays[index].fault_lock), relay.unwrap_or(0));
+        let relay = &world.relays[index];
         let _guard = futures_util::future::OptionFuture::from(fault_lock.map(Mutex::lock)).await;
         match self {
             Kill | Terminate => {
@@ -210,6 +224,13 @@ impl Fault {
             OutdatedRelay => operator::start_outdated(&world, length, random).await?,
             DeleteQueue => operator::delete_queue(&world, length, random).await?,
             DropMessages => operator::drop_messages(world.clone(), random).await?,
+            Reload => reload::destination(&world, index).await?,
+            ReloadPolicy => reload::policy(&world, index, random).await?,
+            BrokenReload => reload::broken(&world, index).await?,
+            DeadWorker => lock(&world.mishaps).push(Mishap::Dies),
+            StalledWorker => lock(&world.mishaps).push(Mishap::Stalls),
+            LostSettlement => lock(&world.mishaps).push(Mishap::LosesReply),
+            HeldSchedules => schedules::hold(&world, length, random).await?,
         }
         Ok(())
     }

@@ -1,7 +1,11 @@
-//! Producers, three relays and a checking receiver, under random faults and with retention on.
+//! Producers, workers, three relays and a checking receiver, under random faults and with retention on.
 
+mod api;
 mod audit;
 mod config;
+mod customer;
+mod debouncer;
+mod effects;
 mod faults;
 mod ledger;
 mod message;
@@ -9,7 +13,13 @@ mod operator;
 mod producer;
 mod receiver;
 mod relays;
+mod reload;
+mod request;
+mod schedules;
+mod traffic;
+mod upgrade;
 mod usage;
+mod worker;
 mod world;
 
 use std::{net::Ipv4Addr, path::Path, sync::Arc, time::Duration};
@@ -27,13 +37,16 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    customer::Customer,
     ledger::Fate,
-    producer::{PRODUCERS, Producer},
+    message::TENANTS,
+    producer::{OLD_PRODUCERS, PRODUCERS, Producer},
     usage::Usage,
+    worker::{WORKERS, Worker},
     world::{RECOVERY_TIMEOUT, World},
 };
 
-/// Runs producers, three relays and a checking receiver under random faults, on a private PostgreSQL.
+/// Runs producers, workers, three relays and a checking receiver under random faults, on a private PostgreSQL.
 #[derive(Parser)]
 #[command(name = "sendoff-soak")]
 struct Options {
@@ -109,25 +122,31 @@ async fn run(options: &Options, root: &Path, mut random: Rng) -> Result<Vec<Stri
 }
 
 async fn soak(world: &Arc<World>, options: &Options, mut random: Rng) -> Result<()> {
-    try_join_all(world.relays.iter().map(|relay| relay.start())).await?;
-    let (end, stop) = (Instant::now() + options.minutes, CancellationToken::new());
-    let rate = f64::from(options.rate) / PRODUCERS as f64;
-    let producers: Vec<_> = (0..PRODUCERS)
-        .map(|index| Producer::new(world.clone(), index, random.fork()).run(rate, stop.clone()))
-        .collect();
-    let faults = async {
-        let injecting = faults::inject(world.clone(), options.fault_every, end, random);
-        let timing = async {
-            sleep_until(end).await;
-            stop.cancel();
-            Ok(())
-        };
-        Ok(tokio::try_join!(injecting, timing)?.0)
-    };
-    let (faults, _) = tokio::try_join!(faults, try_join_all(producers))?;
-    println!("{} faults: {faults:?}", faults.values().sum::<usize>());
+    let mut producers: Vec<_> =
+        (0..PRODUCERS).map(|index| Producer::new(world.clone(), index, random.fork())).collect();
+    upgrade::store(world, &mut producers[..OLD_PRODUCERS]).await?;
 
-    audit::deliveries(world).await?;
+    let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
+    let rate = f64::from(options.rate) / PRODUCERS as f64;
+    let mut producers: Vec<_> = producers.into_iter().map(|it| it.run(rate, &stop)).collect();
+    let new_producers = try_join_all(producers.split_off(OLD_PRODUCERS));
+    let workers: Vec<_> =
+        (0..WORKERS).map(|index| Worker::new(world, index, random.fork()).run(&drained)).collect();
+    let traffic = async {
+        let after_upgrade = async {
+            upgrade::migrate(world).await?;
+            try_join_all(world.relays.iter().map(|relay| relay.start())).await?;
+            tokio::try_join!(new_producers, under_faults(world, options, &stop, random))
+        };
+        tokio::try_join!(try_join_all(producers), after_upgrade)?;
+        tokio::try_join!(schedules::finish(world), upgrade::replay_dead(world))?;
+        audit::deliveries(world).await?;
+        drained.cancel();
+        Ok(())
+    };
+    tokio::try_join!(traffic, try_join_all(workers), effects::collect(world, &drained))?;
+    world.ledger().check_effects();
+
     audit::archive(world).await?;
     audit::server_log(world, &*world.server.lock().await)?;
     operator::check_settings(world, *world.applied.lock().await).await?;
@@ -137,6 +156,30 @@ async fn soak(world: &Arc<World>, options: &Options, mut random: Rng) -> Result<
     let fates = [Fate::Committed, Fate::Absent, Fate::Cancelled, Fate::Requested, Fate::Dropped];
     println!("Messages: {:?}", fates.map(|fate| (fate, ledger.count(fate))));
     println!("Requests: {}, of which {} repeated a success.", ledger.requests, ledger.repeats);
+    println!("Events: {:?}", ledger.events);
     ensure!(ledger.count(Fate::Committed) > 0, "nothing was committed");
+    Ok(())
+}
+
+/// Runs the faults, the schedules, the customers and the debouncer, and cancels `stop` when their time is up.
+async fn under_faults(
+    world: &Arc<World>,
+    options: &Options,
+    stop: &CancellationToken,
+    mut random: Rng,
+) -> Result<()> {
+    schedules::begin(world).await?;
+    let (every, end) = (options.fault_every, Instant::now() + options.minutes);
+    let customer = |tenant| Customer::new(world, tenant, random.fork()).run(every, stop);
+    let customers: Vec<_> = TENANTS.into_iter().flatten().map(customer).collect();
+    let debouncing = debouncer::run(world, random.fork(), stop);
+    let timing = async {
+        sleep_until(end).await;
+        stop.cancel();
+        Ok(())
+    };
+    let injecting = faults::inject(world.clone(), every, end, random);
+    let (faults, ..) = tokio::try_join!(injecting, timing, try_join_all(customers), debouncing)?;
+    println!("{} faults: {faults:?}", faults.values().sum::<usize>());
     Ok(())
 }

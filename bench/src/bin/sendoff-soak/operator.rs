@@ -24,13 +24,21 @@ use crate::{
 /// The name has a `/`, which makes it part of a family of queues that `apply` does not delete.
 const TEMPORARY_QUEUE: &str = "passing/queue";
 
-fn actor() -> Actor {
+pub(crate) fn actor() -> Actor {
     Actor { name: "soak".into(), reason: Some("to see what happens".into()) }
 }
 
-/// Runs `sendoff apply` with the next version of the file, and then gives some relays that file.
-pub(crate) async fn apply(world: &World, mut random: Rng) -> Result<()> {
-    let mut applied = world.applied.lock().await;
+/// Applies the next version of the file.
+pub(crate) async fn apply(world: &World, random: Rng) -> Result<()> {
+    apply_next(world, &mut *world.applied.lock().await, random).await
+}
+
+/// Runs `sendoff apply` with the version after `applied`, and then gives some relays that file.
+pub(crate) async fn apply_next(
+    world: &World,
+    applied: &mut Version,
+    mut random: Rng,
+) -> Result<()> {
     let next = Version(applied.0 + 1);
     world.configure(OUTDATED, next)?;
     retry(|| async {
@@ -133,11 +141,16 @@ pub(crate) async fn drop_messages(world: Arc<World>, random: Rng) -> Result<()> 
     tokio::try_join!(biased; freezes, commands).map(drop)
 }
 
-/// Discards the messages whose outcome a holding queue does not know.
-pub(crate) async fn discard_unknown(world: &World, queue: &str) -> Result<()> {
-    let mut unknown = Filter::default();
-    unknown.states = vec![State::Unknown];
-    queue_command(world, queue, Verb::Discard, unknown).await
+/// Gives a command for all of a queue's messages that are in one state.
+pub(crate) async fn command_all(
+    world: &World,
+    queue: &str,
+    state: State,
+    verb: Verb,
+) -> Result<()> {
+    let mut filter = Filter::default();
+    filter.states = vec![state];
+    queue_command(world, queue, verb, filter).await
 }
 
 fn of_topic(topic: Topic) -> Filter {

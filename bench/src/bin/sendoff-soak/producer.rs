@@ -5,29 +5,34 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use tokio::time::{Instant, sleep, sleep_until};
-use tokio_postgres::{Client, Statement, error::SqlState};
+use tokio_postgres::{Client, Statement, types::ToSql};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     ledger::Fate,
-    message::{FLOODING, Message, TENANTS, Topic, now_micros, padding},
-    world::{DEDUPE, World, retry_sql},
+    message::{Message, Topic},
+    traffic::compose,
+    world::{DEDUPE, World, is_disconnection, retry_sql},
 };
 
 pub(crate) const PRODUCERS: usize = 8;
+/// The first producers were written for version 1 of the schema, and run through its upgrade.
+pub(crate) const OLD_PRODUCERS: usize = 2;
 /// The indexes of the extra producers that faults start.
 pub(crate) const LONG_WRITER: usize = PRODUCERS;
 pub(crate) const OPERATOR: usize = PRODUCERS + 1;
 pub(crate) const CANCELLER: usize = PRODUCERS + 2;
 pub(crate) const FLOODER: usize = PRODUCERS + 3;
-const KEYS_EACH: usize = 25;
 
 /// Each transaction records its number in this table, so a producer that loses a commit's reply can
 /// look up whether it committed.
 pub(crate) const COMMIT_RECORD: &str =
     "create table witness as select generate_series(0, 11) as producer, 0::bigint as transaction";
+const OLD_ENQUEUE: &str = "select sendoff.enqueue($1, $2::text, ordering_key => $3, idempotency_key => $4,
+    available_at => to_timestamp(0) + $5::bigint * interval '1 microsecond', if_duplicate => 'ignore')";
 const ENQUEUE: &str = "select sendoff.enqueue($1, $2::text, ordering_key => $3, idempotency_key => $4,
-    available_at => to_timestamp(0) + $5::bigint * interval '1 microsecond', if_duplicate => 'ignore', tenant => $6)";
+    available_at => to_timestamp(0) + $5::bigint * interval '1 microsecond', if_duplicate => 'ignore', tenant => $6,
+    expires_at => to_timestamp(0) + $7::bigint * interval '1 microsecond')";
 
 /// What a producer knows of the messages that it has committed.
 #[derive(Clone, Default)]
@@ -72,7 +77,7 @@ impl Producer {
     }
 
     /// Writes `rate` messages a second until told to stop.
-    pub(crate) async fn run(mut self, rate: f64, stop: CancellationToken) -> Result<()> {
+    pub(crate) async fn run(mut self, rate: f64, stop: &CancellationToken) -> Result<()> {
         let mut next = Instant::now();
         while !stop.is_cancelled() {
             let messages = self.random.usize(1..=4);
@@ -84,6 +89,18 @@ impl Producer {
             stop.run_until_cancelled(sleep_until(next)).await;
         }
         Ok(())
+    }
+
+    /// Makes up messages that it committed before the run, for the caller to store.
+    pub(crate) fn backlog(&mut self, count: usize) -> Vec<Message> {
+        let (mut ledger, last_of_key) = (self.world.ledger(), &mut self.state.last_of_key);
+        let next = |_| {
+            let message = compose(&mut ledger, self.index, &mut self.random, last_of_key);
+            last_of_key.extend(message.key.map(|key| (key, message.number)));
+            ledger.settle(message.number, Fate::Committed);
+            Message { due: None, ..message }
+        };
+        (0..count).map(next).collect()
     }
 
     /// The number and id of each committed message that the operator is to drop.
@@ -107,7 +124,7 @@ impl Producer {
         Ok(())
     }
 
-    /// Writes some messages, waits, and commits or rolls back. Returns once the outcome is state.
+    /// Writes some messages, waits, and commits or rolls back. Returns once the outcome is known.
     pub(crate) async fn transact(&mut self, messages: usize, wait: Duration) -> Result<()> {
         let session = match self.session.take() {
             Some(session) => session,
@@ -176,7 +193,8 @@ impl Producer {
         (client, enqueue): &(Client, Statement),
         OpenTransaction { state, numbers, fates }: &mut OpenTransaction,
     ) -> Result<(), tokio_postgres::Error> {
-        let message = self.compose(state);
+        let message =
+            compose(&mut self.world.ledger(), self.index, &mut self.random, &state.last_of_key);
         let (number, plain) = (
             message.number,
             message.topic == Topic::One && message.key.is_none() && message.due.is_none(),
@@ -188,22 +206,17 @@ impl Producer {
             None => (plain && self.random.bool()).then(|| format!("once-{number}")),
         };
 
-        let (payload, key) = (serde_json::json!(message).to_string(), message.key);
-        let (ordering_key, before) = (key.map(|key| format!("key-{key}")), Instant::now());
-        let row = client
-            .query_one(
-                enqueue,
-                &[
-                    &message.topic.name(),
-                    &payload,
-                    &ordering_key,
-                    &idempotency_key,
-                    &message.due,
-                    &message.tenant,
-                ],
-            )
-            .await?;
-        let id: String = row.get(0);
+        let (key, before) = (message.key, Instant::now());
+        let params: [&(dyn ToSql + Sync); _] = [
+            &message.topic.name(),
+            &message.payload(),
+            &message.ordering_key(),
+            &idempotency_key,
+            &message.due,
+            &message.tenant,
+            &message.expires,
+        ];
+        let id: String = client.query_one(enqueue, &params[..enqueue.params().len()]).await?.get(0);
 
         let duplicate = repeated.as_ref().is_some_and(|(_, first, _)| *first == id);
         fates.push((number, if duplicate { Fate::Absent } else { Fate::Committed }));
@@ -224,62 +237,19 @@ impl Producer {
         Ok(())
     }
 
-    fn compose(&mut self, state: &ProducerState) -> Message {
-        let random = &mut self.random;
-        let special = match self.index {
-            OPERATOR => random.choice([Topic::Untouched, Topic::Discarded, Topic::Erased]),
-            CANCELLER | FLOODER => Some(Topic::One),
-            _ => (random.f64() < 0.1).then_some(Topic::Moving),
-        };
-        // Keys and idempotency keys are scoped to a tenant, so the tenant follows the key or the producer.
-        let tenant = |of: usize| TENANTS[of % TENANTS.len()].map(String::from);
-        if let Some(topic) = special {
-            let tenant =
-                if self.index == FLOODER { FLOODING.map(String::from) } else { tenant(self.index) };
-            let number = self.world.ledger().open(topic);
-            let due = (self.index == CANCELLER).then(|| now_micros() + 60_000_000);
-            return Message {
-                number,
-                due,
-                topic,
-                tenant,
-                padding: padding(number),
-                ..Message::default()
-            };
-        }
-        // Only the regular producers use keys, since a fault's producer forgets them when it ends.
-        let keyed = self.index < PRODUCERS && random.f64() < 0.7;
-        let key = keyed.then(|| self.index * KEYS_EACH + random.usize(..KEYS_EACH));
-        let timer = random.f64() < if keyed { 0.005 } else { 0.15 };
-        let due = timer.then(|| now_micros() + random.i64(0..3_000_000));
-        // Within a key, and among idempotency keys, the topic stays the same.
-        let both = key.map_or(timer && random.bool(), |key| key.is_multiple_of(4));
-        let topic = if both { Topic::Both } else { Topic::One };
-        let number = self.world.ledger().open(topic);
-        let previous = key.and_then(|key| state.last_of_key.get(&key).copied());
-        let tenant = tenant(key.unwrap_or(self.index));
-        Message { number, key, previous, due, topic, tenant, padding: padding(number) }
-    }
-
     /// Reconnects, waits for the old transaction to end, and reads the number of the last one that
     /// committed.
     async fn reconnect(&mut self) -> Result<((Client, Statement), i64)> {
         let witness =
             &format!("select transaction from witness where producer = {} for update", self.index);
+        let enqueue = if self.index < OLD_PRODUCERS { OLD_ENQUEUE } else { ENQUEUE };
         let (session, last) = retry_sql(&self.world.producers_url, |client| async move {
             let last: i64 = client.query_one(witness, &[]).await?.get(0);
-            let enqueue = client.prepare(ENQUEUE).await?;
+            let enqueue = client.prepare(enqueue).await?;
             Ok(((client, enqueue), last))
         })
         .await?;
         self.transaction = self.transaction.max(last);
         Ok((session, last))
     }
-}
-
-/// The faults break connections. No other error is expected.
-fn is_disconnection(error: &tokio_postgres::Error) -> bool {
-    error
-        .code()
-        .is_none_or(|code| [SqlState::ADMIN_SHUTDOWN, SqlState::CRASH_SHUTDOWN].contains(code))
 }

@@ -2,20 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty};
-use hyper::{
-    Request, Response, body::Incoming, http::request::Parts, server::conn::http1,
-    service::service_fn,
-};
+use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, time::sleep};
 
 use crate::{
-    ledger::Arrival,
-    message::{Message, QUEUES},
     relays::TIMEOUT,
+    request::{Checked, check},
     world::{World, lock},
 };
 
@@ -56,13 +52,13 @@ async fn answer(
 ) -> Result<Response<Empty<Bytes>>> {
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
-    let checked = check(&world, &head, &body);
-    let (Message { number, tenant, .. }, queue) =
-        checked.inspect_err(|error| world.ledger().violate(format!("{error:#}")))?;
+    let Checked { tenant, is_refused, accept } = check(&world, &head, &body)
+        .inspect_err(|error| world.ledger().violate(format!("{error:#}")))?;
 
     let of_tenant = lock(&world.tenant_outages).get(&tenant).copied();
     let (reply, outage) = (Response::builder(), lock(&world.outage).or(of_tenant));
     let reply = match outage {
+        _ if is_refused => reply.status(500),
         Some(Outage::Refusing) => reply.status(503),
         Some(Outage::Throttling) => reply.status(429).header("retry-after", "1"),
         Some(Outage::Hanging) => std::future::pending().await,
@@ -76,24 +72,9 @@ async fn answer(
             } else if roll < 0.01 {
                 sleep(Duration::from_secs_f64(roll * 30.0)).await;
             }
-            world.ledger().accept(number, queue);
+            accept(&mut world.ledger());
             reply.status(204)
         }
     };
     Ok(reply.body(Empty::new())?)
-}
-
-/// Gives a request to the ledger, and returns its message and its queue.
-fn check(world: &World, head: &Parts, body: &[u8]) -> Result<(Message, usize)> {
-    let header = |name| head.headers.get(name).context(name)?.to_str().context(name);
-    let message: &Message = &serde_json::from_slice(body).context("a payload arrived altered")?;
-    let (number, tenant) = (message.number, header("sendoff-tenant").ok());
-    ensure!(tenant == message.tenant.as_deref(), "message {number} came for the tenant {tenant:?}");
-    let name = header("sendoff-queue")?;
-    let queue = QUEUES.iter().position(|&queue| queue == name).context("an unknown queue")?;
-    let relay = head.uri.path()[1..].parse().ok().and_then(|index| world.relay(index));
-    let may_be_late = relay.context("an unknown path")?.may_be_late();
-    let sequence = header("sendoff-sequence")?.parse()?;
-    world.ledger().arrive(&Arrival { message, queue, sequence, may_be_late })?;
-    Ok((message.clone(), queue))
 }

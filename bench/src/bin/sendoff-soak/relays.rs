@@ -10,11 +10,14 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
-use sendoff_bench::Serve;
+use sendoff_bench::{Serve, address_in};
 use sendoff_devdb::{Server, testing::Proxy};
 use tokio::time::{Instant, sleep};
 
-use crate::world::{POLL, RECOVERY_TIMEOUT, lock};
+use crate::{
+    api::{WEBHOOKS_TOKEN, WORKER_TOKEN},
+    world::{POLL, RECOVERY_TIMEOUT, lock},
+};
 
 pub(crate) const RELAYS: usize = 3;
 /// The index of an extra relay, which runs only briefly and with an older file.
@@ -25,6 +28,11 @@ pub(crate) const LEASE: Duration = Duration::from_secs(3);
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 /// How long after a freeze a relay's requests may still be ones that it began before it.
 const LATE_REQUEST_WINDOW: Duration = Duration::from_secs(2);
+const VARIABLES: [(&str, &str); 3] = [
+    ("SENDOFF_LISTEN", "127.0.0.1:0"),
+    ("SENDOFF_WORKER_TOKEN", WORKER_TOKEN),
+    ("SENDOFF_WEBHOOKS_TOKEN", WEBHOOKS_TOKEN),
+];
 
 pub(crate) struct Relay {
     pub(crate) network: Proxy,
@@ -34,6 +42,8 @@ pub(crate) struct Relay {
     database_url: String,
     /// None while it is meant to be down.
     process: Mutex<Option<Serve>>,
+    /// Where its API is, likewise.
+    address: Mutex<Option<String>>,
     late_until: Mutex<Instant>,
 }
 
@@ -49,6 +59,7 @@ impl Relay {
             folder,
             database_url,
             process: None.into(),
+            address: None.into(),
             late_until,
         })
     }
@@ -56,7 +67,7 @@ impl Relay {
     /// Starts the relay, and restarts it as a supervisor would for as long as the database is down.
     pub(crate) async fn start(&self) -> Result<()> {
         let deadline = Instant::now() + RECOVERY_TIMEOUT;
-        let log = || fs::read_to_string(self.folder.join("log")).unwrap_or_default();
+        let log = || self.log();
         let (known, mut starting) = (log().len(), None);
         while !log()[known..].contains("relaying") {
             ensure!(Instant::now() < deadline, "a relay cannot start:\n{}", &log()[known..]);
@@ -64,12 +75,45 @@ impl Relay {
                 .as_mut()
                 .map_or(Ok(true), |serve: &mut Serve| serve.status().map(|ended| ended.is_some()))?
             {
-                starting = Some(Serve::start(&self.folder, &self.database_url, "log")?);
+                starting =
+                    Some(Serve::start_with(&self.folder, &self.database_url, "log", &VARIABLES)?);
             }
             sleep(POLL).await;
         }
         *lock(&self.process) = starting;
+        *lock(&self.address) = address_in(&log()).map(String::from);
         Ok(())
+    }
+
+    pub(crate) fn address(&self) -> Option<String> {
+        lock(&self.address).clone()
+    }
+
+    /// Sends SIGHUP, and waits for the relay to act on it. Returns its complaint, if it refuses the file.
+    pub(crate) async fn reload(&self) -> Result<Option<String>> {
+        let (known, deadline) = (self.log().len(), Instant::now() + RECOVERY_TIMEOUT);
+        self.signal(Signal::SIGHUP)?;
+        loop {
+            let log = self.log();
+            let lines = log[known..].split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            for line in lines.filter(|line| !line.contains("waiting for the database")) {
+                if line.contains("cannot reload") {
+                    return Ok(Some(line.into()));
+                } else if line.contains("reloaded") {
+                    return Ok(None);
+                }
+            }
+            ensure!(Instant::now() < deadline, "a relay does not reload:\n{}", &log[known..]);
+            sleep(POLL).await;
+        }
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.folder.join("log")).unwrap_or_default()
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
+        lock(&self.process).as_ref().context("the relay is down")?.signal(signal)
     }
 
     /// Sends SIGTERM, and checks that the relay exits successfully.
@@ -81,6 +125,7 @@ impl Relay {
 
     pub(crate) async fn end(&self, signal: Signal) -> Result<ExitStatus> {
         self.megabytes()?;
+        *lock(&self.address) = None;
         let mut process = lock(&self.process).take().context("the relay is down already")?;
         process.signal(signal)?;
         let ended = tokio::time::timeout(LEASE * 5, process.ended()).await;
@@ -88,13 +133,11 @@ impl Relay {
     }
 
     pub(crate) async fn freeze(&self, length: Duration) -> Result<()> {
-        let signal =
-            |signal| lock(&self.process).as_ref().context("the relay is down")?.signal(signal);
         *lock(&self.late_until) = Instant::now() + length + RECOVERY_TIMEOUT;
-        signal(Signal::SIGSTOP)?;
+        self.signal(Signal::SIGSTOP)?;
         sleep(length).await;
         *lock(&self.late_until) = Instant::now() + LATE_REQUEST_WINDOW;
-        signal(Signal::SIGCONT)
+        self.signal(Signal::SIGCONT)
     }
 
     pub(crate) fn may_be_late(&self) -> bool {

@@ -14,14 +14,17 @@ use anyhow::{Context, Result};
 use sendoff::{Database, Schema};
 use sendoff_devdb::{Server, testing::Proxy};
 use tokio::time::{Instant, sleep};
-use tokio_postgres::{Client, NoTls};
+use tokio_postgres::{Client, NoTls, error::SqlState};
 
 use crate::{
-    config::Version,
-    ledger::Ledger,
+    api::Api,
+    config::{Version, secret},
+    effects::EFFECTS,
+    ledger::{Ledger, files::path},
     producer::COMMIT_RECORD,
     receiver::Outage,
     relays::{OUTDATED, RELAYS, Relay},
+    worker::Mishap,
 };
 
 /// How long anything may take to recover.
@@ -45,13 +48,16 @@ pub(crate) struct World {
     pub(crate) outage: Mutex<Option<Outage>>,
     /// The outages that affect one tenant each.
     pub(crate) tenant_outages: Mutex<HashMap<Option<String>, Outage>>,
+    /// What is to happen to the next workers that get a claim.
+    pub(crate) mishaps: Mutex<Vec<Mishap>>,
+    pub(crate) api: Api,
+    pub(crate) receiver: SocketAddr,
     root: PathBuf,
-    receiver: SocketAddr,
     ledger: Mutex<Ledger>,
 }
 
 impl World {
-    /// Starts a server with the schema in it, and keeps the other files in `root`.
+    /// Starts a server with no schema in it, and keeps the other files in `root`.
     pub(crate) async fn new(root: &Path, receiver: SocketAddr) -> Result<Self> {
         let server = Server::temporary()
             // Only PostgreSQL crashes here, never the machine, so nothing needs to reach the disk.
@@ -63,8 +69,9 @@ impl World {
             .start()?;
         let (url, producers_network) = (server.url(), Proxy::to(server.port())?);
         let database = Database::new(url.parse()?, Schema::default());
-        database.migrate().await?;
         server.psql("sendoff", COMMIT_RECORD)?;
+        server.psql("sendoff", EFFECTS)?;
+        fs::write(root.join("key"), secret("endpoints"))?;
         let relays = (0..RELAYS).map(|index| Relay::new(index, root, &server));
         let world = Self {
             relays: relays.collect::<Result<_>>()?,
@@ -78,6 +85,8 @@ impl World {
             producers_network,
             outage: None.into(),
             tenant_outages: Mutex::default(),
+            mishaps: Mutex::default(),
+            api: Api::new(),
             root: root.into(),
             ledger: Mutex::default(),
         };
@@ -95,11 +104,27 @@ impl World {
         self.relays.iter().chain([&self.outdated]).nth(index)
     }
 
-    /// Replaces the file that a relay reads when it next starts.
+    /// Replaces the file that a relay reads when it next starts or reloads.
     pub(crate) fn configure(&self, relay: usize, version: Version) -> Result<()> {
+        let revision = self.ledger().files.revision(relay);
+        self.write_files(relay, version, &path(relay, revision), |file| file)
+    }
+
+    /// Gives a relay the URL with this path, the secret that goes with it, and an edited file.
+    pub(crate) fn write_files(
+        &self,
+        relay: usize,
+        version: Version,
+        path: &str,
+        edit: impl FnOnce(String) -> String,
+    ) -> Result<()> {
         let folder = &self.relay(relay).context("no such relay")?.folder;
-        fs::write(folder.join("next"), version.file(&self.root, self.receiver, relay))?;
-        Ok(fs::rename(folder.join("next"), folder.join("sendoff.toml"))?)
+        let file = edit(version.file(&self.root, self.receiver, path));
+        for (name, text) in [("secret", secret(path)), ("sendoff.toml", file)] {
+            fs::write(folder.join("next"), text)?;
+            fs::rename(folder.join("next"), folder.join(name))?;
+        }
+        Ok(())
     }
 
     /// Where the archive's files are. The relays reach them through a link.
@@ -113,6 +138,32 @@ impl World {
         symlink(target, self.root.join("next"))?;
         Ok(fs::rename(self.root.join("next"), self.root.join("archive"))?)
     }
+}
+
+/// A connection that is opened again once a fault has closed it.
+#[derive(Default)]
+pub(crate) struct Session(Option<Client>);
+
+impl Session {
+    pub(crate) async fn client(&mut self, url: &str) -> Result<&Client> {
+        let client = match self.0.take().filter(|client| !client.is_closed()) {
+            Some(client) => client,
+            None => retry_sql(url, |client| async { Ok(client) }).await?,
+        };
+        Ok(self.0.insert(client))
+    }
+
+    /// Rolls back any open transaction.
+    pub(crate) fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
+/// The faults break connections. No other error is expected.
+pub(crate) fn is_disconnection(error: &tokio_postgres::Error) -> bool {
+    error
+        .code()
+        .is_none_or(|code| [SqlState::ADMIN_SHUTDOWN, SqlState::CRASH_SHUTDOWN].contains(code))
 }
 
 /// Runs `work` on a new connection, retrying while the faults make it fail.
