@@ -135,6 +135,7 @@ def test_deliveries_are_listed_recovered_and_retried(webhooks, relay, customer, 
     customer.status = 200
     acme.update(id, disabled=False)
     assert acme.deliveries(id, state="delivered").items == []
+    assert len(acme.deliveries(id, state="missed").items) == 2
     assert vars(acme.recover(id, YESTERDAY)) == {"deliveries": 2, "next": None}
     wait_until(lambda: len(acme.deliveries(id, state="delivered").items) == 2)
     customer.requests.clear()

@@ -76,6 +76,7 @@ describe("the webhooks client", { concurrency: true }, () => {
     await acme.update(id, { disabled: false });
     const delivered = async () => (await acme.deliveries(id, { state: "delivered" })).items.length;
     assert.equal(await delivered(), 0);
+    assert.equal((await acme.deliveries(id, { state: "missed" })).items.length, 2);
     assert.deepEqual(await acme.recover(id, new Date(Date.now() - 86_400_000)), { deliveries: 2, next: null });
     await eventually("both are delivered", async () => (await delivered()) === 2);
     customer.requests.length = 0;

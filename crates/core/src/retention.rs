@@ -159,6 +159,9 @@ pub struct Archived {
 pub struct ArchivedDelivery {
     /// The queue's name.
     pub queue: String,
+    /// The endpoint's id, in a webhooks queue. A message has one of these for each of its endpoints.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
     /// `delivered`, `discarded` or `cancelled`.
     pub state: String,
     /// Oldest first.

@@ -23,7 +23,8 @@ const FUNCTIONS: &str = files!("functions":
     "selection" "operations" "erase"
     "prunable" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
-    "expiry" "debounce" "endpoints" "endpoint_deliveries" "cron" "ticks" "schedules" "captured_rows" "capture"
+    "expiry" "debounce" "endpoints" "endpoint_health" "endpoint_deliveries" "portal_links"
+    "cron" "ticks" "schedules" "captured_rows" "capture"
     "tail" "testing" "planning"
 );
 

@@ -489,11 +489,15 @@ create table sendoff.webhook_endpoints (
     key_id text collate "C",
     sealed text, -- its URL, secrets and headers, encrypted; null once it is deleted
     disabled_reason text, -- gone, failing or manual
-    last_error text -- as sendoff.public_reason gives it
+    last_error text, -- as sendoff.public_reason gives it
+    sweep_before bigint -- once it is deleted, the sequence before which its messages have yet to be dropped
 );
 create index webhook_endpoints_queue_tenant_idx on sendoff.webhook_endpoints (queue, tenant);
 create index webhook_endpoints_queue_version_idx on sendoff.webhook_endpoints (queue, version) where version is not null;
 create index webhook_endpoints_queue_key_id_idx on sendoff.webhook_endpoints (queue, key_id) where key_id is not null;
+create index webhook_endpoints_queue_concurrency_idx on sendoff.webhook_endpoints (queue, concurrency)
+where concurrency is not null and sealed is not null;
+create index webhook_endpoints_sweep_before_idx on sendoff.webhook_endpoints (sweep_before) where sweep_before is not null;
 create index webhook_endpoints_queue_idx on sendoff.webhook_endpoints (queue)
 where sealed is not null and coalesce(disabled_at, failing_since) is not null;
 -- An index of the batches by endpoint: the sequences that one batch has for one endpoint, in order.
@@ -1393,6 +1397,23 @@ begin
         select e.flow, e.topics from sendoff.webhook_endpoints e
         where e.queue = queue_id and e.tenant = wanted collate "C" and e.sealed is not null offset 0) e;
 end $$;
+
+-- The endpoint that each of some sequences is for. Only a webhooks queue has any.
+create or replace function sendoff.endpoints_of(queue_id integer, sequences bigint[])
+returns table (sequence bigint, id text, deleted boolean)
+language plpgsql stable as $$
+begin
+    if sendoff.is_webhooks_queue(queue_id) then
+        return query
+        select entry.sequence, e.id::text collate "default", e.sealed is null
+        from sendoff.batch_entries(queue_id, sequences) entry, lateral (
+            select * from sendoff.webhook_endpoints where flow = entry.flow offset 0) e;
+    end if;
+end $$;
+
+-- The same as a JSON object, in which each of many sequences can be looked up. It is null for another kind of queue.
+create or replace function sendoff.endpoint_ids(queue_id integer, sequences bigint[]) returns jsonb
+language sql stable return (select jsonb_object_agg(sequence, id) from sendoff.endpoints_of(queue_id, sequences));
 
 -- Indexes a round's batches by endpoint. The parameters are those of sendoff.commit_round.
 create or replace function sendoff.index_endpoint_entries(
@@ -3193,14 +3214,16 @@ create or replace function sendoff.finish_command(of_lane integer, command_id bi
 language plpgsql as $$
 declare
     done sendoff.commands;
-    queue_id integer;
+    queue_id constant integer := (select queue from sendoff.lanes where id = of_lane);
 begin
     delete from sendoff.commands where lane = of_lane and id = command_id returning * into done;
+    if done.verb in ('discard', 'cancel') and done.action is not null then
+        count := count + sendoff.drop_missed(queue_id, done.sequences);
+    end if;
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
     update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
     where id = done.action;
     -- A replayed or recovered message has no timer left, and a rescheduled one may now expire before its timer.
-    queue_id := (select queue from sendoff.lanes where id = of_lane);
     if done.verb in ('replay', 'recover') or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
         perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
         from sendoff.batch_entries(queue_id, done.sequences);
@@ -4832,6 +4855,7 @@ declare
     until timestamptz := selector ->> 'until';
     of_pruned boolean := selector ->> 'pruned';
     can_run boolean := selector ->> 'can_run';
+    awaits_recovery boolean := selector ->> 'awaits_recovery';
 begin
     return query
     select * from sendoff.deliveries_in_queue(queue_id, sequences) d
@@ -4839,6 +4863,8 @@ begin
         -- A message that waits only for its key has no time to bring forward.
         and (can_run is null or d.state <> 'blocked' or d.due > sendoff.micros(now()) or exists (
             select from sendoff.parked where queue = queue_id and sequence = d.sequence and unhandled is not null offset 0))
+        and (awaits_recovery is null or d.state <> 'discarded' or exists (
+            select from sendoff.parked p where queue = queue_id and sequence = d.sequence and sendoff.awaits_recovery(p) offset 0))
         and (of_cause is null or of_cause = (
             select sendoff.shown_reason(cause) from sendoff.parked where queue = queue_id and sequence = d.sequence))
         and (num_nonnulls(of_key, of_tenant, pattern, since, until, of_pruned) = 0 or (
@@ -4861,9 +4887,10 @@ begin
         'due_at', case when d.state in ('pending', 'scheduled', 'retrying', 'blocked') then d.due end,
         'last_error', d.reason, 'version', sendoff.message_version(queue_id, d.sequence, d.position, d.state),
         'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end)
-        || case when sendoff.is_webhooks_queue(queue_id) then jsonb_build_object('endpoint', (
-            select id from sendoff.webhook_endpoints
-            where flow = (select flow from sendoff.batch_entries(queue_id, array[d.sequence])))) else '{}' end;
+        || coalesce((
+            select jsonb_build_object('endpoint', id, 'awaits_recovery',
+                case when d.state = 'discarded' and not deleted then sendoff.missed(queue_id, array[d.sequence]) <> '{}' else false end)
+            from sendoff.endpoints_of(queue_id, array[d.sequence])), '{}');
 end $$;
 
 -- What a listing shows of a message itself, or null. It names the slot's table, since a plan on the whole
@@ -5083,7 +5110,7 @@ begin
     return undelivered;
 end $$;
 
--- Removes up to so many rows of a deleted queue. Returns false once no such queue has any.
+-- Removes up to so many rows of a deleted queue, or else sweeps a deleted endpoint. Returns false once nothing is left.
 create or replace function sendoff.sweep_deleted(max_count integer) returns boolean
 language plpgsql as $$
 declare
@@ -5094,7 +5121,7 @@ begin
     select * into gone from sendoff.lanes l
     where stage = 'retired' and not exists (select from sendoff.subscriptions where id = l.queue) limit 1;
     if not found then
-        return false;
+        return sendoff.sweep_deleted_endpoint(max_count);
     end if;
     -- Without these locks, a batch that is being packed or a sample that is being taken would be left behind.
     perform sendoff.lock_retention(), sendoff.take_lock('samples');
@@ -5532,27 +5559,32 @@ language sql stable return sendoff.prunable(source, ranges, sendoff.cutoff('deli
 create or replace function sendoff.archive_attempts(positions bigint[])
 returns table (
     pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer, reply jsonb)
+    status integer, reply jsonb, endpoint text)
 language plpgsql stable as $$
 declare
     ranges int8multirange := sendoff.as_ranges(positions);
     has_replies constant boolean := sendoff.reply_bytes(ranges) > 0;
     one record;
+    given bigint[];
+    endpoints jsonb;
 begin
     for one in
         select q.id, q.name, range_agg(s.sequences) as wanted, array_agg(s.lane) as lanes, array_agg(s.sequences) as parts
         from sendoff.sequence_ranges(ranges) s join sendoff.subscriptions q on q.id = s.queue
         group by q.id order by q.name
     loop
+        given := sendoff.expand_ranges(one.wanted, null);
+        endpoints := sendoff.endpoint_ids(one.id, given);
         return query
         select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status,
-            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end
-        from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
+            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end,
+            endpoints ->> sequence::text
+        from sendoff.deliveries_in_queue(one.id, given) d
         full join (
             select tried.*
             from (select lane, range_agg(part) as wanted from unnest(one.lanes, one.parts) p (lane, part) group by lane) l,
                 sendoff.attempts_of(one.id, l.lane, l.wanted) tried) a using (sequence)
-        order by d.position, a.ended_at;
+        order by d.position, sequence, a.ended_at;
     end loop;
 end $$;
 
@@ -7499,20 +7531,25 @@ begin
     raise invalid_parameter_value using message = field || ' ' || problem, column = field;
 end $$;
 
--- Each lane gives a tenant at least one slot, so more lanes than its concurrency would exceed it.
+-- Each lane gives a tenant or an endpoint at least one slot, so more lanes than its concurrency would exceed it.
 create or replace function sendoff.check_tenant_lanes(queue_name text, lanes integer) returns void
 language plpgsql as $$
 declare
-    lowest sendoff.tenant_settings;
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+    lowest record;
 begin
-    select * into lowest from sendoff.tenant_settings
-    where queue = (select id from sendoff.subscriptions where name = queue_name) and concurrency < lanes
+    select * into lowest from (
+        (select 'tenant' as kind, to_json(tenant)::text as name, concurrency from sendoff.tenant_settings
+         where queue = queue_id and concurrency < lanes order by concurrency limit 1)
+        union all
+        (select 'endpoint', format('%s of tenant %s', id, to_json(tenant)) collate "C", concurrency from sendoff.webhook_endpoints
+         where queue = queue_id and concurrency < lanes and sealed is not null order by concurrency limit 1)) limited
     order by concurrency limit 1;
     if found then
         raise object_not_in_prerequisite_state using
-            message = format('queue "%s" cannot have %s lanes while its tenant %s has a concurrency of %s',
-                queue_name, lanes, to_json(lowest.tenant), lowest.concurrency),
-            hint = 'Each lane needs a slot. Lower lanes, or raise or clear the concurrency of the tenant.';
+            message = format('queue "%s" cannot have %s lanes while its %s %s has a concurrency of %s',
+                queue_name, lanes, lowest.kind, lowest.name, lowest.concurrency),
+            hint = format('Each lane needs a slot. Lower lanes, or raise or clear the concurrency of the %s.', lowest.kind);
     end if;
 end $$;
 
@@ -8566,16 +8603,21 @@ declare
     most_burst constant bigint := coalesce(own.burst, (q.policy #>> '{tenants, burst}')::bigint,
         case when most_rate is null then 1000 else 1 end);
     most_slots constant bigint := coalesce(own.concurrency::text, q.policy #>> '{tenants, concurrency}', q.policy ->> 'concurrency');
+    -- Each lane needs a slot, and those that are being replaced count until they have finished.
+    fewest_slots constant integer := greatest((q.policy ->> 'lanes')::integer, (
+        select max(shares) from sendoff.lanes where queue = q.id and stage <> 'retired'));
 begin
     if e.rate > most_rate then
-        perform sendoff.refuse_webhooks('SD091', 'rate', format('rate can be at most %s/s', most_rate));
+        perform sendoff.refuse_webhooks('SD091', 'rate', 'rate can be at most ' || case
+            when most_rate >= 1 then most_rate::float4 || '/s'
+            when most_rate * 60 >= 1 then (most_rate * 60)::float4 || '/m'
+            else (most_rate * 3600)::float4 || '/h' end);
     elsif e.burst is not null and coalesce(e.rate, most_rate) is null then
         perform sendoff.refuse_webhooks('SD091', 'burst', 'burst needs a rate; give one, or no burst');
     elsif e.burst not between 1 and most_burst then
         perform sendoff.refuse_webhooks('SD091', 'burst', format('burst must be from 1 to %s', most_burst));
-    elsif e.concurrency not between (q.policy ->> 'lanes')::integer and most_slots then
-        perform sendoff.refuse_webhooks('SD091', 'concurrency',
-            format('concurrency must be from %s to %s', q.policy ->> 'lanes', most_slots));
+    elsif e.concurrency not between fewest_slots and most_slots then
+        perform sendoff.refuse_webhooks('SD091', 'concurrency', format('concurrency must be from %s to %s', fewest_slots, most_slots));
     end if;
 end $$;
 
@@ -8618,19 +8660,36 @@ begin
     return sendoff.endpoint_json(e);
 end $$;
 
--- Drops the newest of an endpoint's retries now rather than when they are due. If it is deleted, its dead messages go too.
-create or replace function sendoff.drop_endpoint_backlog(e sendoff.webhook_endpoints) returns void
+-- Drops an endpoint's retries now rather than when they are due. If it is deleted, all else that waits goes too. It looks
+-- at its last deliveries before a sequence, and returns the sequence to go on from if there may be more.
+create or replace function sendoff.drop_endpoint_backlog(
+    e sendoff.webhook_endpoints, before bigint default 9223372036854775807, max_count integer default 10000
+) returns bigint
 language plpgsql as $$
+declare
+    page constant bigint[] := sendoff.endpoint_sequences_before(e, before, max_count);
 begin
-    perform sendoff.command(e.queue, verb, array_agg(sequence order by sequence), null, null)
-    from (
-        select sequence, nth, case when e.sealed is null then 'discard' else 'run' end as verb
-        from unnest(sendoff.endpoint_sequences_before(e, 9223372036854775807, case when e.sealed is null then 100000 else 10000 end))
-            with ordinality own (sequence, nth), lateral (
-            select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
-                and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
-            offset 0) p) waiting
-    group by verb, nth / 2000;
+    perform sendoff.command(e.queue, case when e.sealed is null then 'discard' else 'run' end,
+        array_agg(sequence order by sequence), null, null)
+    from unnest(page) with ordinality own (sequence, nth)
+    where exists (
+        select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
+            and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
+        offset 0)
+    group by nth / 2000;
+    return case when cardinality(page) = max_count then page[1] end;
+end $$;
+
+-- Takes a page of what deleting an endpoint has left for retention. Returns false once there is none.
+create or replace function sendoff.sweep_deleted_endpoint(max_count integer) returns boolean
+language plpgsql as $$
+declare
+    gone sendoff.webhook_endpoints;
+begin
+    select * into gone from sendoff.webhook_endpoints where sweep_before is not null order by sweep_before limit 1 for no key update;
+    update sendoff.webhook_endpoints set sweep_before = sendoff.drop_endpoint_backlog(gone, gone.sweep_before, max_count)
+    where flow = gone.flow;
+    return found;
 end $$;
 
 -- Replaces an endpoint, unless it has changed since the caller read it. `wanted` also says whether it is disabled.
@@ -8669,8 +8728,8 @@ declare
 begin
     update sendoff.webhook_endpoints set (sealed, key_id, topics, description, revision) = (null, null, '{}', '', revision + 1)
     where flow = old.flow returning * into new;
-    perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new),
-        sendoff.record_endpoint_action(scope, 'delete_endpoint', old);
+    update sendoff.webhook_endpoints set sweep_before = sendoff.drop_endpoint_backlog(new) where flow = old.flow;
+    perform sendoff.publish_endpoint(old, new), sendoff.record_endpoint_action(scope, 'delete_endpoint', old);
     delete from sendoff.webhook_endpoints
     where flow = old.flow and not exists (select from sendoff.endpoint_entries where queue = old.queue and flow = old.flow);
 end $$;
@@ -8698,6 +8757,8 @@ begin
     end loop;
     return count;
 end $$;
+
+-- What a relay reads of an endpoint before an attempt, and what it records of how the attempts go.
 
 -- What a relay needs before it sends. It leaves out deleted endpoints, and the secrets of a revision that the relay has.
 create or replace function sendoff.read_endpoints(queue_name text, flows bigint[], revisions bigint[])
@@ -8764,43 +8825,6 @@ select q.name as queue, e.tenant, e.id, e.origin, e.topics,
 from sendoff.webhook_endpoints e join sendoff.subscriptions q on q.id = e.queue
 where e.sealed is not null;
 
--- Stores a link, and returns when it expires. Each call also removes some that have expired, and any of the tenant's
--- beyond the thousand that last longest.
-create or replace function sendoff.create_portal_link(scope jsonb, link_id text, token_digest bytea, life_micros bigint) returns bigint
-language plpgsql as $$
-declare
-    queue_id constant integer := (sendoff.scope_queue(scope)).id;
-    expiry constant timestamptz := now() + life_micros * interval '1 microsecond';
-begin
-    delete from sendoff.portal_links where ctid = any(array(
-        select ctid from sendoff.portal_links where expires_at < now() order by expires_at limit 10 for update skip locked));
-    delete from sendoff.portal_links where ctid = any(array(
-        select ctid from sendoff.portal_links where queue = queue_id and tenant = scope ->> 'tenant'
-        order by expires_at desc offset 999));
-    insert into sendoff.portal_links (expires_at, queue, tenant, id, digest)
-    values (expiry, queue_id, scope ->> 'tenant', link_id, token_digest);
-    return sendoff.micros(expiry);
-end $$;
-
--- Revokes one of a tenant's links or, given no id, all of them. Returns how many had not expired.
-create or replace function sendoff.revoke_portal_links(scope jsonb, link_id text) returns bigint
-language plpgsql as $$
-declare
-    queue_id constant integer := (sendoff.scope_queue(scope)).id;
-    count bigint;
-begin
-    delete from sendoff.portal_links
-    where queue = queue_id and tenant = scope ->> 'tenant' and expires_at > now() and id = coalesce(link_id, id);
-    get diagnostics count = row_count;
-    if count > 0 then
-        perform sendoff.record_action(scope, 'revoke_portal_links', scope ->> 'queue',
-            jsonb_build_object('tenant', scope -> 'tenant', 'link', link_id));
-    elsif link_id is not null then
-        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such link, or it has expired');
-    end if;
-    return count;
-end $$;
-
 -- An endpoint's deliveries, as its tenant may see and repeat them. A delivery is one entry, and its id is its sequence.
 
 -- Those of some sequences that an endpoint has missed, because they are dead or came while it was disabled. It leaves out
@@ -8820,20 +8844,19 @@ begin
         order by 1));
 end $$;
 
--- Keeps a recovery from sending what an operator is dropping. No lane is told, since these entries have already ended.
--- They are those that fit the filter or, with none, those of the positions.
-create or replace function sendoff.drop_missed(queue_id integer, filter jsonb, positions bigint[]) returns void
-language plpgsql set plan_cache_mode = force_custom_plan as $$
+-- Keeps a recovery from sending the targets of an operator's discard or cancel, and returns how many it could have sent.
+-- The lane skips these, since they have already ended. This is part of its checkpoint, so no recovery can overlap it.
+create or replace function sendoff.drop_missed(queue_id integer, sequences bigint[]) returns bigint
+language plpgsql as $$
+declare
+    count bigint := 0;
 begin
     if sendoff.is_webhooks_queue(queue_id) then
-        update sendoff.parked set reason = 'an operator dropped it while its endpoint was disabled'
-        where queue = queue_id and sequence = any(array(
-            select sequence from sendoff.matching(queue_id, array(
-                select sequence from sendoff.parked m
-                where queue = queue_id and state = 'discarded' and sendoff.awaits_recovery(m)
-                    and (filter is not null or position = any(positions))
-                order by 1), '{discarded}', coalesce(filter, '{}'))));
+        update sendoff.parked p set reason = 'an operator dropped it while its endpoint was disabled'
+        where queue = queue_id and sequence = any(sequences) and sendoff.awaits_recovery(p);
+        get diagnostics count = row_count;
     end if;
+    return count;
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
@@ -8869,9 +8892,10 @@ begin
             where slot = sendoff.slot(d.position) and position = d.position) is not true);
 end $$;
 
--- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
+-- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor. The state
+-- can also be 'missed'.
 create or replace function sendoff.list_endpoint_deliveries(
-    scope jsonb, endpoint_id text, of_state sendoff.state, before bigint, max_count integer
+    scope jsonb, endpoint_id text, of_state text, before bigint, max_count integer
 ) returns jsonb
 language plpgsql stable as $$
 declare
@@ -8880,11 +8904,12 @@ declare
     seen constant bigint[] := sendoff.endpoint_sequences_before(e, coalesce(before, 9223372036854775807), reach);
     page bigint[] := seen;
 begin
-    if of_state is not null then
-        page := array(select * from (
-            select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state = of_state
-            order by 1 desc limit max_count) newest order by 1);
+    if of_state = 'missed' then
+        page := sendoff.missed(e.queue, seen);
+    elsif of_state is not null then
+        page := array(select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state::text = of_state order by 1);
     end if;
+    page := page[cardinality(page) - max_count + 1 :];
     return jsonb_build_object(
         'items', array(select delivery from sendoff.endpoint_deliveries(e, page, 5) order by sequence desc),
         'next', '0-' || case when cardinality(page) = max_count then page[1] when cardinality(seen) = reach then seen[1] end);
@@ -8972,6 +8997,45 @@ begin
         perform sendoff.refuse_webhooks('SD093', 'delivery', case when (wanted.delivery ->> 'state')::sendoff.state < 'unknown'
             then 'the delivery is on its way already' else 'the message has been withdrawn, or is no longer kept' end);
     end if;
+end $$;
+
+-- The links to tenants' portals. Only the digest of a link's token is stored.
+
+-- Stores a link, and returns when it expires. Each call also removes some that have expired, and any of the tenant's
+-- beyond the thousand that last longest.
+create or replace function sendoff.create_portal_link(scope jsonb, link_id text, token_digest bytea, life_micros bigint) returns bigint
+language plpgsql as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+    expiry constant timestamptz := now() + life_micros * interval '1 microsecond';
+begin
+    delete from sendoff.portal_links where ctid = any(array(
+        select ctid from sendoff.portal_links where expires_at < now() order by expires_at limit 10 for update skip locked));
+    delete from sendoff.portal_links where ctid = any(array(
+        select ctid from sendoff.portal_links where queue = queue_id and tenant = scope ->> 'tenant'
+        order by expires_at desc offset 999));
+    insert into sendoff.portal_links (expires_at, queue, tenant, id, digest)
+    values (expiry, queue_id, scope ->> 'tenant', link_id, token_digest);
+    return sendoff.micros(expiry);
+end $$;
+
+-- Revokes one of a tenant's links or, given no id, all of them. Returns how many had not expired.
+create or replace function sendoff.revoke_portal_links(scope jsonb, link_id text) returns bigint
+language plpgsql as $$
+declare
+    queue_id constant integer := (sendoff.scope_queue(scope)).id;
+    count bigint;
+begin
+    delete from sendoff.portal_links
+    where queue = queue_id and tenant = scope ->> 'tenant' and expires_at > now() and id = coalesce(link_id, id);
+    get diagnostics count = row_count;
+    if count > 0 then
+        perform sendoff.record_action(scope, 'revoke_portal_links', scope ->> 'queue',
+            jsonb_build_object('tenant', scope -> 'tenant', 'link', link_id));
+    elsif link_id is not null then
+        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such link, or it has expired');
+    end if;
+    return count;
 end $$;
 
 -- Cron expressions and time zones. Their rules are only here, so that SQL can refuse a wrong one at once, and so that
@@ -10006,13 +10070,18 @@ declare
     pattern text := sendoff.like_pattern(selector ->> 'topic');
     enqueued tstzrange := tstzrange((selector ->> 'since')::timestamptz, (selector ->> 'until')::timestamptz);
     queue_name text := (select name from sendoff.subscriptions where id = queue_id);
+    endpoints jsonb;
 begin
+    if sendoff.is_webhooks_queue(queue_id) then
+        endpoints := sendoff.endpoint_ids(queue_id, array(select distinct sequence from json_to_recordset(events) e (sequence bigint) order by 1));
+    end if;
     return array(
         select json_build_object(
             'at', coalesce(e.at, sendoff.micros(m.created_at)), 'queue', queue_name, 'sequence', e.sequence, 'state', e.state,
             'id', coalesce(m.given_id, m.generated_id::text), 'topic', m.topic, 'tenant', m.tenant, 'ordering_key', m.ordering_key,
             'due_at', e.due, 'attempt', e.attempt, 'outcome', e.outcome, 'duration_ms', e.duration / 1000.0, 'status', e.status,
-            'reason', sendoff.shown_reason(e.reason), 'position', e.pos, 'payload_bytes', m.size)
+            'reason', sendoff.shown_reason(e.reason), 'position', e.pos, 'payload_bytes', m.size,
+            'endpoint', endpoints -> e.sequence::text)
         from json_to_recordset(events) e (
             at bigint, sequence bigint, pos bigint, state text, due bigint, attempt integer, outcome text, duration bigint,
             status integer, reason text),

@@ -145,9 +145,9 @@ pub mod postgres {
     pub mod operations {
         pub use sendoff_postgres::operations::{
             Actor, Applying, Attempt, AuditEntry, Backoff, Cause, Change, Cursor, DeliveryState,
-            DisabledReason, Effect, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus,
-            Enqueuer, Erasure, FailedReload, FieldChange, Filter, Finding, Horizon, Listed,
-            Location, Message, Moment, OutdatedRelay, Overrides, Page, Paged, Progress,
+            DisabledReason, Effect, EndpointCount, EndpointFilter, EndpointHealth, EndpointState,
+            EndpointStatus, Enqueuer, Erasure, FailedReload, FieldChange, Filter, Finding, Horizon,
+            Listed, Location, Message, Moment, OutdatedRelay, Overrides, Page, Paged, Progress,
             QueueHistory, QueueLimit, QueueSettings, QueueStatus, Readiness, Restored, Restorer,
             Routing, Seen, Selector, Setting, Slowdowns, Status, StatusReport, TenantFilter,
             TenantOverrides, TenantSetting, TenantSettings, TenantState, TenantStatus, Verb,

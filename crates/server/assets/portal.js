@@ -18,7 +18,7 @@ function keepFresh(wait = 500) {
     if (!main || document.hidden) return;
     const answer = await load(location.href).catch(() => null);
     if (mine !== reads) return;
-    const isRead = answer && answer.status < 500;
+    const isRead = answer && answer.status < 500 && answer.status !== 429;
     one("#outdated")?.replaceChildren(isRead ? "" : "This page is out of date, as the server does not answer.");
     if (isRead && !getSelection()?.toString()) {
       update(main, answer.main);

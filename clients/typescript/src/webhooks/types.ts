@@ -98,7 +98,8 @@ export interface DeliveryDetail extends Delivery {
 }
 
 export type DeliveryFilter = Optional<{
-  state: DeliveryState;
+  /** "missed" takes those that a recovery would send. */
+  state: DeliveryState | "missed";
   /** The last page's `next`. */
   after: string;
   limit: number;

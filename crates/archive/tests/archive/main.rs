@@ -22,8 +22,12 @@ fn message(position: i64, payload: &[u8]) -> Archived {
     envelope.content_type = "application/octet-stream".into();
     let mut attempt = ArchivedAttempt::default();
     (attempt.number, attempt.outcome, attempt.ended_at) = (1, "delivered".into(), time);
-    let delivery =
-        ArchivedDelivery { queue: "q".into(), state: "delivered".into(), attempts: vec![attempt] };
+    let delivery = ArchivedDelivery {
+        queue: "q".into(),
+        endpoint: (position % 2 == 0).then(|| "ep_1".into()),
+        state: "delivered".into(),
+        attempts: vec![attempt],
+    };
     Archived { envelope, position, history: vec![delivery] }
 }
 

@@ -3,7 +3,7 @@
 use miette::{IntoDiagnostic, Result};
 use sendoff::{
     State,
-    postgres::operations::{QueueStatus, Status, StatusReport},
+    postgres::operations::{EndpointCount, QueueStatus, Status, StatusReport},
 };
 
 use crate::{
@@ -21,7 +21,8 @@ pub(super) async fn run(globals: &Globals) -> Result<()> {
     if globals.format.json {
         return globals.format.print(&report, |report| counts(&report.status));
     }
-    let StatusReport { status, retention_held_up: held_up, outdated_relays, .. } = report;
+    let StatusReport { status, retention_held_up: held_up, outdated_relays, endpoints, .. } =
+        report;
     let queues = database.queues().await.into_diagnostic()?;
     let mut notes = Vec::new();
     if database.relays().await.into_diagnostic()?.is_empty() {
@@ -48,6 +49,7 @@ pub(super) async fn run(globals: &Globals) -> Result<()> {
         }));
         notes.extend(slowdowns(queue));
     }
+    notes.extend(endpoints.iter().map(troubled));
     if status.unsorted > 0 {
         notes.push(format!("Unsorted: {}, waiting for a relay.", messages(status.unsorted)));
     }
@@ -86,6 +88,14 @@ fn slowdowns(queue @ QueueStatus { name, slowdowns, .. }: &QueueStatus) -> Vec<S
         notes.push(format!("In {name}, {tenants}: see `sendoff tenants --queue {name}`."));
     }
     notes
+}
+
+fn troubled(EndpointCount { queue, state, count }: &EndpointCount) -> String {
+    let (state, subject) =
+        (state.name(), if *count == 1 { "endpoint is" } else { "endpoints are" });
+    format!(
+        "In {queue}, {count} {subject} {state}: see `sendoff webhooks list --queue {queue} --state {state}`."
+    )
 }
 
 /// The rarer states have a column only when some queue has a message in them.

@@ -137,6 +137,7 @@ fn line(event: &TailEvent) -> String {
         id.clone(),
         topic.clone(),
         labelled("tenant", &event.tenant),
+        labelled("endpoint", &event.endpoint),
         labelled("key", &event.ordering_key),
         labelled("due", &event.due_at.map(time)),
         outcome(event),

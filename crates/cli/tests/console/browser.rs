@@ -96,6 +96,10 @@ impl Browser {
         self.post("/frame", json!({ "id": 0 })).unwrap();
     }
 
+    pub(crate) fn resize(&self, width: u32) {
+        self.post("/window/rect", json!({ "width": width, "height": 1200 })).unwrap();
+    }
+
     /// Presses the browser's Back button.
     pub(crate) fn back(&self) {
         self.post("/back", json!({})).unwrap();

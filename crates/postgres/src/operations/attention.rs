@@ -4,8 +4,8 @@ use sendoff_core::State;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cursor, Filter, Listed, Moment, OutdatedRelay, Page, Paged, Slowdowns, StalledQueue,
-    paging::max_count,
+    Cursor, EndpointCount, EndpointFilter, EndpointState, EndpointStatus, Filter, Listed, Moment,
+    OutdatedRelay, Page, Paged, Slowdowns, StalledQueue, paging::max_count,
 };
 use crate::{Database, Error, HeldUp};
 
@@ -54,6 +54,15 @@ pub struct Attention {
     pub unrouted: Paged<UnroutedTopic>,
     /// Up to 100 topics that wait for a handler.
     pub unhandled: Vec<UnhandledTopic>,
+    /// How many endpoints of each webhooks queue are failing, and how many are disabled.
+    #[serde(default)]
+    pub endpoints: Vec<EndpointCount>,
+    /// Those that are failing. The cursor is for a listing of that state.
+    #[serde(default)]
+    pub failing_endpoints: Paged<EndpointStatus>,
+    /// Likewise those that are disabled. Customers abandon endpoints, so all can be well with some.
+    #[serde(default)]
+    pub disabled_endpoints: Paged<EndpointStatus>,
 }
 
 impl Attention {
@@ -66,11 +75,17 @@ impl Attention {
             self.stalled.len(),
             self.unhandled.len(),
             self.paused_for_safety.len(),
+            self.failing_endpoints.items.len(),
         ];
-        let stuck = messages > 0 || lists != [0; 5] || !self.blocked.items.is_empty();
+        let stuck = messages > 0 || lists != [0; 6] || !self.blocked.items.is_empty();
         let failing = self.slowed.iter().any(|queue| queue.slowdowns.is_failing());
         !(stuck || failing || self.no_relay || self.retention.is_some())
             && self.outdated_relays.is_empty()
+    }
+
+    /// How many endpoints are failing, or how many are disabled, in all queues.
+    pub fn count_endpoints(&self, state: EndpointState) -> i64 {
+        self.endpoints.iter().filter(|it| it.state == state).map(|it| it.count).sum()
     }
 }
 
@@ -183,6 +198,15 @@ impl Database {
             let unknown = Filter { states: vec![State::Unknown], ..Filter::default() };
             let Page { messages, next } = self.list(None, &unknown, None, FIRST).await?;
             attention.unknown = Paged { items: messages, next };
+        }
+        attention.endpoints = self.troubled_endpoints().await?;
+        if !attention.endpoints.is_empty() {
+            let first = |state| async move {
+                let filter = EndpointFilter { state: Some(state), ..EndpointFilter::default() };
+                self.endpoints(&filter, None, FIRST).await
+            };
+            attention.failing_endpoints = first(EndpointState::Failing).await?;
+            attention.disabled_endpoints = first(EndpointState::Disabled).await?;
         }
         Ok(attention)
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 use tokio_postgres::types::Json;
 
-use super::{Actor, PAGE, Selection, Selector, Verb};
+use super::{Actor, PAGE, Selection, Verb};
 use crate::{Database, Error};
 
 /// How many pages may wait for their lanes. Only those are applied after an interruption.
@@ -127,27 +127,9 @@ impl Database {
         ];
         let sql = "select sendoff.record_action($1, $2, $3, $4, $5)";
         let action = self.pool.query_one(sql, params).await?.get(0);
-        self.drop_missed(&selection).await?;
         let erasure = erases.then(|| Erasure { copies: selection.copies, ..Erasure::default() });
         let rest = 0..selection.count();
         Ok(Operation { database: self.clone(), selection, action, rest, erasure })
-    }
-
-    /// A discard or cancel of whole messages also drops what a disabled endpoint has missed of them.
-    /// One that names states is only about the deliveries in those.
-    async fn drop_missed(&self, selection: &Selection) -> Result<(), Error> {
-        let Selection { queue: Some((queue, _)), verb: Verb::Discard | Verb::Cancel, .. } =
-            selection
-        else {
-            return Ok(());
-        };
-        let (filter, positions) = match &selection.selector {
-            Selector::Filter(filter) if !filter.states.is_empty() => return Ok(()),
-            Selector::Filter(filter) => (Some(Json(filter)), &[][..]),
-            Selector::Ids(_) => (None, &selection.positions[..]),
-        };
-        let params = params![queue => INT4, filter => JSONB, positions => INT8_ARRAY];
-        self.pool.query("select sendoff.drop_missed($1, $2, $3)", params).await.map(drop)
     }
 }
 

@@ -97,6 +97,18 @@ pub struct EndpointStatus {
     pub health: EndpointHealth,
 }
 
+/// How many of a queue's endpoints are in one state.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct EndpointCount {
+    /// The queue.
+    pub queue: String,
+    /// Failing or disabled.
+    pub state: EndpointState,
+    /// How many.
+    pub count: i64,
+}
+
 /// Which endpoints to list. The default is all, in every queue.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -127,11 +139,11 @@ impl Database {
 
     /// How many endpoints each queue has that are failing, and that are disabled. It leaves out
     /// counts of zero, and does not read the active ones.
-    pub async fn troubled_endpoints(&self) -> Result<Vec<(String, EndpointState, i64)>, Error> {
-        let sql = "select jsonb_build_array(q.name, sendoff.endpoint_state(e), count(*))
+    pub async fn troubled_endpoints(&self) -> Result<Vec<EndpointCount>, Error> {
+        let sql = "select jsonb_build_object('queue', q.name, 'state', sendoff.endpoint_state(e), 'count', count(*))
             from sendoff.webhook_endpoints e join sendoff.subscriptions q on q.id = e.queue
             where sealed is not null and coalesce(disabled_at, failing_since) is not null
-            group by q.name, sendoff.endpoint_state(e)";
+            group by q.name, sendoff.endpoint_state(e) order by q.name, sendoff.endpoint_state(e) desc";
         self.read(sql, &[]).await
     }
 }

@@ -38,6 +38,9 @@ pub struct DeliveryState {
     /// In a webhooks queue, the endpoint that this is for. A message has a state for each.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
+    /// It was discarded because that endpoint was disabled, and a recovery would send it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_recovery: bool,
 }
 
 /// A line of a [`Page`].
@@ -80,7 +83,7 @@ pub enum Location {
 
 impl Listed {
     /// The value that a cursor compares: the sequence, or the position outside any queue.
-    fn rank(&self) -> i64 {
+    pub(super) fn rank(&self) -> i64 {
         match self.location {
             Location::Queued(DeliveryState { sequence, .. }) => sequence,
             Location::Unqueued { position, .. } => position,

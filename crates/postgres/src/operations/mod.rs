@@ -50,7 +50,10 @@ pub use self::{
     change::{Change, FieldChange},
     check::{Finding, Readiness},
     command::{Erasure, Operation, Progress},
-    endpoints::{DisabledReason, EndpointFilter, EndpointHealth, EndpointState, EndpointStatus},
+    endpoints::{
+        DisabledReason, EndpointCount, EndpointFilter, EndpointHealth, EndpointState,
+        EndpointStatus,
+    },
     enqueue::Enqueuer,
     find::{Found, Hit, Matched, QueueState},
     history::{History, Percentiles, Point, Rates, Span},

@@ -88,7 +88,8 @@ impl Database {
     /// Describes a selection, and remembers which messages a filter took.
     pub async fn preview(&self, selection: Selection) -> Result<Preview, Error> {
         let count = selection.count();
-        let Selection { queue, verb, at, positions, other_queues, selector, .. } = selection;
+        let Selection { queue, verb, at, sequences, positions, other_queues, selector, .. } =
+            selection;
         if matches!(selector, Selector::Filter(_)) {
             let sql = "with expired as (delete from sendoff.dry_runs where at < $1 - $2)
                 insert into sendoff.dry_runs values ($1, $3)";
@@ -98,8 +99,15 @@ impl Database {
                 .await?;
         }
         let queue = queue.map(|(id, _)| id).filter(|_| verb != Verb::Erase);
-        let params = params![queue => INT4, &positions[..count.min(PREVIEWED)] => INT8_ARRAY];
-        let first = self.read(include_str!("../../sql/operations/preview.sql"), params).await?;
+        // A webhooks queue has a message once for each endpoint, and only some of those may be selected.
+        let mut shown = positions[..count.min(PREVIEWED)].to_vec();
+        shown.dedup();
+        let params = params![queue => INT4, shown => INT8_ARRAY];
+        let mut first: Vec<Listed> =
+            self.read(include_str!("../../sql/operations/preview.sql"), params).await?;
+        if queue.is_some() {
+            first.retain(|it| sequences[..count.min(PREVIEWED)].contains(&it.rank()));
+        }
         Ok(Preview { count, as_of: at, first, other_queues })
     }
 

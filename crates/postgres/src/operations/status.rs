@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sendoff_core::{Counts, State};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Moment, OutdatedRelay, Slowdowns, Stall, TenantState};
+use super::{EndpointCount, Moment, OutdatedRelay, Slowdowns, Stall, TenantState};
 use crate::{Database, Error, HeldUp};
 
 /// Every queue's counts, from one snapshot.
@@ -23,7 +23,7 @@ pub struct Status {
     pub horizon: Option<Horizon>,
 }
 
-/// A [`Status`], with what holds up retention and which relays are outdated.
+/// A [`Status`], with what holds up retention, and which relays and endpoints are in trouble.
 #[derive(Clone, Debug, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -38,6 +38,10 @@ pub struct StatusReport {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[cfg_attr(feature = "openapi", schema(required = false))]
     pub outdated_relays: Vec<OutdatedRelay>,
+    /// How many endpoints of each webhooks queue are failing, and how many are disabled.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "openapi", schema(required = false))]
+    pub endpoints: Vec<EndpointCount>,
 }
 
 /// The oldest transaction or snapshot on the server. Rows that have died since then cannot be vacuumed.
@@ -135,6 +139,7 @@ impl Database {
             status,
             retention_held_up: self.retention().await?.held_up,
             outdated_relays,
+            endpoints: self.troubled_endpoints().await?,
         })
     }
 

@@ -47,6 +47,8 @@ pub struct TailEvent {
     pub queue: Option<String>,
     /// Its place in the queue.
     pub sequence: Option<i64>,
+    /// In a webhooks queue, the id of the endpoint that this is for.
+    pub endpoint: Option<String>,
     /// The state that this left the message in.
     pub state: String,
     /// The message.

@@ -20,9 +20,11 @@ pub(super) async fn read(pool: &Pool, positions: &[i64]) -> Result<Vec<Archived>
     for row in pool.query("select * from sendoff.archive_attempts($1)", params).await? {
         let (history, queue) =
             (histories.entry(row.get("pos")).or_default(), row.get::<_, &str>("queue"));
-        if history.last().is_none_or(|last| last.queue != queue) {
+        let endpoint = row.get("endpoint");
+        if history.last().is_none_or(|last| last.queue != queue || last.endpoint != endpoint) {
             history.push(ArchivedDelivery {
                 queue: queue.into(),
+                endpoint,
                 state: row.get("state"),
                 attempts: Vec::new(),
             });

@@ -127,14 +127,16 @@ create or replace function sendoff.finish_command(of_lane integer, command_id bi
 language plpgsql as $$
 declare
     done sendoff.commands;
-    queue_id integer;
+    queue_id constant integer := (select queue from sendoff.lanes where id = of_lane);
 begin
     delete from sendoff.commands where lane = of_lane and id = command_id returning * into done;
+    if done.verb in ('discard', 'cancel') and done.action is not null then
+        count := count + sendoff.drop_missed(queue_id, done.sequences);
+    end if;
     -- An erase counts all its targets as changed, since their content is gone even if the lane skipped them.
     update sendoff.actions set changed = changed + case when done.verb = 'erase' then cardinality(done.sequences) else count end
     where id = done.action;
     -- A replayed or recovered message has no timer left, and a rescheduled one may now expire before its timer.
-    queue_id := (select queue from sendoff.lanes where id = of_lane);
     if done.verb in ('replay', 'recover') or done.verb = 'reschedule' and sendoff.expire_after(queue_id) is not null then
         perform sendoff.watch_expiry(queue_id, of_lane, array_agg(sequence), array_agg(pos))
         from sendoff.batch_entries(queue_id, done.sequences);

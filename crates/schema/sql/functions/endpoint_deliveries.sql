@@ -17,20 +17,19 @@ begin
         order by 1));
 end $$;
 
--- Keeps a recovery from sending what an operator is dropping. No lane is told, since these entries have already ended.
--- They are those that fit the filter or, with none, those of the positions.
-create or replace function sendoff.drop_missed(queue_id integer, filter jsonb, positions bigint[]) returns void
-language plpgsql set plan_cache_mode = force_custom_plan as $$
+-- Keeps a recovery from sending the targets of an operator's discard or cancel, and returns how many it could have sent.
+-- The lane skips these, since they have already ended. This is part of its checkpoint, so no recovery can overlap it.
+create or replace function sendoff.drop_missed(queue_id integer, sequences bigint[]) returns bigint
+language plpgsql as $$
+declare
+    count bigint := 0;
 begin
     if sendoff.is_webhooks_queue(queue_id) then
-        update sendoff.parked set reason = 'an operator dropped it while its endpoint was disabled'
-        where queue = queue_id and sequence = any(array(
-            select sequence from sendoff.matching(queue_id, array(
-                select sequence from sendoff.parked m
-                where queue = queue_id and state = 'discarded' and sendoff.awaits_recovery(m)
-                    and (filter is not null or position = any(positions))
-                order by 1), '{discarded}', coalesce(filter, '{}'))));
+        update sendoff.parked p set reason = 'an operator dropped it while its endpoint was disabled'
+        where queue = queue_id and sequence = any(sequences) and sendoff.awaits_recovery(p);
+        get diagnostics count = row_count;
     end if;
+    return count;
 end $$;
 
 -- The JSON of a WebhookDelivery for each of some sequences that is the endpoint's, with its last attempts. A message that
@@ -66,9 +65,10 @@ begin
             where slot = sendoff.slot(d.position) and position = d.position) is not true);
 end $$;
 
--- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor.
+-- A page of deliveries, newest first. A filter looks at a bounded number, so a short page can have a cursor. The state
+-- can also be 'missed'.
 create or replace function sendoff.list_endpoint_deliveries(
-    scope jsonb, endpoint_id text, of_state sendoff.state, before bigint, max_count integer
+    scope jsonb, endpoint_id text, of_state text, before bigint, max_count integer
 ) returns jsonb
 language plpgsql stable as $$
 declare
@@ -77,11 +77,12 @@ declare
     seen constant bigint[] := sendoff.endpoint_sequences_before(e, coalesce(before, 9223372036854775807), reach);
     page bigint[] := seen;
 begin
-    if of_state is not null then
-        page := array(select * from (
-            select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state = of_state
-            order by 1 desc limit max_count) newest order by 1);
+    if of_state = 'missed' then
+        page := sendoff.missed(e.queue, seen);
+    elsif of_state is not null then
+        page := array(select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state::text = of_state order by 1);
     end if;
+    page := page[cardinality(page) - max_count + 1 :];
     return jsonb_build_object(
         'items', array(select delivery from sendoff.endpoint_deliveries(e, page, 5) order by sequence desc),
         'next', '0-' || case when cardinality(page) = max_count then page[1] when cardinality(seen) = reach then seen[1] end);

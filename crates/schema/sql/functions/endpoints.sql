@@ -107,16 +107,21 @@ declare
     most_burst constant bigint := coalesce(own.burst, (q.policy #>> '{tenants, burst}')::bigint,
         case when most_rate is null then 1000 else 1 end);
     most_slots constant bigint := coalesce(own.concurrency::text, q.policy #>> '{tenants, concurrency}', q.policy ->> 'concurrency');
+    -- Each lane needs a slot, and those that are being replaced count until they have finished.
+    fewest_slots constant integer := greatest((q.policy ->> 'lanes')::integer, (
+        select max(shares) from sendoff.lanes where queue = q.id and stage <> 'retired'));
 begin
     if e.rate > most_rate then
-        perform sendoff.refuse_webhooks('SD091', 'rate', format('rate can be at most %s/s', most_rate));
+        perform sendoff.refuse_webhooks('SD091', 'rate', 'rate can be at most ' || case
+            when most_rate >= 1 then most_rate::float4 || '/s'
+            when most_rate * 60 >= 1 then (most_rate * 60)::float4 || '/m'
+            else (most_rate * 3600)::float4 || '/h' end);
     elsif e.burst is not null and coalesce(e.rate, most_rate) is null then
         perform sendoff.refuse_webhooks('SD091', 'burst', 'burst needs a rate; give one, or no burst');
     elsif e.burst not between 1 and most_burst then
         perform sendoff.refuse_webhooks('SD091', 'burst', format('burst must be from 1 to %s', most_burst));
-    elsif e.concurrency not between (q.policy ->> 'lanes')::integer and most_slots then
-        perform sendoff.refuse_webhooks('SD091', 'concurrency',
-            format('concurrency must be from %s to %s', q.policy ->> 'lanes', most_slots));
+    elsif e.concurrency not between fewest_slots and most_slots then
+        perform sendoff.refuse_webhooks('SD091', 'concurrency', format('concurrency must be from %s to %s', fewest_slots, most_slots));
     end if;
 end $$;
 
@@ -159,19 +164,36 @@ begin
     return sendoff.endpoint_json(e);
 end $$;
 
--- Drops the newest of an endpoint's retries now rather than when they are due. If it is deleted, its dead messages go too.
-create or replace function sendoff.drop_endpoint_backlog(e sendoff.webhook_endpoints) returns void
+-- Drops an endpoint's retries now rather than when they are due. If it is deleted, all else that waits goes too. It looks
+-- at its last deliveries before a sequence, and returns the sequence to go on from if there may be more.
+create or replace function sendoff.drop_endpoint_backlog(
+    e sendoff.webhook_endpoints, before bigint default 9223372036854775807, max_count integer default 10000
+) returns bigint
 language plpgsql as $$
+declare
+    page constant bigint[] := sendoff.endpoint_sequences_before(e, before, max_count);
 begin
-    perform sendoff.command(e.queue, verb, array_agg(sequence order by sequence), null, null)
-    from (
-        select sequence, nth, case when e.sealed is null then 'discard' else 'run' end as verb
-        from unnest(sendoff.endpoint_sequences_before(e, 9223372036854775807, case when e.sealed is null then 100000 else 10000 end))
-            with ordinality own (sequence, nth), lateral (
-            select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
-                and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
-            offset 0) p) waiting
-    group by verb, nth / 2000;
+    perform sendoff.command(e.queue, case when e.sealed is null then 'discard' else 'run' end,
+        array_agg(sequence order by sequence), null, null)
+    from unnest(page) with ordinality own (sequence, nth)
+    where exists (
+        select from sendoff.parked p where p.queue = e.queue and p.sequence = own.sequence
+            and (state = 'retrying' or e.sealed is null and state in ('scheduled', 'unknown', 'dead'))
+        offset 0)
+    group by nth / 2000;
+    return case when cardinality(page) = max_count then page[1] end;
+end $$;
+
+-- Takes a page of what deleting an endpoint has left for retention. Returns false once there is none.
+create or replace function sendoff.sweep_deleted_endpoint(max_count integer) returns boolean
+language plpgsql as $$
+declare
+    gone sendoff.webhook_endpoints;
+begin
+    select * into gone from sendoff.webhook_endpoints where sweep_before is not null order by sweep_before limit 1 for no key update;
+    update sendoff.webhook_endpoints set sweep_before = sendoff.drop_endpoint_backlog(gone, gone.sweep_before, max_count)
+    where flow = gone.flow;
+    return found;
 end $$;
 
 -- Replaces an endpoint, unless it has changed since the caller read it. `wanted` also says whether it is disabled.
@@ -210,8 +232,8 @@ declare
 begin
     update sendoff.webhook_endpoints set (sealed, key_id, topics, description, revision) = (null, null, '{}', '', revision + 1)
     where flow = old.flow returning * into new;
-    perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new),
-        sendoff.record_endpoint_action(scope, 'delete_endpoint', old);
+    update sendoff.webhook_endpoints set sweep_before = sendoff.drop_endpoint_backlog(new) where flow = old.flow;
+    perform sendoff.publish_endpoint(old, new), sendoff.record_endpoint_action(scope, 'delete_endpoint', old);
     delete from sendoff.webhook_endpoints
     where flow = old.flow and not exists (select from sendoff.endpoint_entries where queue = old.queue and flow = old.flow);
 end $$;
@@ -237,107 +259,5 @@ begin
         where flow = new.flow and revision = new.revision;
         count := count + found::integer;
     end loop;
-    return count;
-end $$;
-
--- What a relay needs before it sends. It leaves out deleted endpoints, and the secrets of a revision that the relay has.
-create or replace function sendoff.read_endpoints(queue_name text, flows bigint[], revisions bigint[])
-returns table (flow bigint, revision bigint, failing boolean, disabled boolean, id text, tenant text, key_id text, sealed text)
-language plpgsql stable as $$
-declare
-    queue_id constant integer := (select q.id from sendoff.subscriptions q where name = queue_name);
-begin
-    return query
-    select e.flow, e.revision, e.failing_since is not null, e.disabled_at is not null, e.id::text collate "default",
-        e.tenant::text collate "default", e.key_id::text collate "default", case when e.revision <> known.revision then e.sealed end
-    from unnest(flows, revisions) known (flow, revision), lateral (
-        select * from sendoff.webhook_endpoints e where e.flow = known.flow offset 0) e
-    where e.queue = queue_id and e.sealed is not null;
-end $$;
-
--- Records that endpoints have begun or ceased to fail, and disables those that are gone or have failed for too long. Each
--- report has an error unless it is of a success. One about an earlier revision may be of another URL, and is ignored.
-create or replace function sendoff.report_endpoints(reports jsonb, disable_after_micros bigint, topic text) returns void
-language plpgsql as $$
-declare
-    report record;
-    old sendoff.webhook_endpoints;
-    new sendoff.webhook_endpoints;
-    why text;
-begin
-    -- The attempt's own outcome is committed later, which flushes this too.
-    perform set_config('synchronous_commit', 'off', true);
-    for report in
-        select * from rows from (jsonb_to_recordset(reports) as (flow bigint, revision bigint, error text, gone boolean))
-            with ordinality order by flow, ordinality
-    loop
-        select * into old from sendoff.webhook_endpoints where flow = report.flow;
-        why := case when report.gone then 'gone'
-            when sendoff.micros(now()) - sendoff.micros(old.failing_since) >= disable_after_micros then 'failing' end;
-        if report.error is null then
-            update sendoff.webhook_endpoints set failing_since = null
-            where flow = report.flow and revision = report.revision and failing_since is not null;
-        elsif why is not null or old.failing_since is null or old.failed_at < now() - interval '10 seconds' then
-            update sendoff.webhook_endpoints
-            set failing_since = coalesce(failing_since, now()), failed_at = now(), last_error = sendoff.public_reason(report.error),
-                disabled_at = case when why is not null then now() end, disabled_reason = why,
-                revision = revision + (why is not null)::integer
-            where flow = report.flow and revision = report.revision and disabled_at is null
-                and (report.gone or failing_since is not distinct from old.failing_since)
-            returning * into new;
-            continue when not found or why is null;
-            perform sendoff.drop_endpoint_backlog(new), sendoff.publish_endpoint(old, new);
-            perform sendoff.record_action('{"actor": "a relay"}', 'disable_endpoint', name, event - 'queue'), (
-                select sendoff.enqueue(topic, event, tenant => new.tenant) where topic is not null)
-            from sendoff.subscriptions, jsonb_build_object(
-                'queue', name, 'tenant', new.tenant, 'endpoint', new.id, 'origin', new.origin, 'reason', why) event
-            where id = new.queue;
-        end if;
-    end loop;
-end $$;
-
--- Each endpoint and whether it is failing. Of its URL, only the origin is not secret.
-create or replace view sendoff.endpoints as
-select q.name as queue, e.tenant, e.id, e.origin, e.topics,
-    case when e.disabled_at is not null then 'disabled' when e.failing_since is not null then 'failing' else 'active' end as state,
-    e.failing_since, e.failed_at, e.last_error, e.disabled_at, e.disabled_reason, e.rate, e.burst, e.concurrency, e.key_id,
-    e.created_at
-from sendoff.webhook_endpoints e join sendoff.subscriptions q on q.id = e.queue
-where e.sealed is not null;
-
--- Stores a link, and returns when it expires. Each call also removes some that have expired, and any of the tenant's
--- beyond the thousand that last longest.
-create or replace function sendoff.create_portal_link(scope jsonb, link_id text, token_digest bytea, life_micros bigint) returns bigint
-language plpgsql as $$
-declare
-    queue_id constant integer := (sendoff.scope_queue(scope)).id;
-    expiry constant timestamptz := now() + life_micros * interval '1 microsecond';
-begin
-    delete from sendoff.portal_links where ctid = any(array(
-        select ctid from sendoff.portal_links where expires_at < now() order by expires_at limit 10 for update skip locked));
-    delete from sendoff.portal_links where ctid = any(array(
-        select ctid from sendoff.portal_links where queue = queue_id and tenant = scope ->> 'tenant'
-        order by expires_at desc offset 999));
-    insert into sendoff.portal_links (expires_at, queue, tenant, id, digest)
-    values (expiry, queue_id, scope ->> 'tenant', link_id, token_digest);
-    return sendoff.micros(expiry);
-end $$;
-
--- Revokes one of a tenant's links or, given no id, all of them. Returns how many had not expired.
-create or replace function sendoff.revoke_portal_links(scope jsonb, link_id text) returns bigint
-language plpgsql as $$
-declare
-    queue_id constant integer := (sendoff.scope_queue(scope)).id;
-    count bigint;
-begin
-    delete from sendoff.portal_links
-    where queue = queue_id and tenant = scope ->> 'tenant' and expires_at > now() and id = coalesce(link_id, id);
-    get diagnostics count = row_count;
-    if count > 0 then
-        perform sendoff.record_action(scope, 'revoke_portal_links', scope ->> 'queue',
-            jsonb_build_object('tenant', scope -> 'tenant', 'link', link_id));
-    elsif link_id is not null then
-        perform sendoff.refuse_webhooks('SD090', 'id', 'there is no such link, or it has expired');
-    end if;
     return count;
 end $$;

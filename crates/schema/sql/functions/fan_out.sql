@@ -20,6 +20,23 @@ begin
         where e.queue = queue_id and e.tenant = wanted collate "C" and e.sealed is not null offset 0) e;
 end $$;
 
+-- The endpoint that each of some sequences is for. Only a webhooks queue has any.
+create or replace function sendoff.endpoints_of(queue_id integer, sequences bigint[])
+returns table (sequence bigint, id text, deleted boolean)
+language plpgsql stable as $$
+begin
+    if sendoff.is_webhooks_queue(queue_id) then
+        return query
+        select entry.sequence, e.id::text collate "default", e.sealed is null
+        from sendoff.batch_entries(queue_id, sequences) entry, lateral (
+            select * from sendoff.webhook_endpoints where flow = entry.flow offset 0) e;
+    end if;
+end $$;
+
+-- The same as a JSON object, in which each of many sequences can be looked up. It is null for another kind of queue.
+create or replace function sendoff.endpoint_ids(queue_id integer, sequences bigint[]) returns jsonb
+language sql stable return (select jsonb_object_agg(sequence, id) from sendoff.endpoints_of(queue_id, sequences));
+
 -- Indexes a round's batches by endpoint. The parameters are those of sendoff.commit_round.
 create or replace function sendoff.index_endpoint_entries(
     lanes integer[], firsts bigint[], starts integer[], stops integer[], flows bigint[]

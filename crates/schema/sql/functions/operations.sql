@@ -92,7 +92,7 @@ begin
     return undelivered;
 end $$;
 
--- Removes up to so many rows of a deleted queue. Returns false once no such queue has any.
+-- Removes up to so many rows of a deleted queue, or else sweeps a deleted endpoint. Returns false once nothing is left.
 create or replace function sendoff.sweep_deleted(max_count integer) returns boolean
 language plpgsql as $$
 declare
@@ -103,7 +103,7 @@ begin
     select * into gone from sendoff.lanes l
     where stage = 'retired' and not exists (select from sendoff.subscriptions where id = l.queue) limit 1;
     if not found then
-        return false;
+        return sendoff.sweep_deleted_endpoint(max_count);
     end if;
     -- Without these locks, a batch that is being packed or a sample that is being taken would be left behind.
     perform sendoff.lock_retention(), sendoff.take_lock('samples');

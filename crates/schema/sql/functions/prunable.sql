@@ -174,27 +174,32 @@ language sql stable return sendoff.prunable(source, ranges, sendoff.cutoff('deli
 create or replace function sendoff.archive_attempts(positions bigint[])
 returns table (
     pos bigint, queue text, state text, number integer, outcome text, ended_at bigint, duration bigint, reason text,
-    status integer, reply jsonb)
+    status integer, reply jsonb, endpoint text)
 language plpgsql stable as $$
 declare
     ranges int8multirange := sendoff.as_ranges(positions);
     has_replies constant boolean := sendoff.reply_bytes(ranges) > 0;
     one record;
+    given bigint[];
+    endpoints jsonb;
 begin
     for one in
         select q.id, q.name, range_agg(s.sequences) as wanted, array_agg(s.lane) as lanes, array_agg(s.sequences) as parts
         from sendoff.sequence_ranges(ranges) s join sendoff.subscriptions q on q.id = s.queue
         group by q.id order by q.name
     loop
+        given := sendoff.expand_ranges(one.wanted, null);
+        endpoints := sendoff.endpoint_ids(one.id, given);
         return query
         select d.position, one.name::text, d.state::text, a.number, a.outcome, a.ended_at, a.duration, a.reason, a.status,
-            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end
-        from sendoff.deliveries_in_queue(one.id, sendoff.expand_ranges(one.wanted, null)) d
+            case when has_replies then sendoff.reply_json(d.position, one.id, sequence, a.ended_at, true) -> 'reply' end,
+            endpoints ->> sequence::text
+        from sendoff.deliveries_in_queue(one.id, given) d
         full join (
             select tried.*
             from (select lane, range_agg(part) as wanted from unnest(one.lanes, one.parts) p (lane, part) group by lane) l,
                 sendoff.attempts_of(one.id, l.lane, l.wanted) tried) a using (sequence)
-        order by d.position, a.ended_at;
+        order by d.position, sequence, a.ended_at;
     end loop;
 end $$;
 

@@ -151,6 +151,7 @@ declare
     until timestamptz := selector ->> 'until';
     of_pruned boolean := selector ->> 'pruned';
     can_run boolean := selector ->> 'can_run';
+    awaits_recovery boolean := selector ->> 'awaits_recovery';
 begin
     return query
     select * from sendoff.deliveries_in_queue(queue_id, sequences) d
@@ -158,6 +159,8 @@ begin
         -- A message that waits only for its key has no time to bring forward.
         and (can_run is null or d.state <> 'blocked' or d.due > sendoff.micros(now()) or exists (
             select from sendoff.parked where queue = queue_id and sequence = d.sequence and unhandled is not null offset 0))
+        and (awaits_recovery is null or d.state <> 'discarded' or exists (
+            select from sendoff.parked p where queue = queue_id and sequence = d.sequence and sendoff.awaits_recovery(p) offset 0))
         and (of_cause is null or of_cause = (
             select sendoff.shown_reason(cause) from sendoff.parked where queue = queue_id and sequence = d.sequence))
         and (num_nonnulls(of_key, of_tenant, pattern, since, until, of_pruned) = 0 or (
@@ -180,9 +183,10 @@ begin
         'due_at', case when d.state in ('pending', 'scheduled', 'retrying', 'blocked') then d.due end,
         'last_error', d.reason, 'version', sendoff.message_version(queue_id, d.sequence, d.position, d.state),
         'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end)
-        || case when sendoff.is_webhooks_queue(queue_id) then jsonb_build_object('endpoint', (
-            select id from sendoff.webhook_endpoints
-            where flow = (select flow from sendoff.batch_entries(queue_id, array[d.sequence])))) else '{}' end;
+        || coalesce((
+            select jsonb_build_object('endpoint', id, 'awaits_recovery',
+                case when d.state = 'discarded' and not deleted then sendoff.missed(queue_id, array[d.sequence]) <> '{}' else false end)
+            from sendoff.endpoints_of(queue_id, array[d.sequence])), '{}');
 end $$;
 
 -- What a listing shows of a message itself, or null. It names the slot's table, since a plan on the whole

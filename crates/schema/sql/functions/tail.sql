@@ -20,13 +20,18 @@ declare
     pattern text := sendoff.like_pattern(selector ->> 'topic');
     enqueued tstzrange := tstzrange((selector ->> 'since')::timestamptz, (selector ->> 'until')::timestamptz);
     queue_name text := (select name from sendoff.subscriptions where id = queue_id);
+    endpoints jsonb;
 begin
+    if sendoff.is_webhooks_queue(queue_id) then
+        endpoints := sendoff.endpoint_ids(queue_id, array(select distinct sequence from json_to_recordset(events) e (sequence bigint) order by 1));
+    end if;
     return array(
         select json_build_object(
             'at', coalesce(e.at, sendoff.micros(m.created_at)), 'queue', queue_name, 'sequence', e.sequence, 'state', e.state,
             'id', coalesce(m.given_id, m.generated_id::text), 'topic', m.topic, 'tenant', m.tenant, 'ordering_key', m.ordering_key,
             'due_at', e.due, 'attempt', e.attempt, 'outcome', e.outcome, 'duration_ms', e.duration / 1000.0, 'status', e.status,
-            'reason', sendoff.shown_reason(e.reason), 'position', e.pos, 'payload_bytes', m.size)
+            'reason', sendoff.shown_reason(e.reason), 'position', e.pos, 'payload_bytes', m.size,
+            'endpoint', endpoints -> e.sequence::text)
         from json_to_recordset(events) e (
             at bigint, sequence bigint, pos bigint, state text, due bigint, attempt integer, outcome text, duration bigint,
             status integer, reason text),

@@ -11,20 +11,25 @@ begin
     raise invalid_parameter_value using message = field || ' ' || problem, column = field;
 end $$;
 
--- Each lane gives a tenant at least one slot, so more lanes than its concurrency would exceed it.
+-- Each lane gives a tenant or an endpoint at least one slot, so more lanes than its concurrency would exceed it.
 create or replace function sendoff.check_tenant_lanes(queue_name text, lanes integer) returns void
 language plpgsql as $$
 declare
-    lowest sendoff.tenant_settings;
+    queue_id constant integer := (select id from sendoff.subscriptions where name = queue_name);
+    lowest record;
 begin
-    select * into lowest from sendoff.tenant_settings
-    where queue = (select id from sendoff.subscriptions where name = queue_name) and concurrency < lanes
+    select * into lowest from (
+        (select 'tenant' as kind, to_json(tenant)::text as name, concurrency from sendoff.tenant_settings
+         where queue = queue_id and concurrency < lanes order by concurrency limit 1)
+        union all
+        (select 'endpoint', format('%s of tenant %s', id, to_json(tenant)) collate "C", concurrency from sendoff.webhook_endpoints
+         where queue = queue_id and concurrency < lanes and sealed is not null order by concurrency limit 1)) limited
     order by concurrency limit 1;
     if found then
         raise object_not_in_prerequisite_state using
-            message = format('queue "%s" cannot have %s lanes while its tenant %s has a concurrency of %s',
-                queue_name, lanes, to_json(lowest.tenant), lowest.concurrency),
-            hint = 'Each lane needs a slot. Lower lanes, or raise or clear the concurrency of the tenant.';
+            message = format('queue "%s" cannot have %s lanes while its %s %s has a concurrency of %s',
+                queue_name, lanes, lowest.kind, lowest.name, lowest.concurrency),
+            hint = format('Each lane needs a slot. Lower lanes, or raise or clear the concurrency of the %s.', lowest.kind);
     end if;
 end $$;
 

@@ -21,11 +21,15 @@ create table sendoff.webhook_endpoints (
     key_id text collate "C",
     sealed text, -- its URL, secrets and headers, encrypted; null once it is deleted
     disabled_reason text, -- gone, failing or manual
-    last_error text -- as sendoff.public_reason gives it
+    last_error text, -- as sendoff.public_reason gives it
+    sweep_before bigint -- once it is deleted, the sequence before which its messages have yet to be dropped
 );
 create index webhook_endpoints_queue_tenant_idx on sendoff.webhook_endpoints (queue, tenant);
 create index webhook_endpoints_queue_version_idx on sendoff.webhook_endpoints (queue, version) where version is not null;
 create index webhook_endpoints_queue_key_id_idx on sendoff.webhook_endpoints (queue, key_id) where key_id is not null;
+create index webhook_endpoints_queue_concurrency_idx on sendoff.webhook_endpoints (queue, concurrency)
+where concurrency is not null and sealed is not null;
+create index webhook_endpoints_sweep_before_idx on sendoff.webhook_endpoints (sweep_before) where sweep_before is not null;
 create index webhook_endpoints_queue_idx on sendoff.webhook_endpoints (queue)
 where sealed is not null and coalesce(disabled_at, failing_since) is not null;
 

@@ -90,8 +90,9 @@ impl Relay {
     /// Whether it could take over from the running relays, judged `within` this time. It changes
     /// nothing. Ask once, before it takes traffic: a newer version's topics make it unsatisfied.
     ///
-    /// It looks at the server, the role's privileges, the schema and the stored queues, and at the
-    /// `registry` of each queue with handlers. That reads the topic of every waiting message.
+    /// It looks at the server, the role's privileges, the schema, the stored queues, the keys of
+    /// each webhooks queue, and the `registry` of each queue with handlers. That reads
+    /// the topic of every waiting message.
     pub async fn readiness(&self, within: Duration) -> Checks {
         self.findings(self.database(), deadline(within)).await.into()
     }
@@ -146,6 +147,13 @@ impl Relay {
                     })
                 };
                 findings.push(Finding::by("schedules", deadline, answer).await);
+            }
+            #[cfg(feature = "webhooks")]
+            for webhooks in &configuration.settings.webhooks {
+                let answer = webhooks.check_keys(database);
+                findings.push(
+                    Finding::by("encryption_key", deadline, answer).await.of(webhooks.name()),
+                );
             }
             for (queue, target) in &configuration.queues {
                 let Some(coverage) = target.coverage() else { continue };

@@ -12,7 +12,9 @@ use sendoff_postgres::operations::{Cursor, Moment, Paged};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::{Result, TenantWebhooks, WebhookDelivery, WebhooksError, invalid, keys::new_id};
+use super::{
+    DeliveryFilter, Result, TenantWebhooks, WebhookDelivery, WebhooksError, invalid, keys::new_id,
+};
 
 /// The most deliveries in a page.
 const MAX_PAGE: u16 = 200;
@@ -84,11 +86,11 @@ impl TenantWebhooks {
     pub async fn deliveries(
         &self,
         id: &str,
-        state: Option<State>,
+        filter: Option<DeliveryFilter>,
         from: Option<Cursor>,
         limit: u16,
     ) -> Result<Paged<WebhookDelivery>> {
-        self.scope.deliveries(id, state, from, limit.min(MAX_PAGE)).await
+        self.scope.deliveries(id, filter, from, limit.min(MAX_PAGE)).await
     }
 
     /// One of an endpoint's deliveries.

@@ -1,29 +1,24 @@
 //! Creating, changing and deleting a tenant's endpoints.
 
-use std::{collections::BTreeMap, fmt, num::NonZeroU32, time::Duration};
+use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
-use sendoff_core::{TenantLimits, text::parse_rate};
-use sendoff_destinations::http::Url;
+use sendoff_core::{TenantLimits, patterns_overlap};
 use sendoff_postgres::operations::{
     EndpointHealth, Moment,
     webhooks::{EndpointRow, StoredEndpoint},
 };
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::time::sleep;
 
 use super::{
-    Result, TenantWebhooks, WebhooksError,
+    EndpointChange, NewEndpoint, Result, TenantWebhooks, WebhooksError,
+    change::parse_url,
     directory::FRESH_FOR,
     invalid,
     keys::{Secrets, new_id, new_secret},
 };
 
-const MAX_URL: usize = 2048;
-const MAX_DESCRIPTION: usize = 1000;
-/// The most topics, and the most bytes that they have together. Likewise for headers.
-const MAX_TOPICS: (usize, usize) = (200, 8192);
-const MAX_HEADERS: (usize, usize) = (20, 4096);
 /// How long a secret goes on signing after it is replaced, and how many such secrets can.
 const OLD_SECRET_LIFE: Duration = Duration::from_hours(24);
 const MAX_OLD_SECRETS: usize = 4;
@@ -67,83 +62,6 @@ pub struct CreatedEndpoint {
     pub endpoint: WebhookEndpoint,
     /// Verifies its requests.
     pub secret: String,
-}
-
-/// What to create.
-#[derive(Clone, Default, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct NewEndpoint {
-    /// `https://`, at a public address.
-    pub url: String,
-    /// The topics that it takes, in which `*` matches any run of characters. The default is all.
-    pub topics: Option<Vec<String>>,
-    /// Its owner's note.
-    pub description: Option<String>,
-    /// Sent with each request, and kept secret.
-    #[serde(default)]
-    pub headers: BTreeMap<String, String>,
-    /// A signing secret that its owner has already. By default one is made.
-    pub secret: Option<String>,
-    /// Attempts started, like `50/s` or `600/m`.
-    pub rate: Option<String>,
-    /// Attempts that may start together.
-    pub burst: Option<u16>,
-    /// Attempts in flight.
-    pub concurrency: Option<u16>,
-}
-
-impl NewEndpoint {
-    /// An endpoint that takes these topics.
-    pub fn new(
-        url: impl Into<String>,
-        topics: impl IntoIterator<Item = impl Into<String>>,
-    ) -> Self {
-        let topics = Some(topics.into_iter().map(Into::into).collect());
-        Self { url: url.into(), topics, ..Self::default() }
-    }
-}
-
-/// What to change in an endpoint. The default changes nothing.
-#[derive(Clone, Default, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct EndpointChange {
-    /// Its waiting messages go here too.
-    pub url: Option<String>,
-    /// These apply to the messages that have yet to be sorted.
-    pub topics: Option<Vec<String>>,
-    /// Its owner's note.
-    pub description: Option<String>,
-    /// Headers to set or, with null, to remove. The others stay.
-    #[serde(default)]
-    pub headers: BTreeMap<String, Option<String>>,
-    /// Attempts started, like `50/s` or `600/m`.
-    pub rate: Option<String>,
-    /// Attempts that may start together.
-    pub burst: Option<u16>,
-    /// Attempts in flight.
-    pub concurrency: Option<u16>,
-    /// The limits to remove.
-    #[serde(default)]
-    pub clear: Vec<EndpointLimit>,
-    /// Disables it, or enables it again. Enabling it does not recover what it has missed.
-    pub disabled: Option<bool>,
-}
-
-/// One of an endpoint's own limits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "snake_case")]
-pub enum EndpointLimit {
-    /// `rate`
-    Rate,
-    /// `burst`
-    Burst,
-    /// `concurrency`
-    Concurrency,
 }
 
 // These two omit the URL and the secret, so that they cannot reach a log.
@@ -203,6 +121,7 @@ impl TenantWebhooks {
         }
         self.check_url(&change).await?;
         change.apply(&mut row, &mut secrets)?;
+        check_topics(&row.topics, &[], &self.scope.queue_topics().await?)?;
         let inner = &self.webhooks.0;
         inner.keys.seal(self.queue(), &mut row, &secrets);
         let stored =
@@ -213,7 +132,12 @@ impl TenantWebhooks {
     /// Changes an endpoint. Every attempt that starts after this returns has the change.
     pub async fn update(&self, id: &str, change: EndpointChange) -> Result<WebhookEndpoint> {
         self.check_url(&change).await?;
-        let edit = |row: &mut _, secrets: &mut _| change.apply(row, secrets);
+        let taken = self.scope.queue_topics().await?;
+        let edit = |row: &mut EndpointRow, secrets: &mut _| {
+            let before = row.topics.clone();
+            change.apply(row, secrets)?;
+            check_topics(&row.topics, &before, &taken)
+        };
         Ok(self.rewrite(id, change.disabled, "update_endpoint", edit).await?.endpoint)
     }
 
@@ -280,94 +204,15 @@ impl TenantWebhooks {
     }
 }
 
-impl EndpointChange {
-    /// Makes the change, and checks all of it that needs neither the database nor a lookup.
-    fn apply(&self, row: &mut EndpointRow, secrets: &mut Secrets) -> Result<()> {
-        if let Some(url) = &self.url {
-            (row.origin, secrets.url) = (parse_url(url)?.origin(), url.clone());
-        }
-        if let Some(topics) = &self.topics {
-            if topics.is_empty()
-                || topics.iter().any(|it| !(1..=255).contains(&it.len()) || it.contains('\0'))
-            {
-                return Err(invalid(
-                    "topics",
-                    "give at least one, each of 1 to 255 bytes with no NUL; \"*\" takes all",
-                ));
-            }
-            check_sizes("topics", topics.iter().map(String::len), MAX_TOPICS)?;
-            row.topics.clone_from(topics);
-        }
-        if let Some(text) = &self.description {
-            if text.len() > MAX_DESCRIPTION || text.contains('\0') {
-                return Err(invalid(
-                    "description",
-                    format!("can have at most {MAX_DESCRIPTION} bytes, and no NUL"),
-                ));
-            }
-            row.description.clone_from(text);
-        }
-        for (name, value) in &self.headers {
-            let name = name.to_ascii_lowercase();
-            match value {
-                Some(value) => secrets.headers.insert(name, value.clone()),
-                None => secrets.headers.remove(&name),
-            };
-        }
-        check_sizes(
-            "headers",
-            secrets.headers.iter().map(|(name, value)| name.len() + value.len()),
-            MAX_HEADERS,
-        )?;
-        self.apply_limits(&mut row.limits)?;
-        secrets.recipient().map(drop)
+/// Refuses a pattern that fits none of the queue's. One from `before` passes, since the queue may have
+/// lost its topic since. A customer reads the error, so it does not list the queue's topics.
+fn check_topics(patterns: &[String], before: &[String], taken: &[String]) -> Result<()> {
+    let is_useless =
+        |it: &&String| !before.contains(it) && !taken.iter().any(|own| patterns_overlap(it, own));
+    match patterns.iter().find(is_useless) {
+        Some(it) => Err(invalid("topics", format!("{it:?} matches no event that can be sent"))),
+        None => Ok(()),
     }
-
-    fn apply_limits(&self, limits: &mut TenantLimits) -> Result<()> {
-        let count = |field, given: Option<u16>| {
-            let positive = |it: u16| {
-                NonZeroU32::new(it.into()).ok_or_else(|| invalid(field, "must be at least 1"))
-            };
-            given.map(positive).transpose()
-        };
-        let kept = |limit| !self.clear.contains(&limit);
-        let rate = self
-            .rate
-            .as_deref()
-            .map(parse_rate)
-            .transpose()
-            .map_err(|error| invalid("rate", error))?;
-        if rate.is_some_and(|rate| !(1.0 / 3600.0..=1e6).contains(&rate)) {
-            return Err(invalid("rate", "must be from 1/h to 1000000/s"));
-        }
-        limits.rate = rate.or(limits.rate.filter(|_| kept(EndpointLimit::Rate)));
-        limits.burst =
-            count("burst", self.burst)?.or(limits.burst.filter(|_| kept(EndpointLimit::Burst)));
-        limits.concurrency = count("concurrency", self.concurrency)?
-            .or(limits.concurrency.filter(|_| kept(EndpointLimit::Concurrency)));
-        Ok(())
-    }
-}
-
-fn parse_url(text: &str) -> Result<Url> {
-    if text.len() > MAX_URL {
-        return Err(invalid("url", format!("can have at most {MAX_URL} bytes")));
-    }
-    text.parse().map_err(|_| invalid("url", "write one like \"https://example.com/webhooks\""))
-}
-
-fn check_sizes(
-    field: &str,
-    sizes: impl ExactSizeIterator<Item = usize>,
-    (count, bytes): (usize, usize),
-) -> Result<()> {
-    if sizes.len() > count || sizes.sum::<usize>() > bytes {
-        return Err(invalid(
-            field,
-            format!("there can be at most {count}, of {bytes} bytes in all"),
-        ));
-    }
-    Ok(())
 }
 
 fn shown(

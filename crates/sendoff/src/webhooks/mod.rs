@@ -4,6 +4,7 @@
 //! `docs/webhooks.md` is the guide. To verify a request at its receiver, see `sendoff::webhook`.
 
 mod batcher;
+mod change;
 mod deliveries;
 mod destination;
 mod directory;
@@ -19,7 +20,7 @@ pub use sendoff_destinations::http::webhooks::Exposed;
 use sendoff_destinations::http::{self, Trust, webhooks::WebhookSender};
 pub use sendoff_postgres::operations::{
     DisabledReason, EndpointHealth, EndpointState,
-    webhooks::{WebhookDelivery, WebhooksError},
+    webhooks::{DeliveryFilter, WebhookDelivery, WebhooksError},
 };
 use sendoff_postgres::{
     Database,
@@ -30,8 +31,9 @@ use tokio::sync::Semaphore;
 pub(crate) use self::destination::WebhookDestination;
 use self::keys::Keys;
 pub use self::{
+    change::{EndpointChange, EndpointLimit, NewEndpoint},
     deliveries::{DeliveryDetail, Recovery, TestResult, WebhookRequest},
-    endpoints::{CreatedEndpoint, EndpointChange, EndpointLimit, NewEndpoint, WebhookEndpoint},
+    endpoints::{CreatedEndpoint, WebhookEndpoint},
     keys::{EncryptionKey, InvalidKey},
     portal::{Portal, PortalLink},
     portal_options::{Logo, PortalOptions},
@@ -183,6 +185,22 @@ impl Webhooks {
         let (database, queue) = (self.0.database.clone(), self.name().into());
         let scope = EndpointScope { database, queue, tenant: tenant.into(), actor };
         TenantWebhooks { webhooks: self.clone(), scope }
+    }
+
+    /// Whether it has every key that its endpoints are encrypted with, as `database` has them.
+    pub(crate) async fn check_keys(
+        &self,
+        database: &Database,
+    ) -> Result<Result<String, String>, sendoff_postgres::Error> {
+        let (queue, held) = (self.name(), self.0.keys.ids());
+        let used = database.endpoint_keys(queue).await?;
+        Ok(match used.iter().find(|id| !held.contains(&id.as_str())) {
+            None => Ok(format!("queue {queue:?} has the key of each of its endpoints")),
+            Some(id) => Err(format!(
+                "the encryption_key of queue {queue:?} lacks the key with the id {id}, so it cannot \
+                 decrypt the endpoints that have that key: add it, or restore it"
+            )),
+        })
     }
 
     /// Encrypts every endpoint with the first key, and returns how many had another. Once every

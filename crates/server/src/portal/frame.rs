@@ -1,6 +1,6 @@
 //! Admits a request by its link, and wraps the answer in the portal's layout and headers.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use axum::{
     extract::{Request, State},
@@ -14,11 +14,25 @@ use sendoff::{
 };
 use tokio::time::timeout;
 
-use super::{prelude::*, visit::Links};
+use super::{prelude::*, turns::Turns, visit::Links};
 use crate::console::{assets::VERSION, guard::is_same_origin, page::set_html};
 
 /// How long a request may take, with its waits for a connection to the database.
 const DEADLINE: Duration = Duration::from_secs(25);
+
+/// Admits requests. A queue has four connections, and looks up two links at once, so neither one
+/// link nor one tenant can take all of either.
+pub(super) struct Entrance {
+    relay: Relay,
+    lookups: Turns,
+    tenants: Turns,
+}
+
+impl Entrance {
+    pub(super) fn new(relay: &Relay) -> Arc<Self> {
+        Arc::new(Self { relay: relay.clone(), lookups: Turns::new(1), tenants: Turns::new(2) })
+    }
+}
 
 #[derive(Template)]
 #[template(path = "portal/frame.html")]
@@ -43,6 +57,7 @@ impl Refusal<'_> {
     fn heading(&self) -> &'static str {
         match self.problem.status {
             status if status.is_server_error() => "Something went wrong",
+            StatusCode::TOO_MANY_REQUESTS => "Too many requests",
             _ if !self.is_admitted => "This link is no longer valid",
             StatusCode::NOT_FOUND => "Not found",
             _ => "That cannot be done",
@@ -61,6 +76,7 @@ impl Refusal<'_> {
         };
         let error = error.strip_prefix(&format!("{label}: ")).unwrap_or(error);
         match label {
+            "url" if error.starts_with("the URL") => format!("{}.", error.capitalised()),
             "url" => format!("URL: {error}."),
             "topics" => format!("Event types: {error}."),
             _ => format!("{}: {error}.", label.capitalised()),
@@ -70,23 +86,26 @@ impl Refusal<'_> {
 
 /// Looks up the link on every request, and before the body is read.
 pub(super) async fn admit(
-    State(relay): State<Relay>,
+    State(entrance): State<Arc<Entrance>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (queues, links) = (relay.webhooks(), Links::new(request.uri()));
+    let (queues, links) = (entrance.relay.webhooks(), Links::new(request.uri()));
     let (is_events, mut admitted) = (request.uri().path() == "/portal/events", None);
     let answer = async {
         let refuse = |why: &str| Problem::new(StatusCode::FORBIDDEN, why);
-        let portal = Portal::open(&queues, links.kept.text("token")).await?.ok_or_else(|| {
+        let token = links.kept.text("token");
+        let portal = entrance.lookups.run(token, Portal::open(&queues, token)).await??;
+        let portal = portal.ok_or_else(|| {
             refuse("it has expired or been withdrawn. Go back to the application to get a new one")
         })?;
         admitted = Some(portal.webhooks.clone());
         if !request.method().is_safe() && !is_same_origin(&request) {
             return Err(refuse("this request came from another site, so nothing was done"));
         }
+        let tenant = [portal.webhooks.queue(), portal.webhooks.tenant()].join("\0");
         request.extensions_mut().insert(portal);
-        Ok(next.run(request).await)
+        entrance.tenants.run(&tenant, next.run(request)).await
     };
     let late = |_| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "it took too long"));
     let answer = timeout(DEADLINE, answer).await.unwrap_or_else(late);

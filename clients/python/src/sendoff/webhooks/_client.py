@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from datetime import datetime, timedelta
 from ssl import SSLContext
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 from urllib.parse import quote, urlencode
 
 from .._http import Connection, Relays, duration
@@ -99,7 +99,7 @@ class TenantWebhooks:
         self,
         id: str,
         *,
-        state: DeliveryState | None = None,
+        state: DeliveryState | Literal["missed"] | None = None,
         after: str | None = None,
         limit: int | None = None,
     ) -> DeliveryPage:

@@ -109,6 +109,7 @@ fn history(QueueHistory { delivery, history, .. }: &QueueHistory) -> String {
         ("queue", delivery.queue.clone()),
         ("endpoint", cell(delivery.endpoint.as_ref())),
         ("state", delivery.state.to_string()),
+        ("recovery", cell(delivery.awaits_recovery.then_some("its tenant can still recover it"))),
         ("due", cell(delivery.due_at.map(time))),
         ("behind", cell(delivery.behind.as_ref())),
         ("last error", cell(delivery.last_error.as_ref())),

@@ -175,3 +175,35 @@ fn a_reader_finds_failing_endpoints_under_what_needs_attention_and_sees_only_the
     assert!(["/broken", "/private", "injected"].iter().all(|it| !text.contains(it)), "{text}");
     browser.assert_no_errors();
 }
+
+#[test]
+fn an_operator_finds_a_disabled_endpoint_and_discards_what_it_has_missed() {
+    let site = Site::new("https://app.example.com");
+    let (disabled, _) = (site.add("acme", "/a"), site.add("acme", "/b"));
+    site.call(&format!("PATCH acme/endpoints/{disabled}"), json!({ "disabled": true })).json(200);
+    site.enqueue("acme", "first", "1");
+    site.app.await_states("customers", "delivered 1, discarded 1");
+
+    let console = format!("http://{}", site.api.address);
+    let browser = Browser::signed_in(&console, OPERATOR);
+    browser.sees("#disabled", "1 disabled endpoint");
+    browser.sees("#disabled li", "as someone turned it off");
+    let is_whole = "const status = document.querySelector('#refresh-status');
+        return status.scrollWidth <= status.clientWidth && document.documentElement.scrollWidth <= innerWidth";
+    for width in [1000, 1200, 1260] {
+        browser.resize(width);
+        browser.sees("#refresh-status", "Live");
+        assert_eq!(browser.run(is_whole, json!([])), true, "{width}");
+    }
+
+    browser.open(&format!("{console}/message?id=first"));
+    browser.sees(".delivery", "its tenant can still recover it");
+    browser.click(".delivery button", "Discard");
+    browser.sees("#dialog h1", "Discard: 1 message");
+    assert!(!browser.text("#dialog .chosen").contains("delivered"));
+    browser.type_in("#dialog [name=reason]", "unwanted");
+    browser.click("#dialog button", "Discard");
+    let missed = format!("GET acme/endpoints/{disabled}/deliveries?state=missed");
+    eventually_eq(|| site.call(&missed, Value::Null).json(200)["items"].clone(), json!([]));
+    browser.assert_no_errors();
+}

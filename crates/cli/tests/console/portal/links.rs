@@ -76,12 +76,16 @@ fn no_id_cursor_or_filter_reaches_another_tenant() {
     assert_eq!(both.state(), before);
 
     let past_theirs = theirs.1.parse::<i64>().unwrap() + 1;
-    for state in ["", "dead", "delivered", "discarded"] {
+    for state in ["", "dead", "delivered", "discarded", "missed"] {
         for after in [String::new(), format!("0-{past_theirs}"), format!("1-{past_theirs}")] {
             let query = format!("{}&state={state}&after={after}", with(&mine.0, ""));
             let page = both.try_route("GET /portal/endpoint", &query, None);
             assert_eq!(page.status, 200);
-            assert_eq!(page.text.contains("mine-id"), ["", "dead"].contains(&state), "{query}");
+            assert_eq!(
+                page.text.contains("mine-id"),
+                ["", "dead", "missed"].contains(&state),
+                "{query}"
+            );
             assert!(!page.text.contains("theirs-id") && !page.text.contains(&theirs.1));
         }
     }

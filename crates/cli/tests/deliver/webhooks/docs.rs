@@ -53,14 +53,16 @@ fn every_example_runs() {
         format!("delivery {id} {delivery}"),
         format!("retry {id} {delivery}"),
         format!("update {id} --disable --header a:b"),
-        format!("create {} --topics a,b", receiver.url),
+        format!("create {} --topics invoice.a,invoice.b", receiver.url),
         format!("delete {id}"),
         "portal --revoke".into(),
     ];
     let script =
         lines.map(|line| format!("sendoff webhooks {line} --queue customers --tenant acme\n"));
     let printed = run(&script.concat(), id).stdout;
-    for word in ["\nwhsec_", "\"invoice\": 91", "manual", "a, b", "Deleted", "revoked: 1"] {
+    for word in
+        ["\nwhsec_", "\"invoice\": 91", "manual", "invoice.a, invoice.b", "Deleted", "revoked: 1"]
+    {
         assert!(printed.contains(word), "{word}: {printed}");
     }
     let reader = format!("reader_{}", fastrand::u32(..));

@@ -26,12 +26,16 @@ fn a_relay_without_the_key_sends_nothing_and_a_rotation_loses_nothing() {
     site.app.cli("serve").refused(&["cannot be read"]);
     site.app.write("key", "c2hvcnQ=");
     site.app.cli("serve").refused(&["32 bytes"]);
+    site.app.write("key", KEY);
+    site.app.cli("check").ok();
     site.app.write("key", NEW_KEY);
+    let checked = site.app.cli("check").refused(&[]).stdout;
     site.api = listen(&site.app);
     site.enqueue("acme", "", "waits");
     site.await_states("delivered 1, scheduled 1");
     let key_id = site.app.sql("select key_id from sendoff.endpoints");
-    assert!(site.api.process.log().contains(&format!("lacks the key with the id {key_id}")));
+    let cause = format!("lacks the key with the id {key_id}");
+    assert!(site.api.process.log().contains(&cause) && checked.contains(&cause), "{checked}");
     assert_eq!(Answer::get(&site.api.address, "/healthz").status, 503);
     assert_eq!(site.call("POST acme/endpoints", json!({ "url": site.receiver.url })).status, 503);
     site.app.cli("webhooks rekey --queue customers").refused(&[&key_id]);

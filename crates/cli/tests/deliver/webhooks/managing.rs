@@ -126,7 +126,9 @@ fn bad_input_and_too_much_of_anything_are_refused() {
     }
     refused("headers", json!({ "a": "b\r\nwebhook-id: x" }));
     refused("headers", json!({ "a": "b".repeat(5000) }));
+    refused("headers", json!({ "X-Key": "1", "x-key": "2" }));
     refused("topics", json!([]));
+    refused("topics", json!(["invoice.paid", "invoices.*"]));
     refused("topics", json!(vec!["a"; 201]));
     refused("description", json!("x".repeat(1001)));
     refused("secret", json!("whsec_c2hvcnQ="));
@@ -156,4 +158,35 @@ fn bad_input_and_too_much_of_anything_are_refused() {
         site.call(&format!("POST {endpoint}/{call}"), body).refused(429, "tenant");
     }
     assert_eq!(site.receiver.count(), 10);
+}
+
+#[test]
+fn a_change_is_checked_against_the_queue_and_the_queue_against_its_endpoints() {
+    let mut site = Site::new(Receiver::ok(), "tenants.rate = '20/m'", "");
+    let endpoint = site.add("acme", "/", json!({ "topics": ["*.paid"], "concurrency": 2 }));
+    let refusal = |site: &Site, change: Value| {
+        site.call(&format!("PATCH {endpoint}"), change).json(400)["error"].to_string()
+    };
+    assert!(refusal(&site, json!({ "topics": ["order.paid"] })).contains("order.paid"));
+    assert!(refusal(&site, json!({ "rate": "0/s" })).contains("disable it"));
+    assert!(refusal(&site, json!({ "rate": "1/s" })).contains("at most 20/m"));
+    assert!(refusal(&site, json!({ "headers": { "A": "1", "a": null } })).contains("same name"));
+    let create = format!("webhooks create {} --queue customers --tenant acme", site.receiver.url);
+    site.app.cli(&format!("{create} --header a:1 --header a:2")).refused(&["same name"]);
+
+    site.api.process.stop();
+    site.app.config(&config(&site.receiver, "lanes = 3", ""));
+    let id = endpoint.rsplit('/').next().unwrap();
+    site.app.cli("serve").refused(&["3 lanes", id]);
+    assert!(site.app.cli("check").refused(&[]).stdout.contains(id));
+
+    // A pattern that the queue has lost can stay, so that the portal's form can be saved.
+    let file = config(&site.receiver, "lanes = 2", "").replace("invoice.*", "order.placed");
+    site.app.config(&file);
+    site.app.cli("apply --force").ok();
+    site.api = listen(&site.app);
+    site.patch(&endpoint, json!({ "topics": ["*.paid", "order.*"] }));
+    site.delete(&endpoint);
+    site.app.config(&file.replace("lanes = 2", "lanes = 3"));
+    site.app.cli("check").ok();
 }

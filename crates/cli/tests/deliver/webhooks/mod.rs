@@ -1,11 +1,13 @@
 //! Queues that send to their tenants' own endpoints.
 
 mod docs;
+mod dropping;
 mod engine;
 mod keys;
 mod managing;
 mod sending;
 mod timing;
+mod watching;
 
 use std::sync::Arc;
 

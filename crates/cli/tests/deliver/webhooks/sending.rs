@@ -115,6 +115,12 @@ fn a_410_disables_an_endpoint_and_what_it_misses_can_be_recovered() {
     assert_eq!([&event["tenant"], &event["reason"]], ["acme", "gone"]);
     assert!(endpoint.ends_with(event["endpoint"].as_str().unwrap()));
 
+    let first = site.get(&format!("{endpoint}/deliveries?state=missed&limit=20"));
+    let rest = site
+        .deliveries(&endpoint, &format!("state=missed&after={}", first["next"].as_str().unwrap()));
+    assert_eq!((first["items"].as_array().unwrap().len(), rest.len()), (20, 1));
+    assert_eq!(rest[0]["message_id"], "first");
+
     let recover = format!("POST {endpoint}/recover");
     site.call(&recover, json!({ "since": "1h" })).refused(409, "id");
     let url = format!("{}/new", site.receiver.url);
@@ -270,27 +276,4 @@ fn a_reply_that_drips_or_floods_ends_its_attempt() {
     site.await_states("dead 2, delivered 1");
     let outcomes = site.app.sql("select outcome, status from sendoff.attempts order by 1");
     assert_eq!(outcomes, "delivered|200\nfailed|500\nunknown|");
-}
-
-#[test]
-fn a_recovery_sends_nothing_that_was_dropped_while_its_endpoint_was_disabled() {
-    let receiver = Receiver::new(|it| Reply::failing_if(it.path == "/a"));
-    let site = Site::new(receiver, "retry.min_backoff = '1h'", "");
-    let disabled = site.add("acme", "/b", json!({}));
-    site.patch(&disabled, json!({ "disabled": true }));
-    site.enqueue("acme", "", "by-sql");
-    site.await_states("discarded 1");
-    assert_eq!(site.app.sql("select sendoff.cancel('by-sql')"), "requested");
-
-    site.add("acme", "/a", json!({}));
-    ["by-id", "by-key", "kept"].iter().for_each(|id| site.enqueue("acme", id, id));
-    site.await_states("discarded 4, retrying 3");
-    for how in ["cancel by-id", "discard --key by-key", "discard --state retrying"] {
-        site.app.cli(&format!("messages {how} --queue customers --reason test")).ok();
-    }
-    site.patch(&disabled, json!({ "disabled": false }));
-    let recovered = site.post(&format!("{disabled}/recover"), json!({ "since": "1h" }));
-    assert_eq!(recovered["deliveries"], 1);
-    site.await_states("cancelled 1, delivered 1, discarded 5");
-    assert_eq!(site.bodies_at("/b"), ["kept"]);
 }

@@ -6,7 +6,7 @@ use sendoff_core::family;
 use sendoff_postgres::{
     Database, Error, HeldUp,
     operations::{
-        EndpointState, Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble,
+        EndpointCount, Horizon, Moment, Overview, QueueLimit, QueueOverview, ScheduleTrouble,
         UNDELIVERED,
     },
 };
@@ -20,7 +20,7 @@ pub(super) struct Backlog {
     overview: Overview,
     held_up: Option<HeldUp>,
     schedules: ScheduleTrouble,
-    endpoints: Vec<(String, EndpointState, i64)>,
+    endpoints: Vec<EndpointCount>,
     pub(super) horizon_seen: Option<HorizonSeen>,
 }
 
@@ -77,7 +77,7 @@ impl Backlog {
         let known = began.into_iter().chain(self.horizon_seen.map(|seen| seen.first));
         let age = known.map(|since| at.seconds_since(since)).fold(0.0, f64::max);
         out.gauge("horizon_age_seconds", "The age of what holds back vacuum, at least.", age)?;
-        let endpoints = self.endpoints.iter().map(|(queue, state, count)| {
+        let endpoints = self.endpoints.iter().map(|EndpointCount { queue, state, count }| {
             ([("queue", &**queue), ("state", state.name())], *count as f64)
         });
         out.gauges("endpoints", "Endpoints that are failing or disabled.", endpoints)?;

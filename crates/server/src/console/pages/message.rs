@@ -10,7 +10,7 @@ use sendoff::{
 
 use super::prelude::*;
 use crate::console::{
-    actions::{Action, actions},
+    actions::{ACTIONS, Action, actions},
     format::Body,
 };
 
@@ -31,7 +31,11 @@ impl MessagePage<'_> {
     /// The buttons for one queue. Erase is left out: it affects every queue, so it is beside the
     /// payload.
     fn actions(&self, delivery: &DeliveryState) -> Vec<&'static Action> {
-        let mut actions = if self.is_operator { actions(&[delivery.state]) } else { Vec::new() };
+        let mut actions = match delivery.awaits_recovery {
+            _ if !self.is_operator => Vec::new(),
+            true => ACTIONS.iter().filter(|action| action.verb == Verb::Discard).collect(),
+            false => actions(&[delivery.state]),
+        };
         actions.retain(|action| match action.verb {
             Verb::Erase => false,
             Verb::Run if delivery.state == State::Blocked => {

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 
 use sendoff_postgres::operations::{
-    Attention, BlockedKey, EndpointFilter, EndpointState, EndpointStatus, Overview, QueueStatus,
-    StalledQueue,
+    Attention, BlockedKey, DisabledReason, EndpointState, Overview, QueueStatus, StalledQueue,
 };
 
 use super::{prelude::*, queues::Table};
@@ -24,24 +23,12 @@ const CANDIDATE_KEYS: u16 = 10;
 struct OverviewPage<'a> {
     overview: &'a Overview,
     attention: Attention,
-    failing: FailingEndpoints,
     charts: Charts,
     table: Table<'a>,
     is_operator: bool,
 }
 
-/// How many endpoints are failing, and the first few.
-#[derive(Default)]
-struct FailingEndpoints {
-    count: i64,
-    first: Vec<EndpointStatus>,
-}
-
 impl OverviewPage<'_> {
-    fn is_all_well(&self) -> bool {
-        self.attention.is_empty() && self.failing.count == 0
-    }
-
     fn first<'a, T>(&self, items: &'a [T]) -> &'a [T] {
         &items[..items.len().min(PREVIEW_ROWS)]
     }
@@ -87,23 +74,10 @@ pub(in crate::console) async fn show(request: PageRequest) -> Answer {
         charts: Charts::new(&history, &current, &request.params),
         table: Table::new(&request, &overview.queues, QUEUES).await?,
         is_operator: request.is_operator(),
-        failing: failing_endpoints(&request).await?,
         overview: &overview,
         attention,
     };
-    Page::live(if page.is_all_well() { "Overview" } else { "Needs attention" }, &page)
-}
-
-async fn failing_endpoints(request: &PageRequest) -> Result<FailingEndpoints, Problem> {
-    let troubled = request.database().troubled_endpoints().await?;
-    let count = troubled.iter().filter(|it| it.1 == EndpointState::Failing).map(|it| it.2).sum();
-    if count == 0 {
-        return Ok(FailingEndpoints::default());
-    }
-    let mut filter = EndpointFilter::default();
-    filter.state = Some(EndpointState::Failing);
-    let first = request.database().endpoints(&filter, None, PREVIEW_ROWS as u16).await?.items;
-    Ok(FailingEndpoints { count, first })
+    Page::live(if page.attention.is_empty() { "Overview" } else { "Needs attention" }, &page)
 }
 
 /// Sorts keys that need an operator before those that will free themselves after a retry or timer.

@@ -1,13 +1,16 @@
 //! The stored endpoints of a webhooks queue. `sendoff::webhooks` checks and encrypts what goes in.
 
-use std::time::Duration;
+mod scope;
 
-use sendoff_core::{Envelope, State, TenantLimits, store::Flow};
+use std::{str::FromStr, time::Duration};
+
+use sendoff_core::{State, TenantLimits, store::Flow};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
 
-use super::{Actor, Attempt, Cursor, EndpointHealth, Moment, Paged, paging::max_count};
-use crate::{Database, Error, store::envelope};
+pub use self::scope::EndpointScope;
+use super::{Attempt, EndpointHealth, Moment};
+use crate::{Database, Error, pool::Params};
 
 /// Why a call about webhooks failed.
 #[derive(Debug, thiserror::Error)]
@@ -57,7 +60,7 @@ impl From<Error> for WebhooksError {
     }
 }
 
-type Result<T> = std::result::Result<T, WebhooksError>;
+type Result<T, E = WebhooksError> = std::result::Result<T, E>;
 
 /// One message's way to one endpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,6 +84,33 @@ pub struct WebhookDelivery {
     pub next_attempt_at: Option<Moment>,
     /// Oldest first: the last 5 in a listing, and otherwise the last 200.
     pub attempts: Vec<Attempt>,
+}
+
+/// Which of an endpoint's deliveries to list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeliveryFilter {
+    /// Those in this state.
+    State(State),
+    /// Those that a recovery would send, which are dead or came while the endpoint was disabled.
+    Missed,
+}
+
+impl DeliveryFilter {
+    fn name(self) -> &'static str {
+        if let Self::State(state) = self { state.name() } else { "missed" }
+    }
+}
+
+impl FromStr for DeliveryFilter {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "missed" => Ok(Self::Missed),
+            _ => name.parse().map(Self::State).map_err(|error| error + ", missed"),
+        }
+    }
 }
 
 /// The part of an endpoint's row that its owner sets.
@@ -132,141 +162,6 @@ pub struct EndpointReport {
     pub gone: bool,
 }
 
-/// One tenant's endpoints in one queue. No call reaches another tenant's.
-#[derive(Clone, Serialize)]
-pub struct EndpointScope {
-    /// Where they are.
-    #[serde(skip)]
-    pub database: Database,
-    /// The queue.
-    pub queue: String,
-    /// The tenant.
-    pub tenant: String,
-    /// Who is asking.
-    #[serde(flatten)]
-    pub actor: Actor,
-}
-
-/// Each method calls the SQL function that it names, which says what it does.
-#[expect(missing_docs)]
-impl EndpointScope {
-    pub async fn list(&self) -> Result<Vec<StoredEndpoint>> {
-        let sql =
-            "select sendoff.endpoint_json(e) from sendoff.scope_endpoints($1) e order by flow";
-        Ok(self.database.read(sql, params![Json(self) => JSONB]).await?)
-    }
-
-    pub async fn get(&self, id: &str) -> Result<StoredEndpoint> {
-        let sql = "select sendoff.endpoint_json(e) from sendoff.scope_endpoint($1, $2) e";
-        Ok(self.database.read_one(sql, params![Json(self) => JSONB, id => TEXT]).await?)
-    }
-
-    pub async fn create(
-        &self,
-        row: &EndpointRow,
-        most: u16,
-        keys: &[&str],
-    ) -> Result<StoredEndpoint> {
-        let params = params![Json(self) => JSONB, Json(row) => JSONB, i32::from(most) => INT4, keys => TEXT_ARRAY];
-        Ok(self.database.read_one("select sendoff.create_endpoint($1, $2, $3, $4)", params).await?)
-    }
-
-    pub async fn update(
-        &self,
-        row: &EndpointRow,
-        disabled: bool,
-        action: &str,
-    ) -> Result<StoredEndpoint> {
-        let sql =
-            "select sendoff.update_endpoint($1, $2 || jsonb_build_object('disabled', $3), $4)";
-        let params =
-            params![Json(self) => JSONB, Json(row) => JSONB, disabled => BOOL, action => TEXT];
-        Ok(self.database.read_one(sql, params).await?)
-    }
-
-    pub async fn delete(&self, id: &str) -> Result<()> {
-        let params = params![Json(self) => JSONB, id => TEXT];
-        Ok(self
-            .database
-            .pool
-            .query("select sendoff.delete_endpoint($1, $2)", params)
-            .await
-            .map(drop)?)
-    }
-
-    pub async fn count_test(&self) -> Result<()> {
-        let sql = "select sendoff.use_webhooks($1, 'tests')";
-        Ok(self.database.pool.query(sql, params![Json(self) => JSONB]).await.map(drop)?)
-    }
-
-    pub async fn deliveries(
-        &self,
-        id: &str,
-        state: Option<State>,
-        from: Option<Cursor>,
-        limit: u16,
-    ) -> Result<Paged<WebhookDelivery>> {
-        let sql = "select sendoff.list_endpoint_deliveries($1, $2, $3::sendoff.state, $4, $5)";
-        let params = params![
-            Json(self) => JSONB, id => TEXT, state.map(State::name) => TEXT, from.map(|it| it.after) => INT8,
-            max_count(limit) => INT4,
-        ];
-        Ok(self.database.read_one(sql, params).await?)
-    }
-
-    /// With its message, unless that has been erased or pruned.
-    pub async fn delivery(
-        &self,
-        id: &str,
-        delivery: i64,
-    ) -> Result<(WebhookDelivery, Option<Envelope>)> {
-        let (pool, sql) = (&self.database.pool, "select * from sendoff.scope_delivery($1, $2, $3)");
-        let row =
-            pool.query_one(sql, params![Json(self) => JSONB, id => TEXT, delivery => INT8]).await?;
-        let (position, Json(delivery)): (i64, _) =
-            (row.get(0), row.try_get(1).map_err(Error::from)?);
-        let sql = "select * from sendoff.archive_contents(array[$1])";
-        let found = pool.query(sql, params![position => INT8]).await?;
-        Ok((delivery, found.first().and_then(envelope).map(|it| *it)))
-    }
-
-    pub async fn retry(&self, id: &str, delivery: i64) -> Result<()> {
-        let params = params![Json(self) => JSONB, id => TEXT, delivery => INT8];
-        Ok(self
-            .database
-            .pool
-            .query("select sendoff.retry_delivery($1, $2, $3)", params)
-            .await
-            .map(drop)?)
-    }
-
-    /// Returns the action's id, how many deliveries it took, and where to go on if there are more.
-    pub async fn recover(
-        &self,
-        id: &str,
-        after: i64,
-        action: Option<i64>,
-    ) -> Result<(i64, i32, Option<i64>)> {
-        let sql = "select * from sendoff.recover_endpoint($1, $2, $3, $4)";
-        let params = params![Json(self) => JSONB, id => TEXT, after => INT8, action => INT8];
-        let row = self.database.pool.query_one(sql, params).await?;
-        Ok((row.get(0), row.get(1), row.get(2)))
-    }
-
-    pub async fn create_link(&self, id: &str, token: &str, life: Duration) -> Result<Moment> {
-        let sql = "select to_jsonb(sendoff.create_portal_link($1, $2, sha256($3), $4))";
-        let params = params![
-            Json(self) => JSONB, id => TEXT, token.as_bytes() => BYTEA, life.as_micros() as i64 => INT8,
-        ];
-        Ok(self.database.read_one(sql, params).await?)
-    }
-
-    pub async fn revoke_links(&self, id: Option<&str>) -> Result<u64> {
-        let sql = "select to_jsonb(sendoff.revoke_portal_links($1, $2))";
-        Ok(self.database.read_one(sql, params![Json(self) => JSONB, id => TEXT]).await?)
-    }
-}
-
 #[doc(hidden)]
 impl Database {
     /// The queue, tenant, id and expiry of the link with this token, unless it has expired or been revoked.
@@ -280,10 +175,8 @@ impl Database {
         Ok(self.read(sql, params![token.as_bytes() => BYTEA]).await?.pop())
     }
 
-    pub async fn endpoint_keys(&self, queue: &str) -> Result<Vec<String>> {
-        Ok(self
-            .read_one("select to_jsonb(sendoff.endpoint_keys($1))", params![queue => TEXT])
-            .await?)
+    pub async fn endpoint_keys(&self, queue: &str) -> Result<Vec<String>, Error> {
+        self.read_one("select to_jsonb(sendoff.endpoint_keys($1))", params![queue => TEXT]).await
     }
 
     pub async fn endpoints_to_rekey(&self, queue: &str, key: &str) -> Result<Vec<EndpointRow>> {
@@ -332,18 +225,10 @@ impl Database {
         topic: Option<&str>,
     ) -> Result<()> {
         let params = params![Json(reports) => JSONB, disable_after.as_micros() as i64 => INT8, topic => TEXT];
-        Ok(self
-            .pool
-            .query("select sendoff.report_endpoints($1, $2, $3)", params)
-            .await
-            .map(drop)?)
+        self.perform("select sendoff.report_endpoints($1, $2, $3)", params).await
     }
-}
 
-// `Json` asks for this.
-impl std::fmt::Debug for EndpointScope {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = f.debug_struct("EndpointScope");
-        fields.field("queue", &self.queue).field("tenant", &self.tenant).finish_non_exhaustive()
+    async fn perform(&self, sql: &str, params: &Params<'_>) -> Result<()> {
+        Ok(self.pool.query(sql, params).await.map(drop)?)
     }
 }
