@@ -15,6 +15,8 @@ from support import django_database
 
 import sendoff
 
+pytest_plugins = ["pulling"]
+
 
 @pytest.fixture(scope="session")
 def server_url():

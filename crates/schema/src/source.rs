@@ -45,7 +45,7 @@ pub fn objects() -> Vec<String> {
         let (Some(kind), Some(name)) = (words.next(), words.next()) else { continue };
         let name = name.trim_start_matches("sendoff.").trim_end_matches(';');
         match kind {
-            "type" | "procedure" => continue,
+            "type" | "domain" | "procedure" => continue,
             // These two have no rows of their own.
             "table" if !["log", "live"].contains(&name) => names.push(format!("{name}_pkey")),
             _ => {}

@@ -5,7 +5,7 @@ from binascii import a2b_base64
 from collections.abc import Callable
 from datetime import datetime
 from math import inf
-from time import monotonic, time
+from time import monotonic
 from typing import Any
 
 from ._message import optional_time
@@ -13,10 +13,6 @@ from ._outcomes import Dead
 
 # The token of a job that a test has made, which has no claim to complete.
 TEST_TOKEN = "(test)"
-
-# A job that starts within so many seconds is in time, as the relay has just said. Otherwise a fast
-# clock here could release it for ever.
-_AT_ONCE = 0.1
 
 
 class Job:
@@ -40,8 +36,8 @@ class Job:
         self._fields: dict[str, Any] = claim["message"]
         self.topic: str = self._fields["topic"]
         self._expires = expires
-        if self._fields.get("expires_at") and (expiry := self.expires_at):
-            self._start_by = monotonic() + max(expiry.timestamp() - time(), _AT_ONCE)
+        if "expires_in" in claim:
+            self._start_by = monotonic() + claim["expires_in"]
 
     def __repr__(self) -> str:
         """Has no payload, metadata or token, to keep them out of logs."""

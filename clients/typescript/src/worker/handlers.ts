@@ -7,7 +7,7 @@ export type JobHandler = (job: Job) => unknown;
 /** A handler for each topic or pattern. In a pattern, `*` matches any run of characters. */
 export type Handlers = Readonly<Record<string, JobHandler>>;
 
-/** Gives a job to its topic's own handler, or else to the pattern with the most characters besides `*`. */
+/** Gives a job to its topic's own handler, or else to the pattern with the most bytes besides `*`, and of those the first. */
 export function route(handlers: Handlers): JobHandler {
   const exact = new Map(Object.entries(handlers));
   if (exact.size === 0 || [...exact.values()].some((handler) => typeof handler !== "function")) {
@@ -15,7 +15,7 @@ export function route(handlers: Handlers): JobHandler {
   }
   const patterns = [...exact]
     .filter(([topic]) => topic.includes("*"))
-    .map(([topic, handler]) => ({ handler, matcher: toRegExp(topic), weight: topic.replaceAll("*", "").length }))
+    .map(([topic, handler]) => ({ handler, matcher: toRegExp(topic), weight: Buffer.byteLength(topic.replaceAll("*", "")) }))
     .sort((a, b) => b.weight - a.weight);
   return (job) => {
     const handler = exact.get(job.topic) ?? patterns.find(({ matcher }) => matcher.test(job.topic))?.handler;

@@ -21,6 +21,8 @@ export interface Claim {
   token: string;
   sequence: number | bigint;
   attempt: number;
+  /** The seconds until the message expires, if it does. */
+  expires_in?: number;
   message: Envelope;
 }
 
@@ -43,9 +45,6 @@ interface Envelope {
 
 /** The token of a job that a test has made, which has no claim to complete. */
 export const TEST_TOKEN = "(test)";
-
-/** A job that starts this soon is in time, as the relay has just said. Else a fast clock here could release it for ever. */
-const AT_ONCE_MS = 100;
 
 const NOT_ASCII = /[\x80-\xff]/;
 
@@ -75,7 +74,7 @@ export class ClaimedJob implements Job {
   #payload: string | Buffer;
   #controller: AbortController | undefined;
 
-  constructor(queue: string, { token, sequence, attempt, message: envelope }: Claim, expires: number) {
+  constructor(queue: string, { token, sequence, attempt, expires_in: expiresIn, message: envelope }: Claim, expires: number) {
     this.id = envelope.id;
     this.topic = envelope.topic;
     this.queue = queue;
@@ -91,7 +90,7 @@ export class ClaimedJob implements Job {
     this.createdAt = envelope.created_at;
     this.token = token;
     this.expires = expires;
-    this.#startBy = this.expiresAt ? performance.now() + Math.max(Date.parse(this.expiresAt) - Date.now(), AT_ONCE_MS) : Infinity;
+    this.#startBy = expiresIn === undefined ? Infinity : performance.now() + expiresIn * 1000;
     this.#sequence = sequence;
     this.#payload = envelope.payload;
   }

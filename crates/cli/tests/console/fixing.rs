@@ -63,6 +63,23 @@ fn an_unknown_outcome_is_resolved_in_each_of_the_three_ways() {
 }
 
 #[test]
+fn a_workers_overdue_claim_is_resolved_from_its_messages_page() {
+    let app = crate::support::App::with("[queues.q]\ntopics = ['q']\npull = {}\ntimeout = '1h'");
+    let (api, id) = (app.listen(), app.enqueue("q", "", "a"));
+    let claim = api.claim("q", 1).remove(0);
+    app.sql("update sendoff.offers set expires_at = began_at, expiries = array[expires_at]");
+    let origin = format!("http://{}", api.address);
+    let browser = crate::Browser::signed_in(&origin, OPERATOR);
+    browser.open(&format!("{origin}/messages?queue=q"));
+    browser.click("main a", &id);
+    browser.click("main button", "Resolve");
+    browser.click("#dialog [value=dead]", "");
+    browser.confirm("Resolve: 1 message", "hung");
+    app.await_states("q", "dead 1");
+    assert!(!api.extend(&claim, "1h"));
+}
+
+#[test]
 fn messages_are_changed_in_bulk_and_only_those_that_were_counted() {
     let site = Site::new(&[("mail", "")]);
     let (app, browser) = (&site.app, site.browser(OPERATOR));

@@ -308,24 +308,24 @@ fn what_is_stored_of_a_destination_depends_on_no_secret_and_no_layout() {
             config.secret_digests().remove("q").unwrap(),
         )
     };
-    let table = "[queues.q.http]\nurl = 'https://a.test/in?key=one'\nheaders.x-key = 'two'
+    let table = "[queues.q.http]\nurl = 'https://a.test/three?key=one'\nheaders.x-key = 'two'
         secret.env = 'NAME'\ndead_on = [400]";
     let (stored, whole) = digest(table);
     assert_eq!(stored.len(), 8);
-    for secret in ["one", "two"] {
+    for secret in ["one", "two", "three"] {
         let other = digest(&table.replace(secret, "other"));
         assert!(other.0 == stored && other.1 != whole, "{secret}");
     }
     for (old, new) in [
         ("a.test", "b.test"),
-        ("/in", "/out"),
+        ("a.test", "a.test:8443"),
         ("x-key", "y-key"),
         ("NAME", "OTHER"),
         ("400", "422"),
     ] {
         assert_ne!(digest(&table.replace(old, new)).0, stored, "{old}");
     }
-    let inline = r#"http = { dead_on = 400, secret = { env = "NAME" }, headers = { x-key = "two" }, url = "https://a.test/in?key=one" }"#;
+    let inline = r#"http = { dead_on = 400, secret = { env = "NAME" }, headers = { x-key = "two" }, url = "https://a.test/three?key=one" }"#;
     assert_eq!(digest(inline), (stored, whole));
 }
 

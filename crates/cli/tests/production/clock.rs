@@ -118,3 +118,54 @@ fn a_completed_claim_is_noticed_after_the_clock_is_set_back() {
     worker.sql("commit");
     app.await_states("q", "delivered 1");
 }
+
+#[test]
+fn no_debounce_is_lost_when_the_clock_is_set_back() {
+    let receiver = Receiver::ok();
+    let config = receiver.queue("q", "") + &receiver.queue("paused", "expire_after = '1s'");
+    let (_server, app, offset) = with_settable_clock(&config);
+    app.declare();
+    let _relay = app.serve();
+    let call =
+        |topic: &str| app.sql(&format!("select sendoff.debounce('{topic}', '1', 'k', '200ms')"));
+    let call_after_a_step = |topic: &str| {
+        offset.set(-60);
+        // This wait makes it due later than the message before, as a call that joins one must be.
+        let id = app.sql(&format!("select sendoff.debounce('{topic}', '2', 'k', '2 minutes')"));
+        offset.set(0);
+        id
+    };
+    let sent = call("q");
+    receiver.await_count(1);
+    assert_ne!(call_after_a_step("q"), sent);
+
+    app.cli("queues pause paused").ok();
+    let expired = call("paused");
+    app.await_states("paused", "expired 1");
+    assert_ne!(call_after_a_step("paused"), expired);
+    offset.set(600);
+    assert_eq!(receiver.await_count(2)[1].body, "2");
+}
+
+#[test]
+fn nor_is_one_whose_message_falls_due_before_the_relay_sees_the_step() {
+    let receiver = Receiver::ok();
+    let (_server, app, offset) = with_settable_clock(&receiver.queue("q", ""));
+    let _relay = app.serve();
+    let call = |payload: u8, wait: &str| {
+        app.sql(&format!("select sendoff.debounce('q', '{payload}', 'k', '{wait}')"))
+    };
+    app.enqueue("q", "", "0");
+    receiver.await_count(1);
+    // The heartbeat waits for this lock, and so learns nothing.
+    let blocker = app.connect();
+    blocker.sql("begin; select from sendoff.relays for no key update");
+    call(1, "1s");
+    offset.set(-60);
+    let is_loaded = "select xmax <> '0' from sendoff.log where available_at is not null";
+    eventually("the lane has looked at it", || app.sql(is_loaded) == "t");
+    blocker.sql("commit");
+    call(2, "2 minutes");
+    offset.set(600);
+    assert_eq!(receiver.await_count(2)[1].body, "2");
+}

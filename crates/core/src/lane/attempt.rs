@@ -29,6 +29,8 @@ pub enum AttemptEnd {
     Released,
     /// A worker's claim ran out. The outcome is unknown, but that says nothing of the other workers.
     TimedOut,
+    /// An operator has ended a worker's claim, and said what follows.
+    Resolved(Resolution),
 }
 
 impl From<Outcome> for AttemptEnd {

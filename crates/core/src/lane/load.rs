@@ -93,6 +93,7 @@ impl Load {
             };
             let wait_until = |due| Some(Withheld::Amended(Action::Reschedule, Some(due)));
             let expiry = backlog.config.policy.expiry(&envelope);
+            let keeps_its_time = !past.forced && !past.replayed;
             let cause = match loaded.amendment {
                 // It is kept from the reconciler too, since a command skips a message in flight.
                 Some(Amendment::Commanded) => {
@@ -107,11 +108,13 @@ impl Load {
                 _ if expiry.is_some_and(|at| at <= now) => {
                     Some(Withheld::Amended(Action::Expire, None))
                 }
-                Some(Amendment::Rescheduled(due))
-                    if due > self.asked_at && !past.forced && !past.replayed =>
+                Some(Amendment::Rescheduled(due) | Amendment::Debouncing(due))
+                    if due > self.asked_at && keeps_its_time =>
                 {
                     wait_until(due)
                 }
+                // The store's clock has been set back, and the relay has yet to notice.
+                Some(Amendment::Debouncing(_)) if keeps_its_time => wait_until(now + RECHECK_DELAY),
                 _ if !past.replayed && lacks_its_reply(&envelope) => Some(Withheld::ReplyMissing),
                 _ => unhandled.refusal(message, &envelope.topic).map(Withheld::Unhandled),
             };

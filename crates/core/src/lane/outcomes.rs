@@ -62,6 +62,12 @@ pub(super) fn record(backlog: &mut Backlog, started: Started, end: AttemptEnd, n
             let unknown = Outcome::Unknown("the claim ran out before it was settled".into());
             return record(backlog, started, unknown.into(), now);
         }
+        AttemptEnd::Resolved(resolution) => {
+            // As with any unknown outcome, it uses an attempt and may have taken effect.
+            message.past.first_attempt.get_or_insert(started.at);
+            (message.past.attempts, message.past.in_doubt) = (message.past.attempts + 1, true);
+            resolve(backlog, &message, resolution, "an operator", now)
+        }
         AttemptEnd::Released => {
             backlog.journal.released();
             Transition::until(message.due_state(), now)

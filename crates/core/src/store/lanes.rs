@@ -170,6 +170,8 @@ pub enum Amendment {
     Cancelled,
     /// It has a new due time.
     Rescheduled(Time),
+    /// It is due at this time, which has not come by the store's clock, so a debounce may still change it.
+    Debouncing(Time),
     /// A transaction that is still open is amending it.
     Undecided,
     /// An operator's command is waiting to discard or cancel it. This outranks the others.

@@ -77,7 +77,7 @@ pub struct OfferedMessage {
     pub sequence: Sequence,
     /// Its place in the log.
     pub position: Position,
-    /// The claim's place in the offer, from 1, in the low 16 bits. The rest are random.
+    /// The claim's place in the offer, from 1, in the low 16 bits. The rest cannot be guessed.
     pub secret: i64,
     /// Its earlier attempts. The store keeps `attempts`, `in_doubt`, and the time of a replay.
     pub past: AttemptState,

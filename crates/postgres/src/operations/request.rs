@@ -98,7 +98,7 @@ pub enum Verb {
     /// Removes the content of messages, and of their copies and originals, for every queue. None may
     /// have an unknown outcome.
     Erase,
-    /// Settles unknown outcomes.
+    /// Settles unknown outcomes, and ends workers' claims that have outlasted their timeout.
     Resolve(Resolution),
 }
 
@@ -143,6 +143,13 @@ impl Verb {
             Self::Erase => Action::Erase,
             Self::Resolve(resolution) => Action::Resolve(resolution),
         }
+    }
+
+    /// Whether it takes messages in `state` when they or that state are named. Only then does a
+    /// resolve end a worker's claim.
+    pub fn takes(self, state: State) -> bool {
+        self.states().contains(&state)
+            || matches!((self, state), (Self::Resolve(_), State::InFlight))
     }
 
     /// The states of the messages that it can be done to.

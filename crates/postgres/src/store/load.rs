@@ -11,10 +11,6 @@ use super::{row, rows, wire::Moment};
 use crate::pool::{PATIENCE, Params, Pool, Query, within};
 
 const LOAD: &str = include_str!("../../sql/load.sql");
-/// The columns that [`envelope`] reads.
-const ENVELOPE: &str =
-    "select position, payload, topic, generated_id, given_id, ordering_key, idempotency_key,
-    metadata, content_type, payload_version, created_at, available_at, tenant, expires_at";
 const LISTED: &str = "position = any($3)";
 
 /// Scanning a range of the log beats a lookup for each position if one in so many is wanted.
@@ -24,7 +20,7 @@ const DENSE: i64 = 4;
 struct Found {
     position: Position,
     content: LoadedMessage,
-    /// A transaction has locked the row, and may still be amending the message.
+    /// A transaction may still be amending the message, or a debounce may yet.
     locked: bool,
     /// An operator's discard or cancel is waiting for some message of the lane.
     commanded: bool,
@@ -35,18 +31,7 @@ pub(super) async fn load(
     lease: Lease,
     positions: &[Position],
 ) -> Result<Vec<LoadedMessage>> {
-    let mut found = Vec::new();
-    for of_slot in positions.chunk_by(|a, b| slot(*a) == slot(*b)) {
-        found.append(&mut read(pool, lease, &format!("log_{}", slot(of_slot[0])), of_slot).await?);
-    }
-    if found.len() < positions.len() {
-        // Retention only moves a message from its slot to `kept`, so one of the two reads sees it.
-        let position = |found: &Found| found.position;
-        let is_missing = |at: &Position| found.binary_search_by_key(at, position).is_err();
-        let missing: Vec<_> = positions.iter().copied().filter(is_missing).collect();
-        found.append(&mut read(pool, lease, "kept", &missing).await?);
-        found.sort_by_key(position);
-    }
+    let found = find(pool, Some(lease), positions).await?;
     if found.len() < positions.len() {
         let params = params![lease.lane => INT4, lease.token => INT8];
         row(pool, "select where sendoff.owns_lane($1, $2)", params).await?;
@@ -68,7 +53,11 @@ pub(super) async fn load(
         for row in rows(pool, sql, params![locked => INT8_ARRAY]).await? {
             let content = &mut contents[positions.partition_point(|&other| other < row.get("pos"))];
             let cancelled = row.get::<_, Option<bool>>("cancelled") == Some(true);
-            content.amendment = amendment(cancelled, row.get("available_at"));
+            let debouncing = row.get::<_, Option<bool>>("debouncing") == Some(true);
+            content.amendment = match amendment(cancelled, row.get("available_at")) {
+                Some(Amendment::Rescheduled(due)) if debouncing => Some(Amendment::Debouncing(due)),
+                other => other,
+            };
             content.envelope = envelope(&row);
         }
     }
@@ -81,6 +70,16 @@ pub(super) async fn load(
         }
     }
     Ok(contents)
+}
+
+/// Reads offered messages, for a relay that need not own their lane.
+pub(super) async fn envelopes(
+    pool: &Pool,
+    positions: &[Position],
+) -> Result<Vec<Option<Box<Envelope>>>> {
+    let mut found = find(pool, None, positions).await?.into_iter().peekable();
+    let envelope = |&position| found.next_if(|it| it.position == position)?.content.envelope;
+    Ok(positions.iter().map(envelope).collect())
 }
 
 /// Runs a statement and returns its rows, and loads messages in the same round trip once it has
@@ -101,42 +100,55 @@ pub(super) async fn after(
 }
 
 /// The partition of the log that a position is in, as `sendoff.slot` works it out.
-pub(super) fn slot(position: Position) -> i64 {
+fn slot(position: Position) -> i64 {
     (position >> 32) & 15
+}
+
+/// Reads messages wherever they are in the log, in order. With a lease that is gone, it finds none.
+async fn find(pool: &Pool, lease: Option<Lease>, positions: &[Position]) -> Result<Vec<Found>> {
+    let mut found = Vec::new();
+    for of_slot in positions.chunk_by(|a, b| slot(*a) == slot(*b)) {
+        found.append(&mut read(pool, lease, &format!("log_{}", slot(of_slot[0])), of_slot).await?);
+    }
+    if found.len() < positions.len() {
+        // Retention only moves a message from its slot to `kept`, so one of the two reads sees it.
+        let position = |found: &Found| found.position;
+        let is_missing = |at: &Position| found.binary_search_by_key(at, position).is_err();
+        let missing: Vec<_> = positions.iter().copied().filter(is_missing).collect();
+        found.append(&mut read(pool, lease, "kept", &missing).await?);
+        found.sort_by_key(position);
+    }
+    Ok(found)
 }
 
 /// Reads one partition of the log, so that the statement is planned once and locks no other.
 async fn read(
     pool: &Pool,
-    lease: Lease,
+    lease: Option<Lease>,
     partition: &str,
     positions: &[Position],
 ) -> Result<Vec<Found>> {
+    let (lane, token) = lease.map(|lease| (lease.lane, lease.token)).unzip();
     let select = async |wanted: &str, params: &Params<'_>| {
         let sql = statement(partition, wanted);
         Ok(within(PATIENCE, pool.query_each(&sql, params, found)).await?)
     };
     let (low, high) = (positions[0], positions[positions.len() - 1]);
     if high - low >= positions.len() as i64 * DENSE {
-        let params = params![lease.lane => INT4, lease.token => INT8, positions => INT8_ARRAY];
+        let params = params![lane => INT4, token => INT8, positions => INT8_ARRAY];
         return select(LISTED, params).await;
     }
     let mut mask = vec![0_u8; (high - low) as usize / 8 + 1];
     positions.iter().map(|at| (at - low) as usize).for_each(|bit| mask[bit / 8] |= 1 << (bit % 8));
-    let params =
-        params![lease.lane => INT4, lease.token => INT8, low => INT8, high => INT8, mask => BYTEA];
+    let params = params![lane => INT4, token => INT8, low => INT8, high => INT8, mask => BYTEA];
     select("position between $3 and $4 and get_bit($5, position - $3) = 1", params).await
 }
 
 fn statement(partition: &str, wanted: &str) -> String {
     format!(
-        "{LOAD} sendoff.{partition} where (select sendoff.owns_lane($1, $2)) and {wanted} order by position"
+        "{LOAD} sendoff.{partition} where (select $1 is null or sendoff.owns_lane($1, $2))
+        and {wanted} order by position"
     )
-}
-
-/// A statement that reads the envelopes at the positions in `$1`, for a relay that does not own their lane.
-pub(super) fn without_lease(partition: &str) -> String {
-    format!("{ENVELOPE} from sendoff.{partition} where position = any($1) order by position")
 }
 
 fn found(row: Row) -> Found {

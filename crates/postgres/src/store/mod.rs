@@ -279,7 +279,7 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
-        offers::read(&self.reads, positions).await
+        load::envelopes(&self.reads, positions).await
     }
 
     async fn extend(

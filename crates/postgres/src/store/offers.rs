@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use sendoff_core::{Envelope, KeptReply, Outcome, RangeSet, Reply, Time, store::*};
+use sendoff_core::{KeptReply, Outcome, RangeSet, Reply, Resolution, Time, store::*};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_postgres::{Row, types::Json};
 
-use super::{checkpoints::clean, json, load::envelope, row, rows, wire::ranges};
-use crate::pool::{PATIENCE, Pool, within};
+use super::{checkpoints::clean, json, row, rows, wire::ranges};
+use crate::{operations::Verb, pool::Pool};
 
 /// The columns that [`offer`] reads, of an offer `o`. The caller appends the places that it wants.
 const OFFER: &str = "select o.id, o.relay, o.number, o.began_at, o.timeout, o.hold, o.sequences,
@@ -85,7 +85,7 @@ pub(super) async fn exchange(pool: &Pool, lease: Lease, exchange: &Exchange) -> 
 
 pub(super) async fn ask(pool: &Pool, ask: Ask<'_>) -> Result<Asked> {
     let sql = format!(
-        "{OFFER}, sendoff.bounds(o.open::text::int8multirange) as places, turn
+        "{OFFER}, sendoff.bounds(o.open) as places, turn
         from sendoff.ask($1, $2, $3, $4), lateral (select (offer).*) o"
     );
     let wanted = i32::try_from(ask.wanted).unwrap_or(i32::MAX);
@@ -104,34 +104,10 @@ pub(super) async fn ask(pool: &Pool, ask: Ask<'_>) -> Result<Asked> {
 /// A lane's offers, with the claims whose outcomes it has not recorded.
 pub(super) async fn unrecorded(pool: &Pool, lane: LaneId) -> Result<Vec<Offer>> {
     let sql = format!(
-        "{OFFER}, sendoff.bounds(unrecorded::text::int8multirange) as places
+        "{OFFER}, sendoff.bounds(unrecorded) as places
         from sendoff.offers o where lane = $1 and not isempty(unrecorded)"
     );
     rows(pool, &sql, params![lane => INT4]).await?.iter().map(offer).collect()
-}
-
-pub(super) async fn read(
-    pool: &Pool,
-    positions: &[Position],
-) -> Result<Vec<Option<Box<Envelope>>>> {
-    let mut found = Vec::with_capacity(positions.len());
-    // Retention only moves a message from its slot to `kept`, so one of the two reads sees it.
-    for of_slot in positions.chunk_by(|a, b| super::load::slot(*a) == super::load::slot(*b)) {
-        let mut missing = of_slot.to_vec();
-        for partition in [format!("log_{}", super::load::slot(of_slot[0])), "kept".into()] {
-            if missing.is_empty() {
-                break;
-            }
-            let sql = super::load::without_lease(&partition);
-            let each = |row: Row| (row.get::<_, Position>(0), envelope(&row));
-            let params = params![missing => INT8_ARRAY];
-            let mut page = within(PATIENCE, pool.query_each(&sql, params, each)).await?;
-            missing.retain(|at| page.binary_search_by_key(at, |it| it.0).is_err());
-            found.append(&mut page);
-        }
-    }
-    let mut found: BTreeMap<_, _> = found.into_iter().collect();
-    Ok(positions.iter().map(|position| found.remove(position).flatten()).collect())
 }
 
 pub(super) async fn extend(
@@ -254,6 +230,7 @@ impl From<&AttemptEnd> for End {
             return named(match end {
                 AttemptEnd::Released => "released",
                 AttemptEnd::TimedOut => "timed_out",
+                AttemptEnd::Resolved(resolution) => Verb::Resolve(*resolution).name(),
                 _ => "abandoned",
             });
         };
@@ -286,6 +263,9 @@ impl From<End> for AttemptEnd {
             "released" => return Self::Released,
             "timed_out" => return Self::TimedOut,
             "abandoned" => return Self::Abandoned("the relay stopped before there was an answer"),
+            "resolve_delivered" => return Self::Resolved(Resolution::Delivered),
+            "resolve_retry" => return Self::Resolved(Resolution::Retry),
+            "resolve_dead" => return Self::Resolved(Resolution::Dead),
             "delivered" => Outcome::Delivered,
             "failed" => Outcome::Failed(why),
             "throttled" => Outcome::Throttled(why, wait),

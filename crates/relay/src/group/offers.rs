@@ -157,14 +157,13 @@ impl Offers {
         let (id, count, Delivery { timeout, hold, .. }) =
             (fastrand::i64(..), batch.len(), &batch[0]);
         let (relay, timeout, hold) = (self.ask.take().map(|(relay, _)| relay), *timeout, *hold);
-        let offered = |(place, delivery): (i64, &mut Delivery)| {
+        let offered = |(secret, delivery): (i64, &mut Delivery)| {
             let message = lane.in_flight(delivery.sequence).expect("it has just started");
-            let secret = fastrand::i64(..) << 16 | place;
             delivery.claim = Some(Token::new(id, secret));
             let (sequence, position) = (delivery.sequence, message.entry.position);
             OfferedMessage { sequence, position, secret, past: message.past }
         };
-        let messages = (1..).zip(&mut batch).map(offered).collect();
+        let messages = secrets(count).zip(&mut batch).map(offered).collect();
         self.next = Some((Offer { id, relay, began: now, timeout, hold, messages }, batch));
         self.in_flight += count;
         self.grace = timeout.clamp(GRACE.0, GRACE.1);
@@ -328,4 +327,13 @@ impl Offers {
             self.grace_until = now + self.grace;
         }
     }
+}
+
+/// The [secret](OfferedMessage::secret) of each of an offer's claims. They come from the operating system,
+/// since a worker could work out the next numbers of a seeded generator from its own tokens. Nothing
+/// else depends on their values, so a simulation still repeats.
+fn secrets(count: usize) -> impl Iterator<Item = i64> {
+    let mut random = vec![[0; 8]; count];
+    getrandom::fill(random.as_flattened_mut()).expect("the operating system has random numbers");
+    random.into_iter().zip(1..).map(|(bytes, place)| i64::from_ne_bytes(bytes) << 16 | place)
 }

@@ -13,7 +13,7 @@ use std::{
 
 pub(crate) use backoff::Backoff;
 use sendoff_core::{
-    Delivery, Policy, Time,
+    Delivery, Envelope, Policy, Time,
     store::{AttemptEnd, ClusterState, Holder, OfferId, Store, StoreError, Token},
 };
 use tokio::sync::Notify;
@@ -83,6 +83,14 @@ impl Workers {
             state.queues[queue].join(most)
         };
         waiter.await
+    }
+
+    /// Tells how long from now each of a queue's messages expires, by the store's clock, if it does.
+    pub fn expires_in(&self, queue: &str) -> impl Fn(&Envelope) -> Option<Duration> + use<> {
+        let (policy, session) = (self.policy(queue), lock(&self.0.state).session.upgrade());
+        let now = session.map(|session| session.clock.now());
+        // A relay that has just lost its lease does not know the time, so the message is given back.
+        move |message| policy.expiry(message).map(|at| at.since(now.unwrap_or(at)))
     }
 
     /// Keeps claims for at least `time` from now, or else their queue's timeout. Returns those that are held.
@@ -155,10 +163,14 @@ impl Workers {
 
     /// Removes the messages that have expired since their lane offered them, and returns their claims.
     fn take_expired(&self, queue: &str, deliveries: &mut Vec<Delivery>, now: Time) -> Vec<Token> {
-        let policy = lock(&self.0.state).policies.as_ref().and_then(|it| it.get(queue).cloned());
-        let policy = policy.unwrap_or_default();
+        let policy = self.policy(queue);
         let late = deliveries.extract_if(.., |it| policy.has_expired(&it.envelope, now));
         late.filter_map(|delivery| delivery.claim).collect()
+    }
+
+    fn policy(&self, queue: &str) -> Policy {
+        let state = lock(&self.0.state);
+        state.policies.as_ref().and_then(|it| it.get(queue).cloned()).unwrap_or_default()
     }
 
     fn is_refusing(&self) -> bool {

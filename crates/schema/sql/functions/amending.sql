@@ -155,20 +155,29 @@ language sql return sendoff.cancel(id::text);
 create or replace function sendoff.reschedule(id uuid, at timestamptz) returns text
 language sql return sendoff.reschedule(id::text, at);
 
--- Reads claimed messages again whose rows an amendment or a debounce has locked, in the columns that a lane reads. A row
--- that is still locked is left out.
+-- Reads claimed messages again whose rows are locked or debouncing, in the columns that a lane reads. It first ends the
+-- bursts that are due. A row that is still locked is left out.
 create or replace function sendoff.reload_locked(positions bigint[])
 returns table (
     pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
     metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
-    expires_at timestamptz, cancelled boolean)
+    expires_at timestamptz, cancelled boolean, debouncing boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
+declare
+    slots constant bigint[] := sendoff.slots(positions[1], positions[cardinality(positions)]);
+    due constant bigint[] := array(
+        select m.position from sendoff.log m
+        where sendoff.slot(m.position) = any(slots) and m.position = any(positions)
+            and m.debouncing and m.available_at <= clock_timestamp()
+        for no key update skip locked);
 begin
+    if due <> '{}' then
+        update sendoff.log m set debouncing = null where sendoff.slot(m.position) = any(slots) and m.position = any(due);
+    end if;
     return query
     select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
-        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled, m.debouncing
     from sendoff.log m
-    where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)]))
-        and m.position = any(positions)
+    where sendoff.slot(m.position) = any(slots) and m.position = any(positions)
     for share skip locked;
 end $$;

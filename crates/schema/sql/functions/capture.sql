@@ -58,7 +58,8 @@ declare
     home constant oid := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
     -- Triggers fire in the order of their names, and these should come before the application's.
     create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = home)
-        || '_%s" after %s on %s %s execute function sendoff.capture_changes(%L)';
+        || '_%s" after %s on %s %s when (%s) execute function sendoff.capture_changes(%L)';
+    permit constant text := '''{t}''::sendoff.capture_permit[] is not null';
 begin
     select * into t from pg_class where oid = relation;
     if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> home) is not true then
@@ -113,11 +114,11 @@ begin
             when operation = 'truncate' then ''
             when is_per_row then 'for each row'
             else concat('referencing', case when operation <> 'insert' then ' old table old_rows' end,
-                case when operation <> 'delete' then ' new table new_rows' end) end, options);
+                case when operation <> 'delete' then ' new table new_rows' end) end, permit, options);
     end loop;
     if not is_per_row then
         -- This never fires. PostgreSQL refuses to give a parent to a table that has such a trigger.
-        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row when (false)', options);
+        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row', 'false', options);
     elsif t.relkind = 'p' and not has_function_privilege(t.relowner, 'sendoff.capture_changes'::regproc, 'execute') then
         -- Whoever adds a partition creates its copy of the triggers.
         execute format('grant execute on function sendoff.capture_changes to %s', t.relowner::regrole);

@@ -164,6 +164,25 @@ language sql stable as $$
     ) m (suffix, key, ordering_key, tenant, before, after)
 $$;
 
+-- Refuses a trigger that may have been created while every role could name its function. Nothing records who created a
+-- trigger, but only a role that may capture can give one the condition that sendoff.capture does, and a dump keeps that.
+create or replace function sendoff.check_capture_permit(relation oid, trigger_name name) returns void
+language plpgsql stable as $$
+declare
+    permit constant text := '(''{t}''::' || 'sendoff.capture_permit[]'::regtype || ' IS NOT NULL)';
+    is_forged boolean;
+    is_seen boolean;
+begin
+    select bool_or(coalesce(pg_get_expr(tgqual, 0), '') not in (permit, 'false')), bool_or(tgname = trigger_name and xmax = '0')
+    into is_forged, is_seen from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc;
+    -- Above READ COMMITTED the trigger can be newer than the snapshot.
+    if is_forged or is_seen is not true and sendoff.is_open_to_public() then
+        raise insufficient_privilege using
+            message = format('%s has a capture trigger that is not known to come from capture', relation::regclass),
+            hint = 'Drop the trigger, or capture the table again.';
+    end if;
+end $$;
+
 -- The trigger's argument has the capture's options. It writes to the log itself, because its messages already keep the
 -- rules, and because a statement may have changed more rows than fit in an array.
 create or replace function sendoff.capture_changes() returns trigger
@@ -184,12 +203,7 @@ declare
     olds sendoff.captured_row[];
     news sendoff.captured_row[];
 begin
-    -- While the schema is open to PUBLIC, any role that can use it could put this trigger on a table of its own. The owner
-    -- of a table that was restored without privileges cannot use it.
-    if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class
-        where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage') and has_schema_privilege(relowner, sendoff.own_schema(), 'usage');
-    end if;
+    perform sendoff.check_capture_permit(tg_relid, tg_name);
     if tg_level = 'STATEMENT' and tg_op = 'DELETE' then
         changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
     elsif tg_level = 'STATEMENT' and tg_op <> 'TRUNCATE' then

@@ -1,8 +1,8 @@
 -- Debounce. A burst is one scheduled message, which an idempotency key names. Each call gives that message its payload
 -- and a later time, and tells no lane: a lane that claims it too early finds the new time as it loads it.
 --
--- A call changes the message only if it is not yet due once the call has locked its row. A lane sends it only if it was
--- due before the lane read that row, and the row was not locked. So one of the two always sees the other.
+-- A call changes the message only if its row is `debouncing` once the call has locked it. A lane sends it only once
+-- sendoff.reload_locked has cleared that. So no call changes a message that was sent, whatever the clock does.
 
 -- A lane budgets its memory by the size that a message had when it was sorted, so a message may only grow within its class.
 create or replace function sendoff.size_class(payload_bytes integer, metadata jsonb) returns float8
@@ -10,7 +10,7 @@ language sql immutable parallel safe
 return floor(ln(greatest(payload_bytes + coalesce(octet_length(metadata::text), 0), 2048)::float8) / ln(2::float8));
 
 -- Changes whenever something that a message's row does not show may have sent it early, dropped it, or left it out of a
--- queue. A restart counts, since a failover can set the clock back. A debounce's key has this in place of a digest.
+-- queue. A restart counts, since a failover can lose what a lane wrote. A debounce's key has this in place of a digest.
 create or replace function sendoff.burst_stamp() returns bytea
 language sql
 return int8send(coalesce(pg_sequence_last_value('sendoff.interventions'), 0)) || int8send(sendoff.server_stamp());
@@ -24,7 +24,8 @@ declare
             case when xmin = pg_current_xact_id()::xid then (payload, metadata, m.content_type, payload_version)
                 is not distinct from (bytes, meta, join_burst.content_type, version) end as repeats
         into old from %s m
-        where position = pos and generated_id = id and available_at > clock_timestamp() and cancelled is not true and payload is not null
+        where position = pos and generated_id = id and debouncing and available_at > clock_timestamp()
+            and cancelled is not true and payload is not null
         for no key update;
     $read$;
     change_it constant text := $change$
@@ -131,10 +132,11 @@ begin
 
     made_at := clock_timestamp();
     insert into sendoff.live (
-        position, created_at, available_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
+        position, created_at, available_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant,
+        debouncing)
     values (
         pos, coalesce(began, made_at), least(made_at + wait, coalesce(began, made_at) + max_wait), nullif(payload_version, 1),
-        generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''));
+        generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''), true);
     if sendoff.sorter_sleeps() then
         rule := sendoff.signal('enqueued');
     end if;

@@ -173,6 +173,8 @@ begin
             from timed where at > now() or is_busy) waiting
         group by date_trunc('second', next))
     select array_agg(sequence order by sequence) into expired from timed where at <= now() and not is_busy;
+    -- One may be a burst's message, which a call could still join if the clock were set back.
+    perform nextval('sendoff.interventions') where expired is not null and sendoff.expire_after(queue_id) is not null;
 
     -- A command with no messages makes the lane come back for the next page.
     if expired is not null or exists (select from sendoff.expiry_timers where lane = of_lane and at <= now() and taken is not null) then

@@ -6,14 +6,14 @@ language plpgsql as $$
 declare
     moment constant bigint := sendoff.micros(clock_timestamp());
     it record;
-    late int4multirange;
+    late int8multirange;
     soonest bigint;
 begin
-    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
+    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)::integer])) as expiries into it
     from sendoff.offers where id = offer_id and not isempty(open) for no key update;
-    select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
+    select range_agg(int8range(place, place + 1)) filter (where expiry <= moment),
         min(expiry) filter (where expiry > moment)
-    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place;
     if late is null then
         return soonest;
     end if;
@@ -70,11 +70,11 @@ begin
             sequences, positions, secrets, pasts)
         values (given.id, given.relay, old.number + 1, given.began_at, given.timeout,
             sendoff.micros(clock_timestamp()) + given.timeout, mine.queue, lane_id, given.hold,
-            int4multirange(int4range(1, taken + 1)), int4multirange(int4range(1, cardinality(sequences) + 1)),
+            int8multirange(int8range(1, taken + 1)), int8multirange(int8range(1, cardinality(sequences) + 1)),
             sequences, positions, secrets, given.pasts);
         if taken < cardinality(sequences) then
             perform sendoff.add_settlement(given.id, lane_id,
-                int4multirange(int4range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
+                int8multirange(int8range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
         end if;
     end if;
 
@@ -114,7 +114,7 @@ begin
             union all
             select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) s
         where reply is null or (select unrecorded && s.places from sendoff.offers where id = s.offer)) unread,
-    lateral (select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply) item;
+    lateral (select offer, sendoff.bounds(places) as places, outcome, reason, wait, status, reply) item;
     return next;
 end $$;
 
@@ -124,7 +124,7 @@ language plpgsql as $$
 declare
     it record;
 begin
-    for it in select * from json_to_recordset(closed) c (offer bigint, places int4multirange) order by offer loop
+    for it in select * from json_to_recordset(closed) c (offer bigint, places int8multirange) order by offer loop
         -- A transaction that has completed one of the claims may still be open, and a checkpoint must not wait for it.
         delete from sendoff.offers where id = (
             select id from sendoff.offers where id = it.offer and unrecorded <@ it.places for update skip locked);
@@ -137,6 +137,43 @@ begin
             where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
         end if;
     end loop;
+end $$;
+
+-- The open claims on some of a queue's messages that have outlasted their timeout, and so may be resolved. A younger one is
+-- left alone, or repeating a resolve as retry would end the attempt that the first had allowed.
+create or replace function sendoff.overdue_claims(queue_id integer, wanted bigint[])
+returns table (offer bigint, place bigint, sequence bigint)
+language plpgsql stable as $$
+begin
+    return query
+    select o.id, c.place, c.sequence from sendoff.offers o, unnest(o.sequences) with ordinality c (sequence, place)
+    where o.queue = queue_id and o.expires_at < sendoff.micros(now()) and o.open @> c.place and c.sequence = any(wanted);
+end $$;
+
+-- Settles the overdue claims on some messages as an operator's resolve says, and returns their number.
+create or replace function sendoff.resolve_claims(action_id bigint, queue_id integer, verb text, sequences bigint[]) returns bigint
+language plpgsql as $$
+declare
+    locked constant bigint[] := array(
+        select id from sendoff.lock_offers(array(select offer from sendoff.overdue_claims(queue_id, sequences)), null));
+    it record;
+    ended int8multirange;
+    total bigint := 0;
+begin
+    if locked = '{}' then
+        return 0;
+    end if;
+    for it in
+        select o.id, o.lane, range_agg(int8range(c.place, c.place + 1)) as places
+        from sendoff.overdue_claims(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, resolve_claims.sequences, false)) c
+        join sendoff.offers o on o.id = c.offer where o.id = any(locked) group by o.id
+    loop
+        ended := sendoff.add_settlement(it.id, it.lane, it.places, json_build_object('outcome', verb));
+        update sendoff.offers set open = open - ended where id = it.id;
+        total := total + (select coalesce(sum(upper(run) - lower(run)), 0) from unnest(ended) run);
+        perform sendoff.wake_lane(it.lane, null);
+    end loop;
+    return total;
 end $$;
 
 -- Ends the claims of a queue that is being deleted, so that its workers learn of that.

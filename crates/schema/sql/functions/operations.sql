@@ -166,9 +166,14 @@ declare
         when verb = 'replay'
         then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
         else sequences end;
+    ended bigint := 0;
 begin
     perform sendoff.command(queue_id, verb, targets, null, action_id);
-    update sendoff.actions set selected = selected + cardinality(sequences) where id = action_id;
+    -- A lane skips a message that is in flight, so a worker's claim is settled here.
+    if verb like 'resolve%' then
+        ended := sendoff.resolve_claims(action_id, queue_id, verb, targets);
+    end if;
+    update sendoff.actions set selected = selected + cardinality(sequences), changed = changed + ended where id = action_id;
 end $$;
 
 -- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.

@@ -23,7 +23,7 @@ return case
         'the stream refused it|no stream takes its subject|no queue is bound to the exchange|'
         'the broker gave no answer|the connection was closed|SQS answered|Cloud Tasks answered|'
         'no handler|the handler (timed out|panicked|did not start)|the destination panicked|'
-        'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
+        'an earlier handler is done, and a later one is not|the claim (ran out|expired) before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
         'the endpoint is disabled|the endpoint was deleted|the endpoint cannot be (read|decrypted)|'

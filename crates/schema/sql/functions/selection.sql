@@ -152,6 +152,8 @@ declare
     of_pruned boolean := selector ->> 'pruned';
     can_run boolean := selector ->> 'can_run';
     awaits_recovery boolean := selector ->> 'awaits_recovery';
+    overdue bigint[] := case when selector -> 'can_resolve' is not null
+        then array(select sequence from sendoff.overdue_claims(queue_id, sequences)) end;
 begin
     return query
     select * from sendoff.deliveries_in_queue(queue_id, sequences) d
@@ -161,6 +163,7 @@ begin
             select from sendoff.parked where queue = queue_id and sequence = d.sequence and unhandled is not null offset 0))
         and (awaits_recovery is null or d.state <> 'discarded' or exists (
             select from sendoff.parked p where queue = queue_id and sequence = d.sequence and sendoff.awaits_recovery(p) offset 0))
+        and (overdue is null or d.state <> 'in_flight' or d.sequence = any(overdue))
         and (of_cause is null or of_cause = (
             select sendoff.shown_reason(cause) from sendoff.parked where queue = queue_id and sequence = d.sequence))
         and (num_nonnulls(of_key, of_tenant, pattern, since, until, of_pruned) = 0 or (

@@ -1,12 +1,12 @@
 -- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
 
 -- Writes how some open claims ended. Returns their places, without any that sendoff.complete has settled or is settling.
-create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int4multirange, how json)
-returns int4multirange
+create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int8multirange, how json)
+returns int8multirange
 language plpgsql set lock_timeout = 0 as $$
 declare
     it record;
-    added int4multirange;
+    added int8multirange;
 begin
     select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint, reply json);
     if it.outcome = 'delivered' then
@@ -18,7 +18,7 @@ begin
     begin
         with written as (
             insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status, reply)
-            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id,
+            select offer_id, place, int8multirange(int8range(place, place + 1)), lane_id,
                 it.outcome, it.reason, it.wait, it.status, it.reply
             from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place
             on conflict do nothing returning places)
@@ -27,7 +27,7 @@ begin
         -- An open transaction is completing one of the claims. The others do not wait for it.
         select range_agg(one) into added
         from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place,
-            unnest(sendoff.add_settlement(offer_id, lane_id, int4multirange(int4range(place, place + 1)), how)) one
+            unnest(sendoff.add_settlement(offer_id, lane_id, int8multirange(int8range(place, place + 1)), how)) one
         where upper(claimed) - lower(claimed) > 1;
     end;
     return coalesce(added, '{}');
@@ -35,7 +35,7 @@ end $$;
 
 -- Locks the offers that a caller may change. Checkpoints lock them in the same order.
 create or replace function sendoff.lock_offers(ids bigint[], queue_names text[])
-returns table (id bigint, lane integer, open int4multirange, secrets bigint[])
+returns table (id bigint, lane integer, open int8multirange, secrets bigint[])
 language plpgsql as $$
 begin
     perform sendoff.commit_durably();
@@ -47,7 +47,7 @@ begin
 end $$;
 
 -- The places of the open claims that have the `given` secrets.
-create or replace function sendoff.held_places(secrets bigint[], open int4multirange, given bigint[]) returns int4multirange
+create or replace function sendoff.held_places(secrets bigint[], open int8multirange, given bigint[]) returns int8multirange
 language plpgsql immutable as $$
 declare
     first constant integer := given[1] & 65535;
@@ -56,19 +56,19 @@ declare
 begin
     -- A worker that settles claims in the order of their offer is spared the sort.
     if known[first : first + cardinality(given) - 1] = given then
-        return open * int4multirange(int4range(first, first + cardinality(given)));
+        return open * int8multirange(int8range(first, first + cardinality(given)));
     end if;
     return open * (
-        select coalesce(range_agg(int4range(place, place + 1)), '{}')
-        from (select secret, (secret & 65535)::integer as place from unnest(given) secret) g where known[place] = secret);
+        select coalesce(range_agg(int8range(place, place + 1)), '{}')
+        from (select secret, secret & 65535 as place from unnest(given) secret) g where known[place] = secret);
 end $$;
 
-create or replace function sendoff.secrets_at(secrets bigint[], places int4multirange) returns bigint[]
+create or replace function sendoff.secrets_at(secrets bigint[], places int8multirange) returns bigint[]
 language plpgsql immutable as $$
 declare
     known constant bigint[] := secrets || 0::bigint;
     found_secrets bigint[] := '{}';
-    run int4range;
+    run int8range;
 begin
     for run in select unnest(places) loop
         found_secrets := found_secrets || known[lower(run) : upper(run) - 1];
@@ -84,8 +84,8 @@ language plpgsql as $$
 declare
     it record;
     part json;
-    places int4multirange;
-    ended int4multirange;
+    places int8multirange;
+    ended int8multirange;
     has_news boolean;
 begin
     for it in select * from sendoff.lock_offers(ids, queue_names) loop
@@ -119,15 +119,15 @@ declare
     moment constant bigint := sendoff.micros(clock_timestamp());
     it record;
     part jsonb;
-    places int4multirange;
+    places int8multirange;
 begin
     for it in select * from sendoff.lock_offers(ids, queue_names) loop
         part := parts -> it.id::text -> 0;
         places := sendoff.held_places(it.secrets, it.open, given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
         continue when isempty(places);
         update sendoff.offers o set expiries = array(
-            select case when places @> place::integer then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
-            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)])))
+            select case when places @> place then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
+            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)::integer])))
                 with ordinality e (expiry, place)
             order by place)
         where id = it.id;
@@ -144,7 +144,7 @@ declare
     body constant bytea := convert_to(reply::text, 'UTF8');
     offer_id bigint;
     secret bigint;
-    nth integer;
+    nth bigint;
 begin
     if sendoff.is_open_to_public() then
         perform sendoff.check_grant('complete');
@@ -158,7 +158,7 @@ begin
     end if;
     -- The lock keeps the offer, and so any settlement that this one would conflict with, whatever the caller's snapshot.
     insert into sendoff.settlements (offer, place, places, lane, outcome, reply)
-    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered', (
+    select id, nth, int8multirange(int8range(nth, nth + 1)), lane, 'delivered', (
         select json_build_object(
             'body', translate(encode(body, 'base64'), chr(10), ''), 'content_type', 'application/json', 'truncated', false)
         where body is not null)

@@ -15,6 +15,6 @@ create table sendoff.given_ids (
     created_at timestamptz not null default now()
 );
 
--- Rises with each operator's command and each change of routing. Neither shows in a message's row, so a debounce
+-- Rises with each operator's command, change of routing, and expiry by a queue. None shows in a message's row, so a debounce
 -- that finds this changed makes a new message. It is a sequence so that an older snapshot sees it too.
 create sequence sendoff.interventions;

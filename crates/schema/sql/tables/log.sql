@@ -37,7 +37,8 @@ create table sendoff.log (
     payload bytea, -- null once erased
     kept boolean,
     tenant text,
-    expires_at timestamptz
+    expires_at timestamptz,
+    debouncing boolean -- true until a lane has found it due, if it is a burst's message
 ) partition by list (kept);
 
 -- Sendoff's schema, whatever it is called.

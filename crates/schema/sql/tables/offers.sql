@@ -12,8 +12,8 @@ create table sendoff.offers (
     queue integer not null,
     lane integer not null,
     hold boolean not null,
-    open int4multirange not null, -- the places that have not been settled, unless by sendoff.complete
-    unrecorded int4multirange not null, -- those whose outcomes no checkpoint has
+    open int8multirange not null, -- the places that have not been settled, unless by sendoff.complete
+    unrecorded int8multirange not null, -- those whose outcomes no checkpoint has
     sequences bigint[] not null,
     positions bigint[] not null,
     secrets bigint[] not null, -- each has its place in the low 16 bits
@@ -33,7 +33,7 @@ create table sendoff.settlements (
     place integer,
     lane integer not null,
     status smallint,
-    places int4multirange not null,
+    places int8multirange not null,
     outcome text not null,
     reason text,
     reply json,

@@ -67,12 +67,11 @@ impl fmt::Debug for Written {
     }
 }
 
-/// A URL without its user, password and query. Any other text stays as it is.
+/// Of a URL, only the scheme, host and port, since any other part can be a secret. Other text stays as it is.
 fn without_credentials(text: &str) -> String {
     let Some((scheme, rest)) = text.split_once("://") else { return text.into() };
-    let rest = rest.split(['?', '#']).next().unwrap_or_default();
-    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
-    format!("{scheme}://{}/{path}", authority.rsplit('@').next().unwrap_or_default())
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    format!("{scheme}://{}", authority.rsplit('@').next().unwrap_or_default())
 }
 
 /// The path in each `{ file = ... }` at or under `node`.
@@ -87,8 +86,7 @@ pub(super) fn secret_files(node: Node) -> Vec<PathBuf> {
 
 #[doc(hidden)]
 impl Config {
-    /// A digest of each queue's destination that is safe to store. No secret goes into it, and it has
-    /// only 32 bits, so that a token in a URL's path cannot be told from countless others.
+    /// A digest of each queue's destination that is safe to store. No secret goes into it.
     pub fn destination_digests(&self) -> BTreeMap<String, String> {
         let digest = |QueueConfig { queue, written, .. }: &QueueConfig| {
             let hash = Sha256::digest(&written.public);
@@ -118,6 +116,6 @@ impl Config {
 }
 
 #[test]
-fn a_url_loses_its_user_password_and_query() {
-    assert_eq!(without_credentials("amqp://me:p@ss@host:1/vhost?key=1#x"), "amqp://host:1/vhost");
+fn a_url_loses_its_user_password_path_and_query() {
+    assert_eq!(without_credentials("amqp://me:p@ss@host:1/vhost?key=1#x"), "amqp://host:1");
 }

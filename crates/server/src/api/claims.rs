@@ -54,6 +54,9 @@ struct Claim {
     sequence: i64,
     /// 1 only if no worker can have had the message before.
     attempt: u64,
+    /// The seconds until the message expires, if it does. After that, release it and do not start it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_in: Option<f64>,
     /// The canonical JSON.
     #[schema(value_type = Object)]
     message: Envelope,
@@ -144,10 +147,12 @@ pub(super) async fn claim(
     let claimed =
         timeout(wait.max(MIN_WAIT), workers.claim(&queue, most)).await.unwrap_or_default();
     let lasts = claimed.first().map_or(lasts, |delivery| delivery.timeout);
+    let expires_in = workers.expires_in(&queue);
     let claim = |delivery: Delivery| Claim {
         token: TokenText(delivery.claim.expect("it was offered")),
         sequence: delivery.sequence,
         attempt: delivery.attempt(),
+        expires_in: expires_in(&delivery.envelope).map(|left| left.as_secs_f64()),
         message: delivery.envelope,
     };
     Ok(Json(Claims {

@@ -28,7 +28,7 @@ pub(super) static ACTIONS: [Action; 7] = [
         label: "Resolve",
         verb: Verb::Resolve(Resolution::Delivered),
         effect: "The receiver may or may not have acted. Find out from its records, \
-                 and then say what happened.",
+                 and then say what happened. A worker that still has the message loses its claim.",
         irreversible: false,
     },
     Action {
@@ -73,6 +73,6 @@ pub(super) static ACTIONS: [Action; 7] = [
 
 /// The actions that apply to at least one of these states.
 pub(super) fn actions(states: &[State]) -> Vec<&'static Action> {
-    let takes = |action: &&Action| action.verb.states().iter().any(|state| states.contains(state));
+    let takes = |action: &&Action| states.iter().any(|&state| action.verb.takes(state));
     ACTIONS.iter().filter(takes).collect()
 }

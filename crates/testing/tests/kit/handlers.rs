@@ -5,10 +5,11 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sendoff::{Answer, Destination, Envelope, Handled, Handlers};
+use sendoff::{Answer, Delivery, Destination, Envelope, Handled, Handlers, Outcome};
 use sendoff_testing::conformance::{
     DestinationHarness, Fault, Received, async_trait, check_destination,
 };
+use serde_json::Value;
 
 #[derive(Clone, Default)]
 struct App(Arc<Mutex<(Vec<Received>, Option<Fault>)>>);
@@ -60,4 +61,25 @@ impl DestinationHarness for App {
 async fn the_registry_conforms() {
     let report = check_destination(&App::default()).await;
     report.assert_passed_without(&["full_batches", "answers_in_order"]);
+}
+
+/// The other languages' workers are held to the same vectors.
+#[tokio::test]
+async fn a_topic_goes_to_its_own_handler_or_else_to_the_most_specific_pattern() {
+    let vectors: Value =
+        serde_json::from_str(include_str!("../../../../clients/vectors.json")).unwrap();
+    let mut handlers = Handlers::new();
+    for pattern in vectors["handlers"]["patterns"].as_array().unwrap() {
+        let name = pattern.as_str().unwrap().to_owned();
+        let say_name = move |_: sendoff::Context| {
+            let answer: Handled = Ok(Answer::Discard(name.clone()));
+            std::future::ready(answer)
+        };
+        handlers = handlers.on_topic(pattern.as_str().unwrap(), say_name).unwrap();
+    }
+    for (topic, pattern) in vectors["handlers"]["chosen"].as_object().unwrap() {
+        let message = Envelope::new("m", topic, "1", jiff::Timestamp::now());
+        let outcomes = handlers.send(&[Delivery::new("q", message)]).await;
+        assert_eq!(outcomes, [Outcome::Discarded(pattern.as_str().unwrap().into())], "{topic}");
+    }
 }

@@ -2,6 +2,7 @@
 
 mod formats;
 mod refusals;
+mod vectors;
 
 use sendoff_webhook::Secret;
 

@@ -30,7 +30,8 @@ def _refuse(job: Job) -> None:
 class Handlers:
     def __init__(self) -> None:
         self._topics: dict[str, Handler] = {}
-        self._patterns: list[tuple[re.Pattern[str], Handler]] = []
+        # The most specific first.
+        self._patterns: list[tuple[str, re.Pattern[str]]] = []
 
     def __bool__(self) -> bool:
         return bool(self._topics)
@@ -39,15 +40,16 @@ class Handlers:
         if topic in self._topics:
             raise ValueError(f"the topic {topic!r} has a handler already")
         is_async = any(map(inspect.iscoroutinefunction, (call, type(call).__call__)))
-        handler = self._topics[topic] = Handler(call, is_async)
+        self._topics[topic] = Handler(call, is_async)
         if "*" in topic:
             pattern = ".*".join(map(re.escape, topic.split("*")))
-            self._patterns.append((re.compile(pattern, re.DOTALL), handler))
+            self._patterns.append((topic, re.compile(pattern, re.DOTALL)))
+            self._patterns.sort(key=lambda one: -len(one[0].replace("*", "").encode()))
 
     def find(self, topic: str) -> Handler:
         if handler := self._topics.get(topic):
             return handler
-        matches = (handler for pattern, handler in self._patterns if pattern.fullmatch(topic))
+        matches = (self._topics[name] for name, form in self._patterns if form.fullmatch(topic))
         return next(matches, Handler(_refuse, is_async=False))
 
     def any_async(self) -> bool:

@@ -36,7 +36,7 @@ pub(crate) enum Messages {
     Run(Selection),
     /// Remove the payload and metadata of messages for good, for every queue.
     Erase(Selection),
-    /// Settle unknown outcomes.
+    /// Settle unknown outcomes, or end a worker's overdue claim.
     Resolve {
         /// What became of them.
         #[arg(long = "as", value_name = "OUTCOME")]

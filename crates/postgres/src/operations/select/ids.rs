@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sendoff_core::{State, store::Action};
+use serde_json::json;
 
-use super::{PAGE, Verb, drops_missed, wrong_state};
+use super::{Condition, PAGE, Verb, drops_missed, names, wrong_state};
 use crate::{Database, Error};
 
 /// Where the message with an id is. The last four are known only if the queue has it.
@@ -21,8 +22,7 @@ pub(crate) struct Located {
 
 impl Located {
     fn suits(&self, verb: Verb) -> bool {
-        self.missed && drops_missed(verb)
-            || self.state.is_some_and(|it| verb.states().contains(&it))
+        self.missed && drops_missed(verb) || self.state.is_some_and(|it| verb.takes(it))
     }
 }
 
@@ -80,8 +80,8 @@ impl Database {
         }
         found.sort_unstable_by_key(|it| (it.sequence, it.position));
         found.dedup_by_key(|it| (it.sequence, it.position));
-        if let (Verb::Run, Some(queue)) = (verb, queue) {
-            self.check_can_run(queue, &found).await?;
+        if let Some(queue) = queue {
+            self.check_condition(queue, verb, &found).await?;
         }
         let sequences = found.iter().filter_map(|it| it.sequence).collect();
         Ok((sequences, found.iter().map(|it| it.position).collect()))
@@ -103,21 +103,28 @@ impl Database {
         Ok(())
     }
 
-    async fn check_can_run(&self, queue: i32, messages: &[Located]) -> Result<(), Error> {
-        let blocked = Vec::from_iter(messages.iter().filter(|it| it.state == Some(State::Blocked)));
-        for page in blocked.chunks(PAGE) {
+    async fn check_condition(
+        &self,
+        queue: i32,
+        verb: Verb,
+        messages: &[Located],
+    ) -> Result<(), Error> {
+        let Some(Condition { state, name, is, needed }) = Condition::of(verb) else {
+            return Ok(());
+        };
+        let doubtful = Vec::from_iter(messages.iter().filter(|it| it.state == Some(state)));
+        for page in doubtful.chunks(PAGE) {
             let sequences: Vec<_> = page.iter().map(|it| it.sequence).collect();
-            let sql = r#"select array(select sequence from sendoff.matching($1, $2, '{blocked}', '{"can_run": true}'))"#;
-            let row =
-                self.pool.query_one(sql, params![queue => INT4, sequences => INT8_ARRAY]).await?;
-            let can_run: Vec<Option<i64>> = row.get(0);
-            if let Some(stuck) = page.iter().find(|it| !can_run.contains(&it.sequence)) {
-                return Err(Error::WrongState {
-                    subject: format!("message {:?} is already due, but is", stuck.id),
-                    state: State::Blocked,
-                    verb: Verb::Run.command(),
-                    needed: "waiting for a time; settle the message ahead of it in its key".into(),
-                });
+            let (states, selector) = (names(&[state]), json!({ name: true }));
+            let sql = "select array(select sequence from sendoff.matching($1, $2, $3::sendoff.state[], $4))";
+            let params = params![
+                queue => INT4, sequences => INT8_ARRAY, states => TEXT_ARRAY, selector => JSONB,
+            ];
+            let passed: Vec<Option<i64>> = self.pool.query_one(sql, params).await?.get(0);
+            if let Some(refused) = page.iter().find(|it| !passed.contains(&it.sequence)) {
+                let subject = format!("message {:?} {is}", refused.id);
+                let (verb, needed) = (verb.command(), needed.into());
+                return Err(Error::WrongState { subject, state, verb, needed });
             }
         }
         Ok(())

@@ -63,6 +63,36 @@ pub(super) struct Step {
     positions: Vec<i64>,
 }
 
+/// A state in which a verb takes only some messages.
+struct Condition {
+    state: State,
+    /// What `sendoff.matching` calls it.
+    name: &'static str,
+    /// These two are for the refusal.
+    is: &'static str,
+    needed: &'static str,
+}
+
+impl Condition {
+    fn of(verb: Verb) -> Option<Self> {
+        match verb {
+            Verb::Run => Some(Self {
+                state: State::Blocked,
+                name: "can_run",
+                is: "is already due, but is",
+                needed: "waiting for a time; settle the message ahead of it in its key",
+            }),
+            Verb::Resolve(_) => Some(Self {
+                state: State::InFlight,
+                name: "can_resolve",
+                is: "is",
+                needed: "unknown, or that a worker has held for longer than the queue's timeout",
+            }),
+            _ => None,
+        }
+    }
+}
+
 #[doc(hidden)]
 impl Database {
     /// Finds the sorted messages that `verb` can be done to, and tells `found` the count so far.
@@ -149,7 +179,7 @@ impl Database {
         found: impl Fn(usize),
     ) -> Result<(Vec<i64>, Vec<i64>), Error> {
         filter.check()?;
-        if let Some(state) = filter.states.iter().find(|state| !verb.states().contains(state)) {
+        if let Some(state) = filter.states.iter().find(|&&state| !verb.takes(state)) {
             return Err(wrong_state("the selector takes messages", *state, verb));
         }
         // Stopping at what the queue has now keeps busy producers from making this endless.
@@ -166,8 +196,8 @@ impl Database {
         let mut selector = json!(filter);
         if verb.action() == Action::Replay && filter.states.iter().any(|&it| it > State::Dead) {
             selector["pruned"] = false.into();
-        } else if verb == Verb::Run {
-            selector["can_run"] = true.into();
+        } else if let Some(condition) = Condition::of(verb) {
+            selector[condition.name] = true.into();
         } else if is_webhooks && drops_missed(verb) && filter.states.is_empty() {
             selector["awaits_recovery"] = true.into();
             states.retain(|&state| state != State::Dead);

@@ -283,3 +283,19 @@ fn a_crash_leaves_no_doubt_about_the_messages_behind_a_claim() {
         assert_eq!(one(&other).await.delivery.attempt(), 1);
     });
 }
+
+#[test]
+fn the_seed_of_a_relays_other_random_numbers_does_not_give_away_its_tokens() {
+    let tokens = Arc::new(std::sync::Mutex::new(Vec::new()));
+    for tokens in [tokens.clone(), tokens.clone()] {
+        assert!(crate::passes(1, move || async move {
+            let (world, source, _relay) = start(Policy::default());
+            world.fill("q", None, "", 1);
+            let token = one(&source).await.token;
+            tokens.lock().unwrap().push(token);
+        }));
+    }
+    let [first, second] = tokens.lock().unwrap()[..] else { panic!("a run had no claim") };
+    assert_eq!(first.offer(), second.offer(), "the run did not repeat");
+    assert_ne!(first.secret(), second.secret());
+}

@@ -61,7 +61,11 @@ impl Messages<'_> {
     /// The form fields that apply an action to all matching messages. They name only states that
     /// the list shows, so the action never reaches a message that the operator did not see.
     fn apply_to_all(&self, action: &Action) -> String {
-        let states = action.verb.states().into_iter().filter(|it| self.states().contains(it));
+        let is_taken = |&state: &State| match self.filter.states.contains(&state) {
+            true => action.verb.takes(state),
+            false => self.states().contains(&state) && action.verb.states().contains(&state),
+        };
+        let states = State::ALL.into_iter().filter(is_taken);
         let rest = self.chosen.without("state").with("action", action.name).with("all", 1);
         states.fold(rest.to_string(), |form, state| format!("{form}&state={state}"))
     }

@@ -7,6 +7,7 @@ mod lanes;
 mod leases;
 mod memory;
 mod messages;
+mod offers;
 mod resizes;
 mod rounds;
 mod writes;
@@ -19,8 +20,8 @@ use sendoff_core::{Envelope, Limit, Queue, TenantSettings, store::Store};
 use tokio::time::timeout;
 
 use self::{
-    delivery::*, env::Env, flows::*, lanes::*, leases::*, messages::*, resizes::*, rounds::*,
-    writes::*,
+    delivery::*, env::Env, flows::*, lanes::*, leases::*, messages::*, offers::*, resizes::*,
+    rounds::*, writes::*,
 };
 use super::{Report, Verdict};
 
@@ -76,6 +77,7 @@ pub enum Write {
 /// | `checkpoints`, `fetch_batches`, `fetch_due`, `fetch_key_queues`, `unhandled` | a lane's calls |
 /// | `flows`, `fetch_spilled`, `flow_states`, `tenants` | flows and tenants |
 /// | `load`, `amendments`, `commands`, `follow_ups`, `passed_replies` | messages |
+/// | `asks`, `settlements`, `claims_run_out`, `offers_outlast_their_owner` | workers' claims, if the store keeps them |
 /// | `resize_stages`, `commands_across_a_resize`, `spills_across_a_resize` | replacing a queue's lanes |
 /// | `relays_deliver_in_order` | two real relays, and a receiver that fails |
 pub async fn check_store<H: StoreHarness>(mut fresh: impl AsyncFnMut() -> H) -> Report {
@@ -94,6 +96,7 @@ pub async fn check_store<H: StoreHarness>(mut fresh: impl AsyncFnMut() -> H) -> 
     run!(checkpoints, fetch_batches, fetch_due, fetch_key_queues, unhandled);
     run!(flows, fetch_spilled, flow_states, tenants);
     run!(load, amendments, commands, follow_ups, passed_replies);
+    run!(asks, settlements, claims_run_out, offers_outlast_their_owner);
     run!(resize_stages, commands_across_a_resize, spills_across_a_resize, relays_deliver_in_order);
     report
 }

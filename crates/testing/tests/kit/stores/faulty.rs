@@ -9,7 +9,7 @@ use std::{
 
 use jiff::Timestamp;
 use sendoff::{
-    Limit, Queue,
+    Envelope, Limit, Queue,
     store::*,
     testing::{
         MemoryStore,
@@ -33,6 +33,10 @@ pub(super) enum Bug {
     IgnoresResizeFacts,
     MisplacesParked,
     HidesSpilled,
+    ForgetsAsks,
+    IgnoresHolder,
+    NeverExpiresClaims,
+    KeepsClosedClaims,
 }
 
 #[derive(Clone)]
@@ -168,6 +172,7 @@ impl Store for Faulty {
                     written.lease.token ^= 1
                 }
                 Bug::ForgetsClaims => written.cursor.claimed = Default::default(),
+                Bug::KeepsClosedClaims => written.changes.closed.clear(),
                 Bug::KeepsCommands => written.changes.command = None,
                 Bug::DropsFollowUps => written.changes.follow_ups.clear(),
                 _ => {}
@@ -193,5 +198,34 @@ impl Store for Faulty {
             _ => {}
         }
         Ok(contents)
+    }
+
+    async fn exchange(&self, lease: Lease, exchange: &Exchange) -> Result<Exchanged> {
+        let mut exchange = exchange.clone();
+        exchange.expire.retain(|_| self.bug != Bug::NeverExpiresClaims);
+        self.inner.exchange(lease, &exchange).await
+    }
+
+    async fn ask(&self, ask: Ask<'_>) -> Result<Asked> {
+        let wanted = if self.bug == Bug::ForgetsAsks { 0 } else { ask.wanted };
+        self.inner.ask(Ask { wanted, ..ask }).await
+    }
+
+    async fn read(&self, positions: &[Position]) -> Result<Vec<Option<Box<Envelope>>>> {
+        self.inner.read(positions).await
+    }
+
+    async fn extend(
+        &self,
+        by: Holder<'_>,
+        tokens: &[Token],
+        time: Option<Duration>,
+    ) -> Result<Vec<Token>> {
+        self.inner.extend(by, tokens, time).await
+    }
+
+    async fn settle(&self, by: Holder<'_>, claims: &[(Token, AttemptEnd)]) -> Result<Settled> {
+        let queues = by.queues.filter(|_| self.bug != Bug::IgnoresHolder);
+        self.inner.settle(Holder { queues, ..by }, claims).await
     }
 }

@@ -131,6 +131,10 @@ async fn each_other_planted_fault_is_caught_by_the_check_that_names_it() {
         (Bug::MisplacesParked, "commands_across_a_resize"),
         (Bug::MisplacesParked, "spills_across_a_resize"),
         (Bug::HidesSpilled, "fetch_spilled"),
+        (Bug::ForgetsAsks, "asks"),
+        (Bug::IgnoresHolder, "settlements"),
+        (Bug::NeverExpiresClaims, "claims_run_out"),
+        (Bug::KeepsClosedClaims, "offers_outlast_their_owner"),
     ] {
         let report = check_store(async || Faulty::new(bug)).await;
         assert!(report.failed().contains(&name), "{bug:?}\n{report}");

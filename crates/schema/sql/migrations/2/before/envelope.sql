@@ -1,6 +1,6 @@
--- A message has a tenant and an expiry. A column with no default rewrites no row.
-alter table sendoff.log add column tenant text, add column expires_at timestamptz;
-alter table sendoff.history add column tenant text, add column expires_at timestamptz;
+-- A message has a tenant and an expiry, and can be debounced. A column with no default rewrites no row.
+alter table sendoff.log add column tenant text, add column expires_at timestamptz, add column debouncing boolean;
+alter table sendoff.history add column tenant text, add column expires_at timestamptz, add column debouncing boolean;
 
 -- The functions that gain a parameter move aside, to the names in sql/functions/old_signatures.sql.
 for upgrade_object in

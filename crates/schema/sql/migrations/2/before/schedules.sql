@@ -4,3 +4,4 @@
 create sequence sendoff.ticks_busy_since;
 create sequence sendoff.ticks_busy_until;
 {define captured_row}
+{define capture_permit}
