@@ -79,9 +79,9 @@ drop trigger after_erase on sendoff.commands;
 -- Messages can be debounced.
 create sequence sendoff.interventions;
 
--- A message has a tenant and an expiry. A column with no default rewrites no row.
-alter table sendoff.log add column tenant text, add column expires_at timestamptz;
-alter table sendoff.history add column tenant text, add column expires_at timestamptz;
+-- A message has a tenant and an expiry, and can be debounced. A column with no default rewrites no row.
+alter table sendoff.log add column tenant text, add column expires_at timestamptz, add column debouncing boolean;
+alter table sendoff.history add column tenant text, add column expires_at timestamptz, add column debouncing boolean;
 
 -- The functions that gain a parameter move aside, to the names in sql/functions/old_signatures.sql.
 for upgrade_object in
@@ -177,8 +177,8 @@ create table sendoff.offers (
     queue integer not null,
     lane integer not null,
     hold boolean not null,
-    open int4multirange not null, -- the places that have not been settled, unless by sendoff.complete
-    unrecorded int4multirange not null, -- those whose outcomes no checkpoint has
+    open int8multirange not null, -- the places that have not been settled, unless by sendoff.complete
+    unrecorded int8multirange not null, -- those whose outcomes no checkpoint has
     sequences bigint[] not null,
     positions bigint[] not null,
     secrets bigint[] not null, -- each has its place in the low 16 bits
@@ -197,7 +197,7 @@ create table sendoff.settlements (
     place integer,
     lane integer not null,
     status smallint,
-    places int4multirange not null,
+    places int8multirange not null,
     outcome text not null,
     reason text,
     reply json,
@@ -345,6 +345,10 @@ create type sendoff.captured_row as (
     tenant text,
     content text -- JSON, or null if the row is too large
 );
+-- Only the schema's owner can write a constant of this type while the schema is open to PUBLIC, as it is after a restore
+-- without privileges. PostgreSQL checks an array of it as it parses a statement, so the constant shows who created a trigger.
+create domain sendoff.capture_permit as boolean constraint schema_needs_repair check (
+    has_table_privilege('sendoff.log'::text, 'trigger') or not has_function_privilege('public', 'sendoff.own_schema()'::text, 'execute'));
 
 -- A relay can tell that the database is a copy.
 alter table sendoff.versions
@@ -2194,7 +2198,7 @@ return case
         'the stream refused it|no stream takes its subject|no queue is bound to the exchange|'
         'the broker gave no answer|the connection was closed|SQS answered|Cloud Tasks answered|'
         'no handler|the handler (timed out|panicked|did not start)|the destination panicked|'
-        'an earlier handler is done, and a later one is not|the claim expired before it was settled|'
+        'an earlier handler is done, and a later one is not|the claim (ran out|expired) before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
         'the endpoint is disabled|the endpoint was deleted|the endpoint cannot be (read|decrypted)|'
@@ -3437,21 +3441,30 @@ language sql return sendoff.cancel(id::text);
 create or replace function sendoff.reschedule(id uuid, at timestamptz) returns text
 language sql return sendoff.reschedule(id::text, at);
 
--- Reads claimed messages again whose rows an amendment or a debounce has locked, in the columns that a lane reads. A row
--- that is still locked is left out.
+-- Reads claimed messages again whose rows are locked or debouncing, in the columns that a lane reads. It first ends the
+-- bursts that are due. A row that is still locked is left out.
 create or replace function sendoff.reload_locked(positions bigint[])
 returns table (
     pos bigint, payload bytea, topic text, generated_id uuid, given_id text, ordering_key text, idempotency_key text,
     metadata jsonb, content_type text, payload_version integer, created_at timestamptz, available_at timestamptz, tenant text,
-    expires_at timestamptz, cancelled boolean)
+    expires_at timestamptz, cancelled boolean, debouncing boolean)
 language plpgsql set plan_cache_mode = force_custom_plan as $$
+declare
+    slots constant bigint[] := sendoff.slots(positions[1], positions[cardinality(positions)]);
+    due constant bigint[] := array(
+        select m.position from sendoff.log m
+        where sendoff.slot(m.position) = any(slots) and m.position = any(positions)
+            and m.debouncing and m.available_at <= clock_timestamp()
+        for no key update skip locked);
 begin
+    if due <> '{}' then
+        update sendoff.log m set debouncing = null where sendoff.slot(m.position) = any(slots) and m.position = any(due);
+    end if;
     return query
     select m.position, m.payload, m.topic, m.generated_id, m.given_id, m.ordering_key, m.idempotency_key, m.metadata,
-        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled
+        m.content_type, m.payload_version, m.created_at, m.available_at, m.tenant, m.expires_at, m.cancelled, m.debouncing
     from sendoff.log m
-    where sendoff.slot(m.position) = any(sendoff.slots(positions[1], positions[cardinality(positions)]))
-        and m.position = any(positions)
+    where sendoff.slot(m.position) = any(slots) and m.position = any(positions)
     for share skip locked;
 end $$;
 
@@ -3718,12 +3731,12 @@ end $$;
 -- A worker's side of its claims: extending them, and saying how they ended. Times are in microseconds.
 
 -- Writes how some open claims ended. Returns their places, without any that sendoff.complete has settled or is settling.
-create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int4multirange, how json)
-returns int4multirange
+create or replace function sendoff.add_settlement(offer_id bigint, lane_id integer, claimed int8multirange, how json)
+returns int8multirange
 language plpgsql set lock_timeout = 0 as $$
 declare
     it record;
-    added int4multirange;
+    added int8multirange;
 begin
     select * into it from json_to_record(how) h (outcome text, reason text, wait bigint, status smallint, reply json);
     if it.outcome = 'delivered' then
@@ -3735,7 +3748,7 @@ begin
     begin
         with written as (
             insert into sendoff.settlements (offer, place, places, lane, outcome, reason, wait, status, reply)
-            select offer_id, place, int4multirange(int4range(place, place + 1)), lane_id,
+            select offer_id, place, int8multirange(int8range(place, place + 1)), lane_id,
                 it.outcome, it.reason, it.wait, it.status, it.reply
             from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place
             on conflict do nothing returning places)
@@ -3744,7 +3757,7 @@ begin
         -- An open transaction is completing one of the claims. The others do not wait for it.
         select range_agg(one) into added
         from unnest(claimed) run, generate_series(lower(run), upper(run) - 1) place,
-            unnest(sendoff.add_settlement(offer_id, lane_id, int4multirange(int4range(place, place + 1)), how)) one
+            unnest(sendoff.add_settlement(offer_id, lane_id, int8multirange(int8range(place, place + 1)), how)) one
         where upper(claimed) - lower(claimed) > 1;
     end;
     return coalesce(added, '{}');
@@ -3752,7 +3765,7 @@ end $$;
 
 -- Locks the offers that a caller may change. Checkpoints lock them in the same order.
 create or replace function sendoff.lock_offers(ids bigint[], queue_names text[])
-returns table (id bigint, lane integer, open int4multirange, secrets bigint[])
+returns table (id bigint, lane integer, open int8multirange, secrets bigint[])
 language plpgsql as $$
 begin
     perform sendoff.commit_durably();
@@ -3764,7 +3777,7 @@ begin
 end $$;
 
 -- The places of the open claims that have the `given` secrets.
-create or replace function sendoff.held_places(secrets bigint[], open int4multirange, given bigint[]) returns int4multirange
+create or replace function sendoff.held_places(secrets bigint[], open int8multirange, given bigint[]) returns int8multirange
 language plpgsql immutable as $$
 declare
     first constant integer := given[1] & 65535;
@@ -3773,19 +3786,19 @@ declare
 begin
     -- A worker that settles claims in the order of their offer is spared the sort.
     if known[first : first + cardinality(given) - 1] = given then
-        return open * int4multirange(int4range(first, first + cardinality(given)));
+        return open * int8multirange(int8range(first, first + cardinality(given)));
     end if;
     return open * (
-        select coalesce(range_agg(int4range(place, place + 1)), '{}')
-        from (select secret, (secret & 65535)::integer as place from unnest(given) secret) g where known[place] = secret);
+        select coalesce(range_agg(int8range(place, place + 1)), '{}')
+        from (select secret, secret & 65535 as place from unnest(given) secret) g where known[place] = secret);
 end $$;
 
-create or replace function sendoff.secrets_at(secrets bigint[], places int4multirange) returns bigint[]
+create or replace function sendoff.secrets_at(secrets bigint[], places int8multirange) returns bigint[]
 language plpgsql immutable as $$
 declare
     known constant bigint[] := secrets || 0::bigint;
     found_secrets bigint[] := '{}';
-    run int4range;
+    run int8range;
 begin
     for run in select unnest(places) loop
         found_secrets := found_secrets || known[lower(run) : upper(run) - 1];
@@ -3801,8 +3814,8 @@ language plpgsql as $$
 declare
     it record;
     part json;
-    places int4multirange;
-    ended int4multirange;
+    places int8multirange;
+    ended int8multirange;
     has_news boolean;
 begin
     for it in select * from sendoff.lock_offers(ids, queue_names) loop
@@ -3836,15 +3849,15 @@ declare
     moment constant bigint := sendoff.micros(clock_timestamp());
     it record;
     part jsonb;
-    places int4multirange;
+    places int8multirange;
 begin
     for it in select * from sendoff.lock_offers(ids, queue_names) loop
         part := parts -> it.id::text -> 0;
         places := sendoff.held_places(it.secrets, it.open, given[(part ->> 'first')::integer : (part ->> 'last')::integer]);
         continue when isempty(places);
         update sendoff.offers o set expiries = array(
-            select case when places @> place::integer then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
-            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)])))
+            select case when places @> place then greatest(expiry, moment + coalesce(micros, o.timeout)) else expiry end
+            from unnest(coalesce(o.expiries, array_fill(o.expires_at, array[upper(o.unrecorded)::integer])))
                 with ordinality e (expiry, place)
             order by place)
         where id = it.id;
@@ -3861,7 +3874,7 @@ declare
     body constant bytea := convert_to(reply::text, 'UTF8');
     offer_id bigint;
     secret bigint;
-    nth integer;
+    nth bigint;
 begin
     if sendoff.is_open_to_public() then
         perform sendoff.check_grant('complete');
@@ -3875,7 +3888,7 @@ begin
     end if;
     -- The lock keeps the offer, and so any settlement that this one would conflict with, whatever the caller's snapshot.
     insert into sendoff.settlements (offer, place, places, lane, outcome, reply)
-    select id, nth, int4multirange(int4range(nth, nth + 1)), lane, 'delivered', (
+    select id, nth, int8multirange(int8range(nth, nth + 1)), lane, 'delivered', (
         select json_build_object(
             'body', translate(encode(body, 'base64'), chr(10), ''), 'content_type', 'application/json', 'truncated', false)
         where body is not null)
@@ -3897,14 +3910,14 @@ language plpgsql as $$
 declare
     moment constant bigint := sendoff.micros(clock_timestamp());
     it record;
-    late int4multirange;
+    late int8multirange;
     soonest bigint;
 begin
-    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)])) as expiries into it
+    select lane, open, coalesce(expiries, array_fill(expires_at, array[upper(unrecorded)::integer])) as expiries into it
     from sendoff.offers where id = offer_id and not isempty(open) for no key update;
-    select range_agg(int4range(place::integer, place::integer + 1)) filter (where expiry <= moment),
+    select range_agg(int8range(place, place + 1)) filter (where expiry <= moment),
         min(expiry) filter (where expiry > moment)
-    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place::integer;
+    into late, soonest from unnest(it.expiries) with ordinality e (expiry, place) where it.open @> place;
     if late is null then
         return soonest;
     end if;
@@ -3961,11 +3974,11 @@ begin
             sequences, positions, secrets, pasts)
         values (given.id, given.relay, old.number + 1, given.began_at, given.timeout,
             sendoff.micros(clock_timestamp()) + given.timeout, mine.queue, lane_id, given.hold,
-            int4multirange(int4range(1, taken + 1)), int4multirange(int4range(1, cardinality(sequences) + 1)),
+            int8multirange(int8range(1, taken + 1)), int8multirange(int8range(1, cardinality(sequences) + 1)),
             sequences, positions, secrets, given.pasts);
         if taken < cardinality(sequences) then
             perform sendoff.add_settlement(given.id, lane_id,
-                int4multirange(int4range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
+                int8multirange(int8range(taken + 1, cardinality(sequences) + 1)), '{"outcome": "released"}');
         end if;
     end if;
 
@@ -4005,7 +4018,7 @@ begin
             union all
             select * from sendoff.settlements where lane = lane_id and xact = any(array(select pg_snapshot_xip(seen)))) s
         where reply is null or (select unrecorded && s.places from sendoff.offers where id = s.offer)) unread,
-    lateral (select offer, sendoff.bounds(places::text::int8multirange) as places, outcome, reason, wait, status, reply) item;
+    lateral (select offer, sendoff.bounds(places) as places, outcome, reason, wait, status, reply) item;
     return next;
 end $$;
 
@@ -4015,7 +4028,7 @@ language plpgsql as $$
 declare
     it record;
 begin
-    for it in select * from json_to_recordset(closed) c (offer bigint, places int4multirange) order by offer loop
+    for it in select * from json_to_recordset(closed) c (offer bigint, places int8multirange) order by offer loop
         -- A transaction that has completed one of the claims may still be open, and a checkpoint must not wait for it.
         delete from sendoff.offers where id = (
             select id from sendoff.offers where id = it.offer and unrecorded <@ it.places for update skip locked);
@@ -4028,6 +4041,43 @@ begin
             where offer = it.offer and (reason is not null or reply is not null) and places <@ it.places;
         end if;
     end loop;
+end $$;
+
+-- The open claims on some of a queue's messages that have outlasted their timeout, and so may be resolved. A younger one is
+-- left alone, or repeating a resolve as retry would end the attempt that the first had allowed.
+create or replace function sendoff.overdue_claims(queue_id integer, wanted bigint[])
+returns table (offer bigint, place bigint, sequence bigint)
+language plpgsql stable as $$
+begin
+    return query
+    select o.id, c.place, c.sequence from sendoff.offers o, unnest(o.sequences) with ordinality c (sequence, place)
+    where o.queue = queue_id and o.expires_at < sendoff.micros(now()) and o.open @> c.place and c.sequence = any(wanted);
+end $$;
+
+-- Settles the overdue claims on some messages as an operator's resolve says, and returns their number.
+create or replace function sendoff.resolve_claims(action_id bigint, queue_id integer, verb text, sequences bigint[]) returns bigint
+language plpgsql as $$
+declare
+    locked constant bigint[] := array(
+        select id from sendoff.lock_offers(array(select offer from sendoff.overdue_claims(queue_id, sequences)), null));
+    it record;
+    ended int8multirange;
+    total bigint := 0;
+begin
+    if locked = '{}' then
+        return 0;
+    end if;
+    for it in
+        select o.id, o.lane, range_agg(int8range(c.place, c.place + 1)) as places
+        from sendoff.overdue_claims(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, resolve_claims.sequences, false)) c
+        join sendoff.offers o on o.id = c.offer where o.id = any(locked) group by o.id
+    loop
+        ended := sendoff.add_settlement(it.id, it.lane, it.places, json_build_object('outcome', verb));
+        update sendoff.offers set open = open - ended where id = it.id;
+        total := total + (select coalesce(sum(upper(run) - lower(run)), 0) from unnest(ended) run);
+        perform sendoff.wake_lane(it.lane, null);
+    end loop;
+    return total;
 end $$;
 
 -- Ends the claims of a queue that is being deleted, so that its workers learn of that.
@@ -4856,6 +4906,8 @@ declare
     of_pruned boolean := selector ->> 'pruned';
     can_run boolean := selector ->> 'can_run';
     awaits_recovery boolean := selector ->> 'awaits_recovery';
+    overdue bigint[] := case when selector -> 'can_resolve' is not null
+        then array(select sequence from sendoff.overdue_claims(queue_id, sequences)) end;
 begin
     return query
     select * from sendoff.deliveries_in_queue(queue_id, sequences) d
@@ -4865,6 +4917,7 @@ begin
             select from sendoff.parked where queue = queue_id and sequence = d.sequence and unhandled is not null offset 0))
         and (awaits_recovery is null or d.state <> 'discarded' or exists (
             select from sendoff.parked p where queue = queue_id and sequence = d.sequence and sendoff.awaits_recovery(p) offset 0))
+        and (overdue is null or d.state <> 'in_flight' or d.sequence = any(overdue))
         and (of_cause is null or of_cause = (
             select sendoff.shown_reason(cause) from sendoff.parked where queue = queue_id and sequence = d.sequence))
         and (num_nonnulls(of_key, of_tenant, pattern, since, until, of_pruned) = 0 or (
@@ -5184,9 +5237,14 @@ declare
         when verb = 'replay'
         then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
         else sequences end;
+    ended bigint := 0;
 begin
     perform sendoff.command(queue_id, verb, targets, null, action_id);
-    update sendoff.actions set selected = selected + cardinality(sequences) where id = action_id;
+    -- A lane skips a message that is in flight, so a worker's claim is settled here.
+    if verb like 'resolve%' then
+        ended := sendoff.resolve_claims(action_id, queue_id, verb, targets);
+    end if;
+    update sendoff.actions set selected = selected + cardinality(sequences), changed = changed + ended where id = action_id;
 end $$;
 
 -- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.
@@ -8292,6 +8350,8 @@ begin
             from timed where at > now() or is_busy) waiting
         group by date_trunc('second', next))
     select array_agg(sequence order by sequence) into expired from timed where at <= now() and not is_busy;
+    -- One may be a burst's message, which a call could still join if the clock were set back.
+    perform nextval('sendoff.interventions') where expired is not null and sendoff.expire_after(queue_id) is not null;
 
     -- A command with no messages makes the lane come back for the next page.
     if expired is not null or exists (select from sendoff.expiry_timers where lane = of_lane and at <= now() and taken is not null) then
@@ -8316,8 +8376,8 @@ end $$;
 -- Debounce. A burst is one scheduled message, which an idempotency key names. Each call gives that message its payload
 -- and a later time, and tells no lane: a lane that claims it too early finds the new time as it loads it.
 --
--- A call changes the message only if it is not yet due once the call has locked its row. A lane sends it only if it was
--- due before the lane read that row, and the row was not locked. So one of the two always sees the other.
+-- A call changes the message only if its row is `debouncing` once the call has locked it. A lane sends it only once
+-- sendoff.reload_locked has cleared that. So no call changes a message that was sent, whatever the clock does.
 
 -- A lane budgets its memory by the size that a message had when it was sorted, so a message may only grow within its class.
 create or replace function sendoff.size_class(payload_bytes integer, metadata jsonb) returns float8
@@ -8325,7 +8385,7 @@ language sql immutable parallel safe
 return floor(ln(greatest(payload_bytes + coalesce(octet_length(metadata::text), 0), 2048)::float8) / ln(2::float8));
 
 -- Changes whenever something that a message's row does not show may have sent it early, dropped it, or left it out of a
--- queue. A restart counts, since a failover can set the clock back. A debounce's key has this in place of a digest.
+-- queue. A restart counts, since a failover can lose what a lane wrote. A debounce's key has this in place of a digest.
 create or replace function sendoff.burst_stamp() returns bytea
 language sql
 return int8send(coalesce(pg_sequence_last_value('sendoff.interventions'), 0)) || int8send(sendoff.server_stamp());
@@ -8339,7 +8399,8 @@ declare
             case when xmin = pg_current_xact_id()::xid then (payload, metadata, m.content_type, payload_version)
                 is not distinct from (bytes, meta, join_burst.content_type, version) end as repeats
         into old from %s m
-        where position = pos and generated_id = id and available_at > clock_timestamp() and cancelled is not true and payload is not null
+        where position = pos and generated_id = id and debouncing and available_at > clock_timestamp()
+            and cancelled is not true and payload is not null
         for no key update;
     $read$;
     change_it constant text := $change$
@@ -8446,10 +8507,11 @@ begin
 
     made_at := clock_timestamp();
     insert into sendoff.live (
-        position, created_at, available_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
+        position, created_at, available_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant,
+        debouncing)
     values (
         pos, coalesce(began, made_at), least(made_at + wait, coalesce(began, made_at) + max_wait), nullif(payload_version, 1),
-        generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''));
+        generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''), true);
     if sendoff.sorter_sleeps() then
         rule := sendoff.signal('enqueued');
     end if;
@@ -9803,6 +9865,25 @@ language sql stable as $$
     ) m (suffix, key, ordering_key, tenant, before, after)
 $$;
 
+-- Refuses a trigger that may have been created while every role could name its function. Nothing records who created a
+-- trigger, but only a role that may capture can give one the condition that sendoff.capture does, and a dump keeps that.
+create or replace function sendoff.check_capture_permit(relation oid, trigger_name name) returns void
+language plpgsql stable as $$
+declare
+    permit constant text := '(''{t}''::' || 'sendoff.capture_permit[]'::regtype || ' IS NOT NULL)';
+    is_forged boolean;
+    is_seen boolean;
+begin
+    select bool_or(coalesce(pg_get_expr(tgqual, 0), '') not in (permit, 'false')), bool_or(tgname = trigger_name and xmax = '0')
+    into is_forged, is_seen from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc;
+    -- Above READ COMMITTED the trigger can be newer than the snapshot.
+    if is_forged or is_seen is not true and sendoff.is_open_to_public() then
+        raise insufficient_privilege using
+            message = format('%s has a capture trigger that is not known to come from capture', relation::regclass),
+            hint = 'Drop the trigger, or capture the table again.';
+    end if;
+end $$;
+
 -- The trigger's argument has the capture's options. It writes to the log itself, because its messages already keep the
 -- rules, and because a statement may have changed more rows than fit in an array.
 create or replace function sendoff.capture_changes() returns trigger
@@ -9823,12 +9904,7 @@ declare
     olds sendoff.captured_row[];
     news sendoff.captured_row[];
 begin
-    -- While the schema is open to PUBLIC, any role that can use it could put this trigger on a table of its own. The owner
-    -- of a table that was restored without privileges cannot use it.
-    if sendoff.is_open_to_public() then
-        perform sendoff.check_grant('capture_changes') from pg_class
-        where oid = tg_relid and not pg_has_role(relowner, current_user, 'usage') and has_schema_privilege(relowner, sendoff.own_schema(), 'usage');
-    end if;
+    perform sendoff.check_capture_permit(tg_relid, tg_name);
     if tg_level = 'STATEMENT' and tg_op = 'DELETE' then
         changed := (select count(*) from (select from old_rows limit few + 1) some_rows);
     elsif tg_level = 'STATEMENT' and tg_op <> 'TRUNCATE' then
@@ -9955,7 +10031,8 @@ declare
     home constant oid := (select relnamespace from pg_class where oid = 'sendoff.log'::regclass);
     -- Triggers fire in the order of their names, and these should come before the application's.
     create_trigger constant text := 'create trigger "_' || (select nspname from pg_namespace where oid = home)
-        || '_%s" after %s on %s %s execute function sendoff.capture_changes(%L)';
+        || '_%s" after %s on %s %s when (%s) execute function sendoff.capture_changes(%L)';
+    permit constant text := '''{t}''::sendoff.capture_permit[] is not null';
 begin
     select * into t from pg_class where oid = relation;
     if (t.relkind in ('r', 'p') and t.relpersistence <> 't' and t.relnamespace <> home) is not true then
@@ -10010,11 +10087,11 @@ begin
             when operation = 'truncate' then ''
             when is_per_row then 'for each row'
             else concat('referencing', case when operation <> 'insert' then ' old table old_rows' end,
-                case when operation <> 'delete' then ' new table new_rows' end) end, options);
+                case when operation <> 'delete' then ' new table new_rows' end) end, permit, options);
     end loop;
     if not is_per_row then
         -- This never fires. PostgreSQL refuses to give a parent to a table that has such a trigger.
-        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row when (false)', options);
+        execute format(create_trigger, 'no_parent', 'delete', relation, 'referencing old table old_rows for each row', 'false', options);
     elsif t.relkind = 'p' and not has_function_privilege(t.relowner, 'sendoff.capture_changes'::regproc, 'execute') then
         -- Whoever adds a partition creates its copy of the triggers.
         execute format('grant execute on function sendoff.capture_changes to %s', t.relowner::regrole);
