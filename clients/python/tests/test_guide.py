@@ -1,4 +1,4 @@
-"""Runs the examples in docs/python.md, with real servers and a real relay."""
+"""Runs the examples in docs/python.md and the README, with real servers and a real relay."""
 
 import os
 import re
@@ -135,6 +135,15 @@ def test_upgrades(db, command):
     python(command)
     [(version,)] = db.execute("select max(version) from sendoff.migrations")
     assert version == sendoff.schema_version()
+
+
+def test_the_readmes_example_enqueues_a_message(db):
+    [code] = re.findall(r"```python\n([^`]*)```", (ROOT / "README.md").read_text("utf-8"))
+    example = {}
+    exec(code, example)
+    example["refund"](db)
+    messages = db.execute("select topic, ordering_key from sendoff.messages").fetchall()
+    assert messages == [("refunds.due", "customer-7")]
 
 
 def test_the_guides_own_tests(db):

@@ -1,4 +1,4 @@
-// Runs the examples of docs/typescript.md.
+// Runs the examples of docs/typescript.md and the README.
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
@@ -22,6 +22,7 @@ Object.assign(process.env, { DATABASE_URL: url, SECRET: secret, SENDOFF_URL: rel
 process.env.SENDOFF_WEBHOOKS_TOKEN = WEBHOOKS_TOKEN;
 
 const examples = {
+  "readme.ts": await import("./guide/readme.js"),
   "migration.ts": await import("./guide/migration.js"),
   "orders.ts": await import("./guide/orders.js"),
   "reminders.ts": await import("./guide/reminders.js"),
@@ -44,6 +45,13 @@ await db.transaction(async (trx) => await examples["migration.ts"].up(trx));
 test("no example is left out", () => {
   assert.deepEqual(readdirSync("guide").sort(), Object.keys(examples).sort());
 });
+
+test("the README's example enqueues a message", () =>
+  sql.begin(async (tx) => {
+    await examples["readme.ts"].refund(tx);
+    const messages = (await enqueued(tx)).map((one) => [one.topic, one.orderingKey, one.json()]);
+    assert.deepEqual(messages, [["refunds.due", "customer-7", { ticket: 91 }]]);
+  }));
 
 test("the reminders are rescheduled and cancelled", async () => {
   const answers = await sql.begin((tx) => examples["reminders.ts"].remind(tx, new Date("2100"), new Date("2101")));

@@ -2,5 +2,6 @@
 
 mod consumers;
 mod embedding;
+mod readme;
 mod scripts;
 mod support;
