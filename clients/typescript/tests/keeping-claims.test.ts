@@ -2,13 +2,15 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
+import { createServer } from "node:net";
 import { after, describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { ClaimLost, Claims, Dead } from "sendoff";
 
+import { freePort } from "./support/ports.js";
 import { eventually, pullQueue, Relay, TOKEN } from "./support/relay.js";
-import { blocking, HOLD, LONGER_THAN_SHORT_MS, setUp, setUpQueues, SHORT } from "./support/working.js";
+import { blocking, HOLD, listen, LONGER_THAN_SHORT_MS, setUp, setUpQueues, SHORT } from "./support/working.js";
 
 const shared = await setUpQueues({ moved: "", expiring: 'expire_after = "1h"', long: `${SHORT}\n${HOLD}`, lost: SHORT });
 const { sql, relay, send, until, work } = shared;

@@ -8,7 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 import { type Job } from "sendoff";
 
-import { blocking, forward, HOLD, setUpQueues } from "./support/working.js";
+import { blocking, forward, HOLD, listen, setUpQueues } from "./support/working.js";
 
 const shared = await setUpQueues({ stopped: HOLD, late: HOLD, grace: HOLD, idle: "" });
 const { relay, send, until, work } = shared;

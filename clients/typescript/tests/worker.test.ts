@@ -14,7 +14,7 @@ import { runHandler } from "sendoff/testing";
 import { CHECKOUT, serve } from "./support/environment.js";
 import { newMessage } from "./support/message.js";
 import { eventually, TOKEN } from "./support/relay.js";
-import { blocking, fail, forward, HOLD, setUp, setUpQueues } from "./support/working.js";
+import { blocking, fail, forward, HOLD, listen, setUp, setUpQueues } from "./support/working.js";
 
 const shared = await setUpQueues({
   outcomes: HOLD,
