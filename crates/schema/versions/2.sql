@@ -2201,7 +2201,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim (ran out|expired) before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
-        'the endpoint is disabled|the endpoint was deleted|the endpoint cannot be (read|decrypted)|'
+        'the endpoint (is disabled|was deleted|cannot be (read|decrypted))|an operator dropped it|'
         'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;
@@ -3343,9 +3343,11 @@ begin
     return positions;
 end $$;
 
--- Whether a webhook endpoint missed a message while it was disabled, so that a recovery would send it.
+-- Whether a webhook endpoint missed a message while it was disabled, so that a recovery would send it. In a webhooks queue
+-- only the relay words a reason, and a reply comes after its status. Elsewhere a worker or handler can give any reason.
 create or replace function sendoff.awaits_recovery(p sendoff.parked) returns boolean
-language sql stable return p.state = 'discarded' and p.attempts > 0 and p.reason = 'the endpoint is disabled';
+language sql stable
+return p.state = 'discarded' and p.attempts > 0 and p.reason = 'the endpoint is disabled' and sendoff.is_webhooks_queue(p.queue);
 
 -- Cancels a message or, given a time, reschedules it.
 --
@@ -4058,19 +4060,21 @@ end $$;
 create or replace function sendoff.resolve_claims(action_id bigint, queue_id integer, verb text, sequences bigint[]) returns bigint
 language plpgsql as $$
 declare
-    locked constant bigint[] := array(
-        select id from sendoff.lock_offers(array(select offer from sendoff.overdue_claims(queue_id, sequences)), null));
+    overdue constant bigint[] := array(select distinct offer from sendoff.overdue_claims(queue_id, sequences));
     it record;
     ended int8multirange;
     total bigint := 0;
 begin
-    if locked = '{}' then
+    if overdue = '{}' then
         return 0;
     end if;
+    -- A commit of several lanes locks offers and the action's row in any order, so this keeps such commits out.
+    perform from sendoff.lanes where queue = queue_id and not fenced order by id for no key update;
+    perform sendoff.lock_offers(overdue, null);
     for it in
         select o.id, o.lane, range_agg(int8range(c.place, c.place + 1)) as places
         from sendoff.overdue_claims(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, resolve_claims.sequences, false)) c
-        join sendoff.offers o on o.id = c.offer where o.id = any(locked) group by o.id
+        join sendoff.offers o on o.id = c.offer where o.id = any(overdue) group by o.id
     loop
         ended := sendoff.add_settlement(it.id, it.lane, it.places, json_build_object('outcome', verb));
         update sendoff.offers set open = open - ended where id = it.id;
@@ -8643,7 +8647,8 @@ language plpgsql as $$
 declare
     has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
 begin
-    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another.
+    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another. The caller
+    -- does this again after the commit, for the bursts that begin meanwhile.
     perform nextval('sendoff.interventions') where new.sealed is not null and old.topics is distinct from new.topics;
     if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
         or old.flow is null and has_settings
@@ -9871,10 +9876,12 @@ create or replace function sendoff.check_capture_permit(relation oid, trigger_na
 language plpgsql stable as $$
 declare
     permit constant text := '(''{t}''::' || 'sendoff.capture_permit[]'::regtype || ' IS NOT NULL)';
+    is_fresh constant boolean := current_setting('transaction_isolation') = 'read committed';
     is_forged boolean;
     is_seen boolean;
 begin
-    select bool_or(coalesce(pg_get_expr(tgqual, 0), '') not in (permit, 'false')), bool_or(tgname = trigger_name and xmax = '0')
+    select bool_or(coalesce(pg_get_expr(tgqual, 0), '') not in (permit, 'false')),
+        bool_or(tgname = trigger_name and (is_fresh or xmax = '0'))
     into is_forged, is_seen from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc;
     -- Above READ COMMITTED the trigger can be newer than the snapshot.
     if is_forged or is_seen is not true and sendoff.is_open_to_public() then

@@ -83,3 +83,22 @@ fn a_trigger_that_is_forged_after_a_restore_without_privileges_never_works() {
     forger.sql(insert);
     assert_eq!(app.sql("select topic from sendoff.log"), "t.inserted");
 }
+
+#[test]
+fn a_refused_capture_leaves_a_restored_table_writable() {
+    let mut app = App::new();
+    app.sql(
+        "create role refused_owner in role pg_read_all_data; create table t (id int primary key);
+        alter table t owner to refused_owner; select sendoff.capture('t', 't')",
+    );
+    app.dump(&[]);
+    app.move_to(fresh_database());
+    app.restore(&app.url, &["--no-privileges"]).ok();
+    let owner = app.connect();
+    owner.sql("set role refused_owner");
+    // It drops the old triggers before it fails, which leaves a mark on their rows.
+    let refusal = owner.refusal("select sendoff.capture('t', 'other')");
+    assert_eq!(refusal.constraint(), Some("schema_needs_repair"));
+    owner.sql("insert into t values (1)");
+    assert_eq!(app.sql("select topic from sendoff.log"), "t.inserted");
+}

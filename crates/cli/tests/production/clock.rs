@@ -148,7 +148,7 @@ fn no_debounce_is_lost_when_the_clock_is_set_back() {
 }
 
 #[test]
-fn nor_is_one_whose_message_falls_due_before_the_relay_sees_the_step() {
+fn no_debounce_is_lost_if_it_falls_due_before_the_relay_sees_the_step() {
     let receiver = Receiver::ok();
     let (_server, app, offset) = with_settable_clock(&receiver.queue("q", ""));
     let _relay = app.serve();

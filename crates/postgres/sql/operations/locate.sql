@@ -3,6 +3,6 @@
 select id, pos, d.sequence, d.state::text,
     (select pruned from sendoff.envelopes where slot = sendoff.slot(pos) and position = pos),
     sendoff.message_version($1, d.sequence, pos, d.state),
-    ((d.state = 'dead' or sendoff.awaits_recovery(d.parked)) and sendoff.is_webhooks_queue($1)) is true
+    (d.state = 'dead' and sendoff.is_webhooks_queue($1) or sendoff.awaits_recovery(d.parked)) is true
 from (select id, sendoff.position_of(id) as pos from unnest($2) id offset 0) wanted
 left join lateral (select * from sendoff.deliveries_of(pos) where queue = $1 offset 0) d on true

@@ -6,8 +6,9 @@ with waiting as (
     join sendoff.subscriptions q on q.id = l.queue
     left join sendoff.relays r on r.id = l.owner
     where c.action = $1)
-select selected, changed, (select coalesce(sum(count), 0) from waiting),
+-- A resolve counts a worker's claim as changed at once, while its command still names it.
+select selected, least(changed, selected - queued), queued,
     array(select name from sendoff.queues where name in (select queue from waiting) and served_by = '{}'),
     array(select distinct relay from waiting where relay is not null),
     exists (select from waiting where stage = 'waiting')
-from sendoff.actions where id = $1
+from sendoff.actions, (select coalesce(sum(count), 0) from waiting) total (queued) where id = $1

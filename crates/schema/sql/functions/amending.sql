@@ -57,9 +57,11 @@ begin
     return positions;
 end $$;
 
--- Whether a webhook endpoint missed a message while it was disabled, so that a recovery would send it.
+-- Whether a webhook endpoint missed a message while it was disabled, so that a recovery would send it. In a webhooks queue
+-- only the relay words a reason, and a reply comes after its status. Elsewhere a worker or handler can give any reason.
 create or replace function sendoff.awaits_recovery(p sendoff.parked) returns boolean
-language sql stable return p.state = 'discarded' and p.attempts > 0 and p.reason = 'the endpoint is disabled';
+language sql stable
+return p.state = 'discarded' and p.attempts > 0 and p.reason = 'the endpoint is disabled' and sendoff.is_webhooks_queue(p.queue);
 
 -- Cancels a message or, given a time, reschedules it.
 --

@@ -170,10 +170,12 @@ create or replace function sendoff.check_capture_permit(relation oid, trigger_na
 language plpgsql stable as $$
 declare
     permit constant text := '(''{t}''::' || 'sendoff.capture_permit[]'::regtype || ' IS NOT NULL)';
+    is_fresh constant boolean := current_setting('transaction_isolation') = 'read committed';
     is_forged boolean;
     is_seen boolean;
 begin
-    select bool_or(coalesce(pg_get_expr(tgqual, 0), '') not in (permit, 'false')), bool_or(tgname = trigger_name and xmax = '0')
+    select bool_or(coalesce(pg_get_expr(tgqual, 0), '') not in (permit, 'false')),
+        bool_or(tgname = trigger_name and (is_fresh or xmax = '0'))
     into is_forged, is_seen from pg_trigger where tgrelid = relation and tgfoid = 'sendoff.capture_changes'::regproc;
     -- Above READ COMMITTED the trigger can be newer than the snapshot.
     if is_forged or is_seen is not true and sendoff.is_open_to_public() then

@@ -85,7 +85,8 @@ language plpgsql as $$
 declare
     has_settings constant boolean := exists (select from sendoff.tenant_settings where queue = new.queue and tenant = new.tenant);
 begin
-    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another.
+    -- A burst's message that has been sorted would not reach this endpoint, so its next call must make another. The caller
+    -- does this again after the commit, for the bursts that begin meanwhile.
     perform nextval('sendoff.interventions') where new.sealed is not null and old.topics is distinct from new.topics;
     if (old.rate, old.burst, old.concurrency) is distinct from (new.rate, new.burst, new.concurrency)
         or old.flow is null and has_settings

@@ -154,19 +154,21 @@ end $$;
 create or replace function sendoff.resolve_claims(action_id bigint, queue_id integer, verb text, sequences bigint[]) returns bigint
 language plpgsql as $$
 declare
-    locked constant bigint[] := array(
-        select id from sendoff.lock_offers(array(select offer from sendoff.overdue_claims(queue_id, sequences)), null));
+    overdue constant bigint[] := array(select distinct offer from sendoff.overdue_claims(queue_id, sequences));
     it record;
     ended int8multirange;
     total bigint := 0;
 begin
-    if locked = '{}' then
+    if overdue = '{}' then
         return 0;
     end if;
+    -- A commit of several lanes locks offers and the action's row in any order, so this keeps such commits out.
+    perform from sendoff.lanes where queue = queue_id and not fenced order by id for no key update;
+    perform sendoff.lock_offers(overdue, null);
     for it in
         select o.id, o.lane, range_agg(int8range(c.place, c.place + 1)) as places
         from sendoff.overdue_claims(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, resolve_claims.sequences, false)) c
-        join sendoff.offers o on o.id = c.offer where o.id = any(locked) group by o.id
+        join sendoff.offers o on o.id = c.offer where o.id = any(overdue) group by o.id
     loop
         ended := sendoff.add_settlement(it.id, it.lane, it.places, json_build_object('outcome', verb));
         update sendoff.offers set open = open - ended where id = it.id;

@@ -26,7 +26,7 @@ return case
         'an earlier handler is done, and a later one is not|the claim (ran out|expired) before it was settled|'
         'the relay died or lost its lease|the relay''s lease ran out|the relay shut down|the lane was lost|'
         'the reconciler has given no verdict|resolved as (delivered|retry|dead) by (an operator|the reconciler)|'
-        'the endpoint is disabled|the endpoint was deleted|the endpoint cannot be (read|decrypted)|'
+        'the endpoint (is disabled|was deleted|cannot be (read|decrypted))|an operator dropped it|'
         'cannot fill a placeholder|the reply that it should carry was too long or incomplete|'
         'no reason is recorded)'), 'only an operator can see this reason')
 end;

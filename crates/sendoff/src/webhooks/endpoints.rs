@@ -126,6 +126,7 @@ impl TenantWebhooks {
         inner.keys.seal(self.queue(), &mut row, &secrets);
         let stored =
             self.scope.create(&row, inner.options.max_endpoints, &inner.keys.ids()).await?;
+        self.scope.restart_bursts().await?;
         Ok(shown(secrets, stored))
     }
 
@@ -138,7 +139,11 @@ impl TenantWebhooks {
             change.apply(row, secrets)?;
             check_topics(&row.topics, &before, &taken)
         };
-        Ok(self.rewrite(id, change.disabled, "update_endpoint", edit).await?.endpoint)
+        let changed = self.rewrite(id, change.disabled, "update_endpoint", edit).await?;
+        if change.topics.is_some() {
+            self.scope.restart_bursts().await?;
+        }
+        Ok(changed.endpoint)
     }
 
     /// Gives an endpoint a new secret. The old one signs beside it for a day.

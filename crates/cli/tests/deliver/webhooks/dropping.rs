@@ -127,3 +127,34 @@ fn retention_drops_what_a_deletion_was_too_short_to_reach() {
     site.await_states("dead 1, discarded 10301");
     assert_eq!(site.app.sql("select tenant from sendoff.messages"), "other");
 }
+
+#[test]
+fn no_reply_or_reason_makes_a_dropped_message_count_as_missed() {
+    const MISSED: &str = "the endpoint is disabled";
+    let receiver = Receiver::new(|_| Reply::status(500).body(MISSED));
+    let site = Site::new(receiver, "retry.max_attempts = 1", "");
+    let endpoint = site.add("acme", "/a", none());
+    site.enqueue("acme", "", "dropped");
+    site.await_states("dead 1");
+    site.app
+        .run(&["messages", "discard", "dropped", "--queue", "customers", "--reason", MISSED])
+        .ok();
+    site.await_states("discarded 1");
+    let recovered = site.post(&format!("{endpoint}/recover"), json!({ "since": "1h" }));
+    assert_eq!(recovered["deliveries"], 0);
+}
+
+#[test]
+fn a_resolve_by_id_passes_over_an_attempt_at_another_endpoint() {
+    let receiver =
+        Receiver::new(|it| if it.path == "/lost" { Reply::hang_up() } else { Reply::never() });
+    let site = Site::new(receiver, "on_unknown = 'hold'\ntimeout = '1h'", "");
+    for path in ["/lost", "/slow"] {
+        site.add("acme", path, none());
+    }
+    site.enqueue("acme", "", "one");
+    site.await_states("in_flight 1, unknown 1");
+    assert_eq!(site.operate("resolve --as dead one").json()["changed"], 1);
+    site.await_states("dead 1, in_flight 1");
+    site.operate("resolve --as dead one").refused(&["longer than the queue's timeout"]);
+}

@@ -78,3 +78,45 @@ fn an_endpoint_that_subscribes_during_a_burst_gets_its_later_calls() {
     site.await_states("cancelled 3, delivered 3");
     assert_eq!(site.receiver.bodies(), ["3"; 3]);
 }
+
+#[test]
+fn a_burst_that_begins_while_an_endpoint_subscribes_reaches_it_with_its_next_call() {
+    let site = Site::new(Receiver::ok(), "", "");
+    let call = |key: &str| {
+        site.app.sql(&format!(
+            "select sendoff.debounce('invoice.paid', '1', '{key}', '1h', tenant => 'acme')"
+        ))
+    };
+    // Each change to an endpoint waits for the lock as it commits.
+    site.app.sql(
+        "create function public.wait() returns trigger language plpgsql as $$ begin
+            perform pg_advisory_xact_lock_shared(1);
+            return null;
+        end $$;
+        create constraint trigger wait after insert or update on sendoff.webhook_endpoints
+        initially deferred for each row execute function public.wait()",
+    );
+    let waiting = "select count(*) from pg_stat_activity
+        where datname = current_database() and wait_event_type = 'Lock'";
+    let begin_a_burst_during = |change: &(dyn Fn() + Sync), key: &str, sorted: &str| {
+        site.app.sql("select pg_advisory_lock(1)");
+        std::thread::scope(|threads| {
+            threads.spawn(change);
+            eventually_eq(|| site.app.number(waiting), 1);
+            call(key);
+            site.await_states(sorted);
+            site.app.sql("select pg_advisory_unlock(1)");
+        });
+    };
+    site.add("acme", "/a", none());
+    let other = site.add("acme", "/b", json!({ "topics": ["invoice.voided"] }));
+
+    begin_a_burst_during(&|| drop(site.add("acme", "/c", none())), "first", "scheduled 1");
+    call("first");
+    site.await_states("cancelled 1, scheduled 2");
+
+    let subscribe = || drop(site.patch(&other, json!({ "topics": ["invoice.*"] })));
+    begin_a_burst_during(&subscribe, "second", "cancelled 1, scheduled 4");
+    call("second");
+    site.await_states("cancelled 3, scheduled 5");
+}

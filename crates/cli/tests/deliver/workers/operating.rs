@@ -131,3 +131,58 @@ fn the_guides_resolve_lets_a_resize_finish_even_with_no_relay() {
     assert_eq!(ids(&api.claim("video", 1)), [&sent]);
     assert!(!api.extend(&claim, "1h"));
 }
+
+#[test]
+fn a_claim_that_a_resolve_has_ended_is_counted_once_while_its_lane_is_slow() {
+    let app = App::with(&pulled("timeout = '1h'").replace("'2s'", "'60s'"));
+    let api = app.listen();
+    let id = app.enqueue("q", "", "a");
+    hang(&app, &api, "q", 1);
+    let slow = app.connect();
+    slow.sql("begin; lock table sendoff.erasures in exclusive mode");
+    let request = json!({"action": "resolve_dead", "queue": "q", "ids": [id], "reason": "hung"});
+    let progress = api.call("POST operations", request).json(202);
+    assert_eq!(["changed", "skipped", "queued"].map(|it| &progress[it]), [0, 0, 1]);
+    slow.sql("commit");
+    app.await_states("q", "dead 1");
+}
+
+#[test]
+fn a_resolve_does_not_deadlock_with_a_commit_of_several_lanes() {
+    let app = App::with(&pulled("timeout = '1h'\nlanes = 2"));
+    let api = app.listen();
+    app.enqueue("q", "", "a");
+    hang(&app, &api, "q", 1);
+    api.process.stop();
+    let action = app.sql(
+        r#"select sendoff.record_action('{"actor": "test"}', 'resolve_dead', 'q', '{}', sendoff.micros(now()))"#,
+    );
+    let resolve = format!(
+        "select sendoff.command_page({action}, queue, 'resolve_dead', sequences) from sendoff.offers"
+    );
+    // As a relay does when its first lane finishes a page of the action, and its second closes a claim.
+    let (relay, operator) = (app.connect(), app.connect());
+    relay.sql(
+        "begin; select from sendoff.lanes where id <> 0 order by id limit 1 for no key update;
+        update sendoff.actions set changed = changed",
+    );
+    let waiting = "select count(*) from pg_stat_activity
+        where datname = current_database() and wait_event_type = 'Lock'";
+    std::thread::scope(|threads| {
+        threads.spawn(|| operator.sql(&resolve));
+        eventually_eq(|| app.number(waiting), 1);
+        relay.sql("update sendoff.offers set open = open; commit");
+    });
+    assert_eq!(app.sql("select outcome from sendoff.settlements"), "resolve_dead");
+}
+
+#[test]
+fn a_workers_reason_does_not_make_a_message_count_as_missed() {
+    let app = App::with(&pulled("timeout = '1h'"));
+    let api = app.listen();
+    let id = app.enqueue("q", "", "a");
+    let said = json!({"outcome": "discard", "reason": "the endpoint is disabled"});
+    assert!(api.settle(&api.claim("q", 1)[0], said));
+    app.await_states("q", "discarded 1");
+    assert_eq!(app.sql(&format!("select sendoff.cancel('{id}')")), "too_late");
+}

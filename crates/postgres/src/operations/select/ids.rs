@@ -81,7 +81,7 @@ impl Database {
         found.sort_unstable_by_key(|it| (it.sequence, it.position));
         found.dedup_by_key(|it| (it.sequence, it.position));
         if let Some(queue) = queue {
-            self.check_condition(queue, verb, &found).await?;
+            found = self.meeting_condition(queue, verb, found).await?;
         }
         let sequences = found.iter().filter_map(|it| it.sequence).collect();
         Ok((sequences, found.iter().map(|it| it.position).collect()))
@@ -103,31 +103,35 @@ impl Database {
         Ok(())
     }
 
-    async fn check_condition(
+    /// Keeps the entries that meet the verb's [`Condition`], and refuses a message that has none left.
+    async fn meeting_condition(
         &self,
         queue: i32,
         verb: Verb,
-        messages: &[Located],
-    ) -> Result<(), Error> {
+        entries: Vec<Located>,
+    ) -> Result<Vec<Located>, Error> {
         let Some(Condition { state, name, is, needed }) = Condition::of(verb) else {
-            return Ok(());
+            return Ok(entries);
         };
-        let doubtful = Vec::from_iter(messages.iter().filter(|it| it.state == Some(state)));
-        for page in doubtful.chunks(PAGE) {
-            let sequences: Vec<_> = page.iter().map(|it| it.sequence).collect();
+        let doubtful = entries.iter().filter(|it| it.state == Some(state));
+        let mut passed = BTreeSet::new();
+        for page in Vec::from_iter(doubtful.map(|it| it.sequence)).chunks(PAGE) {
             let (states, selector) = (names(&[state]), json!({ name: true }));
             let sql = "select array(select sequence from sendoff.matching($1, $2, $3::sendoff.state[], $4))";
             let params = params![
-                queue => INT4, sequences => INT8_ARRAY, states => TEXT_ARRAY, selector => JSONB,
+                queue => INT4, page => INT8_ARRAY, states => TEXT_ARRAY, selector => JSONB,
             ];
-            let passed: Vec<Option<i64>> = self.pool.query_one(sql, params).await?.get(0);
-            if let Some(refused) = page.iter().find(|it| !passed.contains(&it.sequence)) {
-                let subject = format!("message {:?} {is}", refused.id);
-                let (verb, needed) = (verb.command(), needed.into());
-                return Err(Error::WrongState { subject, state, verb, needed });
-            }
+            passed.extend(self.pool.query_one(sql, params).await?.get::<_, Vec<Option<i64>>>(0));
         }
-        Ok(())
+        let meets = |it: &Located| it.state != Some(state) || passed.contains(&it.sequence);
+        let (kept, left_out): (Vec<_>, Vec<_>) = entries.into_iter().partition(meets);
+        let taken: BTreeSet<_> = kept.iter().map(|it| it.position).collect();
+        if let Some(refused) = left_out.iter().find(|it| !taken.contains(&it.position)) {
+            let subject = format!("message {:?} {is}", refused.id);
+            let (verb, needed) = (verb.command(), needed.into());
+            return Err(Error::WrongState { subject, state, verb, needed });
+        }
+        Ok(kept)
     }
 
     pub(super) async fn unrouted_with_ids(&self, ids: &[String]) -> Result<Vec<i64>, Error> {

@@ -70,6 +70,12 @@ impl EndpointScope {
         self.database.perform("select sendoff.delete_endpoint($1, $2)", params).await
     }
 
+    /// Makes each debounce's next call start a new message. Call it once an endpoint's new topics have
+    /// committed: a burst that began during that transaction may have been sorted without them.
+    pub async fn restart_bursts(&self) -> Result<()> {
+        self.database.perform("select nextval('sendoff.interventions')", &[]).await
+    }
+
     pub async fn queue_topics(&self) -> Result<Vec<String>> {
         let sql = "select to_jsonb(topics) from sendoff.scope_queue($1)";
         Ok(self.database.read_one(sql, params![Json(self) => JSONB]).await?)
