@@ -5,11 +5,11 @@ use std::io::{Cursor, Write};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::{Compression, write::GzEncoder};
 use miette::{GraphicalReportHandler, GraphicalTheme};
-use sendoff::{Archived, Due, client::Time, config::Config};
+use sendoff::{Archived, Due, archive::BucketUrl, client::Time, config::Config};
 use sendoff_archive::{Lines, Reader, Source};
 use serde_json::Value;
 
-use crate::{assert_safe, fields, has_canary, http::RUNTIME, message};
+use crate::{CANARY, assert_safe, fields, has_canary, http::RUNTIME, message};
 
 /// Checks that an error names its line and renders, and that CRLF and a byte-order mark change nothing.
 pub(crate) fn config(input: &[u8]) {
@@ -87,6 +87,19 @@ pub(crate) fn archive(input: &[u8]) {
         let envelopes =
             |all: Vec<Archived>| all.into_iter().map(|one| (one.envelope.id, one.envelope.payload));
         assert!(envelopes(read_archive(&written).unwrap()).eq(envelopes(messages)));
+    }
+}
+
+/// Checks that an archive's URL can have no password or query, and that a plain one survives printing.
+pub(crate) fn bucket(input: &[u8]) {
+    let [text] = fields(input);
+    for with_secret in [format!("s3://app:{CANARY}@{text}"), format!("{text}?{CANARY}")] {
+        assert_safe(&with_secret.parse::<BucketUrl>().unwrap_err().to_string());
+    }
+    // Printing leaves the prefix decoded.
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'%');
+    if let (Ok(url), true) = (text.parse::<BucketUrl>(), is_plain) {
+        assert_eq!(url.to_string().parse(), Ok(url));
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::{Debug, Display},
     net::Ipv4Addr,
+    str::FromStr,
     sync::{LazyLock, Mutex},
     time::Duration,
 };
@@ -15,12 +17,17 @@ use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
 use sendoff::{
     Delivery, Destination, Envelope, Outcome,
-    destinations::http::{Format, Http, Options, Trust, Url},
+    destinations::{
+        broker,
+        http::{Format, Http, Options, Trust, Url, UrlTemplate},
+    },
 };
-use sendoff_webhook::{Secret, Verifier, header, sign};
-use tokio::{net::TcpListener, runtime::Runtime};
+use sendoff_webhook::{Secret, Verifier, header, pack_metadata, sign};
+use tokio::{io::AsyncReadExt, net::TcpListener, runtime::Runtime};
 
-use crate::{CANARY, assert_safe, fields, has_canary, message, raw_fields};
+use crate::{
+    CANARY, assert_safe, fields, has_canary, message, raw_fields, status_line::StatusReader,
+};
 
 const SECRET: &str = "whsec_ZnV6emluZy1mdXp6aW5nLWZ1enppbmct";
 const FORMATS: [Format; 3] = [Format::Raw, Format::Envelope, Format::CloudEvents];
@@ -126,6 +133,25 @@ pub(crate) fn reply(input: &[u8]) {
     assert_safe(&reason);
 }
 
+/// The input is a reply, with `|` for each line's end. Checks that it passes on unchanged, and that
+/// its status depends neither on how it is split, nor on a 1xx before it, nor on what follows the code.
+pub(crate) fn status(input: &[u8]) {
+    let read = |first: &[u8], second: &[u8]| {
+        let (mut reader, seen) = StatusReader::new(AsyncReadExt::chain(first, second));
+        let (seen, mut passed) = (seen.await_next(), Vec::new());
+        RUNTIME.block_on(reader.read_to_end(&mut passed)).unwrap();
+        assert_eq!(passed, [first, second].concat());
+        seen.get().map(u16::from)
+    };
+    let reply = input.split(|&byte| byte == b'|').collect::<Vec<_>>().join(&b"\r\n"[..]);
+    let whole = read(&reply, b"");
+    for (first, second) in [1, 2].map(|thirds| reply.split_at(reply.len() * thirds / 3)) {
+        assert_eq!(read(first, second), whole);
+    }
+    assert_eq!(read(b"HTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n", &reply), whole);
+    assert_eq!(read(b"HTTP/1.1 201 ", &[&reply[..], b"\n"].concat()), Some(201));
+}
+
 /// Checks that any secret that the Standard Webhooks library accepts gives the same signature here,
 /// if it has the 24 bytes that make 32 characters of base64.
 pub(crate) fn secret(input: &[u8]) {
@@ -141,13 +167,16 @@ pub(crate) fn secret(input: &[u8]) {
     assert_eq!(headers[header::SIGNATURE], theirs.sign("1", 2, body.as_bytes()).unwrap());
 }
 
-/// A receiver's URL never shows its password or query.
+/// A receiver's or a broker's URL never shows its password or query.
 pub(crate) fn url(input: &[u8]) {
+    fn show<T: Debug + FromStr<Err: Display>>(text: &str) -> String {
+        text.parse::<T>().map_or_else(|error| error.to_string(), |url| format!("{url:?}"))
+    }
     let [text] = fields(input);
     let with_secrets = [format!("https://app:{CANARY}@{text}"), format!("http://{text}/?{CANARY}")];
     for url in with_secrets.iter().chain([&text]).filter(|_| !has_canary(input)) {
         assert_safe(
-            &url.parse::<Url>().map_or_else(|error| error.to_string(), |url| format!("{url:?}")),
+            &[show::<Url>(url), show::<UrlTemplate>(url), show::<broker::Url>(url)].concat(),
         );
     }
 }
@@ -160,13 +189,7 @@ pub(crate) fn webhook(input: &[u8]) {
     else {
         return;
     };
-    let mut usual = HeaderMap::from_iter([
-        (header::TIMESTAMP, Timestamp::now().as_second().into()),
-        (header::CREATED_AT, HeaderValue::from_static("2026-03-01T09:30:00Z")),
-    ]);
-    for name in [header::ID, header::QUEUE, header::TOPIC, header::SEQUENCE, header::ATTEMPT] {
-        usual.insert(name, 1.into());
-    }
+    let usual = usual_headers();
     let signed = |mut headers| {
         sign(&[SECRET.parse().unwrap()], &mut headers, body);
         headers
@@ -188,4 +211,26 @@ pub(crate) fn webhook(input: &[u8]) {
     if is_ours && !is_signature && good.get(&name) != Some(&value) {
         assert!(verify(&with_header(good), body).is_err());
     }
+}
+
+/// Checks that any metadata comes back exactly from the one header that packs it.
+pub(crate) fn metadata(input: &[u8]) {
+    let (sent, mut headers) = (message(input).metadata, usual_headers());
+    if !sent.is_empty() {
+        let entries = sent.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        headers.insert(header::METADATA, pack_metadata(entries));
+    }
+    sign(&[SECRET.parse().unwrap()], &mut headers, b"");
+    assert_eq!(verifier().verify(&headers, Bytes::new()).unwrap().metadata, sent);
+}
+
+fn usual_headers() -> HeaderMap {
+    let mut usual = HeaderMap::from_iter([
+        (header::TIMESTAMP, Timestamp::now().as_second().into()),
+        (header::CREATED_AT, HeaderValue::from_static("2026-03-01T09:30:00Z")),
+    ]);
+    for name in [header::ID, header::QUEUE, header::TOPIC, header::SEQUENCE, header::ATTEMPT] {
+        usual.insert(name, 1.into());
+    }
+    usual
 }

@@ -3,13 +3,31 @@
 //! An input is a target's name, a space, and bytes for that target, with `|` between any fields.
 //! `seeds.txt` has examples of each.
 
+#![allow(unexpected_cfgs, reason = "a source from another crate names that crate's features")]
+
+mod access;
 mod files;
 mod http;
+mod tasks;
+mod templates;
 mod values;
 
 // These parsers are private to their crates, so their sources are compiled here too.
 #[path = "../../crates/cli/src/commands/enqueue/line.rs"]
 mod line;
+#[allow(dead_code)]
+#[path = "../../crates/cloud-tasks/src/names.rs"]
+mod names;
+#[allow(dead_code)]
+#[path = "../../crates/cloud-tasks/src/refusal.rs"]
+mod refusal;
+#[path = "../../crates/destinations/src/http/status_line.rs"]
+mod status_line;
+#[allow(dead_code)]
+#[path = "../../crates/cloud-tasks/src/wire/mod.rs"]
+mod task_wire;
+#[path = "../../crates/destinations/src/template/mod.rs"]
+mod template;
 #[allow(dead_code)]
 #[path = "../../crates/postgres/src/store/wire.rs"]
 mod wire;
@@ -22,19 +40,36 @@ pub type Target = fn(&[u8]);
 
 /// Every target, by name.
 pub const TARGETS: &[(&str, Target)] = &[
+    ("activity", values::activity),
     ("archive", files::archive),
+    ("bucket", files::bucket),
+    ("claim", values::claim),
     ("config", files::config),
     ("connection", values::connection),
     ("cursor", values::cursor),
     ("duration", values::duration),
     ("envelope", files::envelope),
+    ("follow_up", templates::follow_up),
+    ("host", access::host),
     ("line", files::line),
+    ("metadata", http::metadata),
+    ("origin", access::origin),
+    ("overlap", values::overlap),
+    ("password_file", access::password_file),
     ("pattern", values::pattern),
+    ("payload", templates::payload),
     ("rate", values::rate),
+    ("refusal", values::refusal),
     ("reply", http::reply),
     ("request", http::request),
     ("secret", http::secret),
+    ("session", access::session),
+    ("size", values::size),
+    ("status", http::status),
+    ("task", tasks::task),
+    ("template", templates::template),
     ("time", values::time),
+    ("traceparent", values::traceparent),
     ("url", http::url),
     ("webhook", http::webhook),
     ("wire", values::wire),

@@ -24,6 +24,8 @@ mod store;
 mod ticks;
 
 pub use check_retention::check_retention;
+#[doc(hidden)]
+pub use connect::find_password;
 pub use connect::{ConnectError, Connection, Target};
 pub use database::Database;
 pub use declare::{Declaration, Registration};

@@ -89,6 +89,9 @@ pub use relay::Metrics;
 #[cfg(feature = "relay")]
 #[doc(hidden)]
 pub use relay::OpenFiles;
+#[cfg(feature = "opentelemetry")]
+#[doc(hidden)]
+pub use relay::parse_traceparent;
 #[cfg(feature = "relay")]
 pub use relay::{Checks, Ended, Once, QueueBuilder, Relay, RelayBuilder, RelayError, Report};
 pub use sendoff_client::{

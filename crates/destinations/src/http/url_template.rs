@@ -33,7 +33,8 @@ impl UrlTemplate {
     }
 
     /// The URL for a message, or the reason why it can have none. That never quotes a value.
-    pub(super) fn fill(&self, envelope: &Envelope) -> Result<Cow<'_, Url>, String> {
+    #[doc(hidden)]
+    pub fn fill(&self, envelope: &Envelope) -> Result<Cow<'_, Url>, String> {
         let Some(template) = &self.target else { return Ok(Cow::Borrowed(&self.base)) };
         let target = Bytes::from(template.fill(envelope, append)?);
         let target = PathAndQuery::from_maybe_shared(target).map_err(|error| error.to_string())?;

@@ -46,14 +46,14 @@ impl Password {
                 let user = config.get_user().map_or_else(own_name, String::from);
                 let (database, port) =
                     (config.get_dbname().unwrap_or(&user), endpoint.port.to_string());
-                Ok(find(&text, [endpoint.name_in_password_file(), &port, database, &user]))
+                Ok(find_password(&text, [endpoint.name_in_password_file(), &port, database, &user]))
             }
         }
     }
 }
 
 /// The password of the first line like `host:port:database:user:password` that matches.
-fn find(file: &str, wanted: [&str; 4]) -> Option<String> {
+pub fn find_password(file: &str, wanted: [&str; 4]) -> Option<String> {
     let lines = file.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with('#'));
     lines.map(fields).find_map(|fields| {
         let matches =

@@ -37,6 +37,8 @@ use tokio::{
 
 #[cfg(feature = "metrics")]
 pub use self::metrics::Metrics;
+#[cfg(feature = "opentelemetry")]
+pub use self::opentelemetry::parse_traceparent;
 use self::reload::Reloads;
 pub use self::{
     builder::RelayBuilder,

@@ -19,7 +19,9 @@ pub(super) fn begin(
     let name = family(queue).map_or(["deliver ", queue, ""], |family| ["deliver ", family, "*"]);
     let mut builder = SpanBuilder::from_name(name.concat()).with_kind(SpanKind::Consumer);
     let mut parent = Context::new();
-    if let Some(producer) = envelope.metadata.get("traceparent").and_then(|text| parse(text)) {
+    if let Some(producer) =
+        envelope.metadata.get("traceparent").and_then(|text| parse_traceparent(text))
+    {
         builder = builder.with_links(vec![Link::with_context(producer.clone())]);
         parent = parent.with_remote_span_context(producer);
     }
@@ -67,7 +69,7 @@ fn traceparent(span: &SpanContext) -> String {
 }
 
 /// Reads a W3C `traceparent`. The `tracestate` beside it is free text, and so is not exported.
-fn parse(text: &str) -> Option<SpanContext> {
+pub fn parse_traceparent(text: &str) -> Option<SpanContext> {
     let mut fields = text.trim().split('-');
     let mut hex = |digits| {
         let lower = |field: &&str| field.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));

@@ -26,7 +26,8 @@ pub struct PortalOptions {
 }
 
 impl PortalOptions {
-    pub(crate) fn check(&self) -> Result<(), InvalidOptions> {
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), InvalidOptions> {
         let is_text = |it: &str| (1..=255).contains(&it.len()) && !it.contains(char::is_control);
         let (field, problem) = if !self.name.as_deref().is_none_or(is_text) {
             ("name", "must be one line of 1 to 255 bytes")
