@@ -7935,7 +7935,7 @@ begin
     return exists (select from sendoff.newest_checkpoint(of_lane) where claimed @> of_sequence) and exists (
         select from sendoff.offers
         where lane = of_lane and began_at < sendoff.micros(now() - interval '1 minute')
-            and open @> array_position(sequences, of_sequence));
+            and open @> array_position(sequences, of_sequence)::bigint);
 end $$;
 
 -- The queues that are stalled, each with the JSON of a Stall. Waiting for a rate or a pause is no stall.
@@ -9178,7 +9178,8 @@ language plpgsql as $$
 declare
     written constant text := upper(btrim(cron, E' \t\r\n') collate "C");
     fields text[] := regexp_split_to_array(coalesce('{"@YEARLY": "0 0 1 1 *", "@ANNUALLY": "0 0 1 1 *", "@MONTHLY": "0 0 1 * *",
-        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written), '\s+');
+        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written),
+        E'[ \t\r\n]+');
 begin
     if octet_length(cron) > 1000 then
         perform sendoff.refuse_cron(cron, 'is over the limit of 1000 bytes');

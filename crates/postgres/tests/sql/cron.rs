@@ -126,6 +126,7 @@ async fn a_wrong_expression_or_zone_is_refused_with_its_cause() {
         ("5L * * * *", "UTC", "write a number"),
         ("* * * * 1#6", "UTC", "write a number"),
         ("５ * * * *", "UTC", "write a number"),
+        ("0 0 1 1 *\u{c}", "UTC", "write a number"),
         (&long, "UTC", "1000 bytes"),
         ("0 0 30 2 *", "UTC", "never ticks"),
         ("* 2 * 3 SUNL", "Europe/Berlin", "never ticks"),

@@ -71,7 +71,8 @@ language plpgsql as $$
 declare
     written constant text := upper(btrim(cron, E' \t\r\n') collate "C");
     fields text[] := regexp_split_to_array(coalesce('{"@YEARLY": "0 0 1 1 *", "@ANNUALLY": "0 0 1 1 *", "@MONTHLY": "0 0 1 * *",
-        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written), '\s+');
+        "@WEEKLY": "0 0 * * 0", "@DAILY": "0 0 * * *", "@MIDNIGHT": "0 0 * * *", "@HOURLY": "0 * * * *"}'::jsonb ->> written, written),
+        E'[ \t\r\n]+');
 begin
     if octet_length(cron) > 1000 then
         perform sendoff.refuse_cron(cron, 'is over the limit of 1000 bytes');

@@ -70,7 +70,7 @@ begin
     return exists (select from sendoff.newest_checkpoint(of_lane) where claimed @> of_sequence) and exists (
         select from sendoff.offers
         where lane = of_lane and began_at < sendoff.micros(now() - interval '1 minute')
-            and open @> array_position(sequences, of_sequence));
+            and open @> array_position(sequences, of_sequence)::bigint);
 end $$;
 
 -- The queues that are stalled, each with the JSON of a Stall. Waiting for a rate or a pause is no stall.
