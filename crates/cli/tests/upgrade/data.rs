@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// What version 1's public views show. Whether a cancelled message is still unrouted is left open.
-const VIEWS: &str = "
+pub(crate) const VIEWS: &str = "
     select queue, id, topic, ordering_key, state, attempts, created_at, due_at, behind, cause_id, sequence
     from sendoff.messages where id <> 'unrouted-cancelled' order by id;
     select queue, id, number, outcome, ended_at, duration from sendoff.attempts order by id, number;

@@ -4,6 +4,7 @@ mod catalog;
 mod data;
 mod live;
 mod mistakes;
+mod rarer;
 mod released;
 #[path = "../support/mod.rs"]
 mod support;
