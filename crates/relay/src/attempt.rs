@@ -13,7 +13,7 @@ use sendoff_core::{
     lane::{AttemptEnd, Dispatch},
     store::{Sequence, Token},
 };
-use tokio::time::timeout;
+use tokio::{task::coop::has_budget_remaining, time::timeout};
 
 use crate::Endpoint;
 
@@ -107,6 +107,12 @@ impl Future for Attempt {
     type Output = Ended;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Ended> {
+        // Once the task has used Tokio's budget, no attempt can get anywhere. This makes the set of
+        // attempts yield, where it would otherwise poll each of thousands in vain.
+        if !has_budget_remaining() {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         self.work.poll_unpin(context).map(|answer| Ended {
             lane: self.lane,
             claim: self.claim,

@@ -35,6 +35,9 @@ use crate::{
 
 /// The most attempts that start or end in one step, so that the group's other work is not delayed.
 const MAX_PER_STEP: usize = 1024;
+/// A step leaves only so many new attempts waiting, and then those that have ended go first. So a lane
+/// that is short of processor time keeps few in flight, and reuses its connections.
+const MAX_WAITING_PER_STEP: usize = 16;
 /// An attempt that has run this long may well run for minutes.
 const LONG_ATTEMPT: Duration = Duration::from_secs(2);
 
@@ -229,7 +232,8 @@ impl LaneGroup {
     /// Starts what the limits allow, while the lease holds. Returns whether more could start.
     fn start_attempts(&mut self, state: &mut GroupState) -> bool {
         let (mut started, mut attempts) = (0, Vec::new());
-        while started < MAX_PER_STEP {
+        let most_waiting = self.attempts.len() + MAX_WAITING_PER_STEP;
+        while started < MAX_PER_STEP && self.attempts.len() < most_waiting {
             let Some(now) = self.context.clock.now_if_leased() else { return false };
             let count = state.start_next(&self.shared, now, &mut attempts);
             if count == 0 {
