@@ -28,10 +28,10 @@ use connections::Connections;
 pub(crate) use connections::Purpose;
 use endpoint::Endpoint;
 pub use error::ConnectError;
-pub use password::find_password;
 pub(crate) use generation::Generation;
 use parameters::Parameters;
 use password::Password;
+pub use password::find_password;
 pub(crate) use session::{CONNECTING, Planning, Session, Setup};
 use tls::{Mode, Tls};
 

@@ -1,4 +1,4 @@
-//! Writing checkpoints. They travel as JSON, in the shape of the tables that they go to.
+//! Writing checkpoints. Most of one travels as JSON, in the shape of the tables that it goes to.
 
 use std::{collections::BTreeMap, fmt::Display, ops::Range};
 
@@ -6,7 +6,7 @@ use sendoff_core::{DeliveredPayload, RangeSet, State, store::*};
 use serde_json::{Value, json};
 use tokio_postgres::types::{Json, ToSql, Type};
 
-use super::wire::{literal, sparse, two_bytes_each};
+use super::wire::{Multirange, literal, sparse, two_bytes_each};
 
 const MAX_REASON_CHARS: usize = 1000;
 
@@ -14,13 +14,16 @@ const MAX_REASON_CHARS: usize = 1000;
 #[derive(Default)]
 pub(super) struct Commit {
     cursors: Json<Vec<Value>>,
+    unread: Vec<Multirange>,
+    claimed: Vec<Multirange>,
+    delivered: Vec<Multirange>,
     changes: Vec<Option<String>>,
     durations: Vec<Option<Vec<u8>>>,
     statuses: Vec<Option<Vec<u8>>>,
 }
 
 impl Commit {
-    pub(super) const SQL: &str = "select sendoff.commit_lanes($1, $2, $3, $4)";
+    pub(super) const SQL: &str = "select sendoff.commit_lanes($1, $2, $3, $4, $5, $6, $7)";
 
     pub(super) fn new(checkpoints: &[&Checkpoint]) -> Self {
         // Locking lanes in order avoids deadlock with a takeover.
@@ -30,7 +33,12 @@ impl Commit {
         for checkpoint in ordered {
             let mut tries = checkpoint.changes.first_tries.clone();
             tries.sort_by_key(|it| it.sequence);
-            commit.cursors.0.push(cursor(checkpoint, &tries));
+            let runs = tries.chunk_by(|a, b| a.sequence + 1 == b.sequence);
+            let delivered = runs.map(|run| run[0].sequence..run[run.len() - 1].sequence + 1);
+            commit.cursors.0.push(cursor(checkpoint));
+            commit.unread.push(Multirange(checkpoint.cursor.unread.clone()));
+            commit.claimed.push(Multirange(checkpoint.cursor.claimed.clone()));
+            commit.delivered.push(Multirange(delivered.collect()));
             commit.changes.push(exceptions(&checkpoint.changes));
             commit.durations.push(two_bytes_each(tries.iter().map(|it| it.duration)));
             commit.statuses.push(two_bytes_each(tries.iter().map(|it| it.status)));
@@ -38,9 +46,12 @@ impl Commit {
         commit
     }
 
-    pub(super) fn params(&self) -> [(&(dyn ToSql + Sync), Type); 4] {
+    pub(super) fn params(&self) -> [(&(dyn ToSql + Sync), Type); 7] {
         [
             (&self.cursors, Type::JSON),
+            (&self.unread, Type::INT8MULTI_RANGE_ARRAY),
+            (&self.claimed, Type::INT8MULTI_RANGE_ARRAY),
+            (&self.delivered, Type::INT8MULTI_RANGE_ARRAY),
             (&self.changes, Type::TEXT_ARRAY),
             (&self.durations, Type::BYTEA_ARRAY),
             (&self.statuses, Type::BYTEA_ARRAY),
@@ -48,14 +59,7 @@ impl Commit {
     }
 }
 
-/// `tries` are the checkpoint's first tries, in order.
-fn cursor(
-    Checkpoint { lease, previous, cursor, changes }: &Checkpoint,
-    tries: &[FirstTry],
-) -> Value {
-    let runs = tries.chunk_by(|a, b| a.sequence + 1 == b.sequence);
-    let delivered: RangeSet =
-        runs.map(|run| run[0].sequence..run[run.len() - 1].sequence + 1).collect();
+fn cursor(Checkpoint { lease, previous, cursor, changes }: &Checkpoint) -> Value {
     json!({
         "lane": lease.lane,
         "token": lease.token,
@@ -67,9 +71,6 @@ fn cursor(
         "quiet_until": cursor.quiet_until.0,
         "outage": cursor.outage,
         "counts": literal(cursor.counts.0),
-        "unread": cursor.unread.to_string(),
-        "claimed": cursor.claimed.to_string(),
-        "delivered": delivered.to_string(),
         "activity": Some(literal(changes.activity.packed())).filter(|list| list != "{}"),
         "events": Some(events(changes)).filter(|events| !events.is_empty()),
     })

@@ -2,13 +2,14 @@
 
 use std::{error::Error, num::NonZeroI64};
 
+use bytes::{BufMut, BytesMut};
 use sendoff_core::{
     RangeSet, Time,
     store::{Entry, Key, Position},
 };
 use tokio_postgres::{
     Row,
-    types::{FromSql, Type},
+    types::{FromSql, IsNull, ToSql, Type, accepts, to_sql_checked},
 };
 
 /// A `timestamptz`, read without a calendar.
@@ -24,6 +25,30 @@ impl FromSql<'_> for Moment {
     fn accepts(kind: &Type) -> bool {
         *kind == Type::TIMESTAMPTZ
     }
+}
+
+/// An `int8multirange`, in the binary form, which PostgreSQL reads several times faster than text.
+#[derive(Debug)]
+pub(super) struct Multirange(pub(super) RangeSet);
+
+impl ToSql for Multirange {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
+        const INCLUDES_START: u8 = 2;
+        out.put_u32(self.0.ranges().len().try_into()?);
+        for range in self.0.ranges() {
+            // The range and each of its bounds have their lengths before them.
+            out.put_u32(1 + 2 * (4 + 8));
+            out.put_u8(INCLUDES_START);
+            for bound in [range.start, range.end] {
+                out.put_u32(8);
+                out.put_i64(bound);
+            }
+        }
+        Ok(IsNull::No)
+    }
+
+    accepts!(INT8MULTI_RANGE);
+    to_sql_checked!();
 }
 
 /// Reads what `sendoff.bounds` wrote.

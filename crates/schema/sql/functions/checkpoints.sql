@@ -183,7 +183,8 @@ end $$;
 -- Writes checkpoints of different lanes, in order of lane. The arrays have an item for each. Returns the lanes that it
 -- refused.
 create or replace function sendoff.commit_lanes(
-    checkpoints json, changes text[], durations bytea[] default null, statuses bytea[] default null
+    checkpoints json, unread int8multirange[], claimed int8multirange[], delivered int8multirange[], changes text[],
+    durations bytea[], statuses bytea[]
 ) returns integer[]
 language plpgsql as $$
 declare
@@ -199,8 +200,7 @@ begin
     end if;
     for new in select * from json_to_recordset(checkpoints) c (
         lane integer, token bigint, previous_nonce bigint, number bigint, nonce bigint, full_at bigint,
-        shared_full_at bigint, quiet_until bigint, outage boolean, counts bigint[],
-        unread int8multirange, claimed int8multirange, delivered int8multirange, activity bigint[], events json)
+        shared_full_at bigint, quiet_until bigint, outage boolean, counts bigint[], activity bigint[], events json)
     loop
         nth := nth + 1;
         if not sendoff.fence(new.lane, new.token) then
@@ -218,7 +218,7 @@ begin
             number, nonce, full_at, shared_full_at, quiet_until, lane, outage, counts, unread, claimed, delivered, activity,
             durations, statuses, events)
         values (new.number, new.nonce, new.full_at, new.shared_full_at, new.quiet_until, new.lane, new.outage,
-            new.counts, new.unread, new.claimed, new.delivered, new.activity, durations[nth], statuses[nth], new.events);
+            new.counts, unread[nth], claimed[nth], delivered[nth], new.activity, durations[nth], statuses[nth], new.events);
         if changes[nth] is not null then
             perform sendoff.record_changes(new.lane, changes[nth]::json);
         end if;
