@@ -105,16 +105,16 @@ impl Load {
                     Some(Withheld::Amended(Action::Cancel, None))
                 }
                 Some(Amendment::Undecided) if !past.replayed => wait_until(now + RECHECK_DELAY),
+                // A call can still join it. It seems due only if the store's clock has been set back.
+                Some(Amendment::Debouncing(due)) if keeps_its_time => {
+                    wait_until(if due > self.asked_at { due } else { now + RECHECK_DELAY })
+                }
                 _ if expiry.is_some_and(|at| at <= now) => {
                     Some(Withheld::Amended(Action::Expire, None))
                 }
-                Some(Amendment::Rescheduled(due) | Amendment::Debouncing(due))
-                    if due > self.asked_at && keeps_its_time =>
-                {
+                Some(Amendment::Rescheduled(due)) if due > self.asked_at && keeps_its_time => {
                     wait_until(due)
                 }
-                // The store's clock has been set back, and the relay has yet to notice.
-                Some(Amendment::Debouncing(_)) if keeps_its_time => wait_until(now + RECHECK_DELAY),
                 _ if !past.replayed && lacks_its_reply(&envelope) => Some(Withheld::ReplyMissing),
                 _ => unhandled.refusal(message, &envelope.topic).map(Withheld::Unhandled),
             };
