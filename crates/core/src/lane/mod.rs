@@ -45,8 +45,8 @@ use unhandled::Unhandled;
 use crate::{
     Time,
     store::{
-        Batch, Checkpoint, Fetch, Fetched, Flow, LaneStart, LoadedMessage, QueueSettings, Sequence,
-        TrackedMessage,
+        Batch, Checkpoint, Fetch, Fetched, Flow, LaneCursor, LaneStart, LoadedMessage,
+        QueueSettings, Sequence, TrackedMessage,
     },
 };
 
@@ -57,6 +57,10 @@ const FEW_DELIVERIES: usize = 16;
 const FEW_FLUSH_DELAY: Duration = Duration::from_millis(200);
 /// That wait ends on a multiple of this, so that quiet lanes share a commit.
 const FLUSH_STEP_MICROS: i64 = 50_000;
+/// Flows that take turns can split a checkpoint's ranges into thousands. The next step then waits
+/// this long for each range, within a limit, so that the store does not spend its time on them.
+const REST_FOR_RANGE: Duration = Duration::from_micros(10);
+const MAX_REST: Duration = Duration::from_millis(100);
 
 /// A call that a lane wants made on its store. A failed call is made again until it is answered.
 #[derive(Debug)]
@@ -99,6 +103,8 @@ pub struct Lane {
     /// Loads wait here for the tenants' settings that were committed before them.
     early_loads: Vec<Input>,
     flush_at: Option<Time>,
+    /// Until then there is no step, unless the lane runs short of claims.
+    rests_until: Time,
 }
 
 impl Lane {
@@ -125,6 +131,7 @@ impl Lane {
             deferred: None,
             early_loads: Vec::new(),
             flush_at: None,
+            rests_until: Time(0),
         };
         orphans.into_iter().for_each(|it| outcomes::recover(&mut lane.backlog, it, now));
         lane.update(now);
@@ -166,6 +173,7 @@ impl Lane {
         self.intake.handle_clock_step(now);
         self.congestion = Congestion::default();
         self.flush_at = self.flush_at.map(|at| at.min(now));
+        self.rests_until = Time(0);
         self.update(now);
     }
 
@@ -177,7 +185,7 @@ impl Lane {
 
     /// Commits the outcomes so far in the next step, because someone is waiting for that.
     pub fn flush(&mut self) {
-        self.flush_at = Some(Time(0));
+        (self.flush_at, self.rests_until) = (Some(Time(0)), Time(0));
     }
 
     /// What the lane has done, for an observer.
@@ -251,7 +259,8 @@ impl Lane {
     pub fn poll_request(&mut self, budget: ClaimBudget, now: Time) -> Option<Request> {
         self.expire(now);
         self.update(now);
-        if self.between_steps() {
+        let rests = now < self.rests_until && !self.scheduler.is_short(&self.backlog, now);
+        if self.between_steps() && !rests {
             self.step(budget, now);
             self.update(now);
         }
@@ -274,7 +283,7 @@ impl Lane {
         let times =
             [self.flush_at, self.intake.next_due(), self.intake.refills.next_timer(), check];
         let times = times.into_iter().chain(self.scheduler.timeouts(&self.backlog, now));
-        times.flatten().filter(|&time| time > now).min()
+        times.flatten().chain([self.rests_until]).filter(|&time| time > now).min()
     }
 
     /// The sorter has given the lane a batch. If that is passed here, the lane need not fetch it.
@@ -398,7 +407,7 @@ impl Lane {
             false => self.scheduler.claim(&mut self.backlog, budget, flushes, now),
         };
         let load = Load::of(claims, Some(self.backlog.ledger.next_checkpoint()), now);
-        let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(budget));
+        let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(budget, now));
         let fetch = fetches.then(|| self.fetch(now));
         self.fetching = fetches;
 
@@ -415,13 +424,18 @@ impl Lane {
         }
     }
 
-    fn checkpoint(&mut self, budget: ClaimBudget) -> Checkpoint {
+    fn checkpoint(&mut self, budget: ClaimBudget, now: Time) -> Checkpoint {
         self.flush_at = None;
         self.scheduler.save(&mut self.backlog, budget);
         let mut checkpoint = self.backlog.ledger.checkpoint(self.backlog.config.lease);
         self.unhandled.expect_rows(&mut checkpoint.changes);
         self.intake.expect_rows(&checkpoint.changes);
         self.congestion.stragglers.count(&checkpoint);
+        let LaneCursor { unread, claimed, .. } = &checkpoint.cursor;
+        let ranges = unread.ranges().len() + claimed.ranges().len();
+        if ranges > self.config().bounds.chunk {
+            self.rests_until = now + (REST_FOR_RANGE * ranges as u32).min(MAX_REST);
+        }
         checkpoint
     }
 

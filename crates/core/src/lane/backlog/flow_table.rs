@@ -18,6 +18,9 @@ pub(crate) struct FlowTable {
     ids: FxHashMap<Flow, FlowId>,
     loads: Vec<FlowLoad>,
     vacant: Vec<FlowId>,
+    /// The flows that have been removed, and are still in `ids`. Each is a cache miss there, and
+    /// those overlap if they are taken out together.
+    removed: Vec<(Flow, FlowId)>,
     changed: Vec<FlowId>,
     /// The lane has met a message with a tenant.
     pub(crate) has_tenants: bool,
@@ -42,23 +45,26 @@ impl FlowLoad {
 
 impl Default for FlowTable {
     fn default() -> Self {
-        let (ids, vacant, changed, has_tenants) = Default::default();
-        Self { ids, loads: vec![FlowLoad::default()], vacant, changed, has_tenants }
+        let (ids, vacant, removed, changed, has_tenants) = Default::default();
+        Self { ids, loads: vec![FlowLoad::default()], vacant, removed, changed, has_tenants }
     }
 }
 
 impl FlowTable {
     /// How many flows there are.
     pub(crate) fn len(&self) -> usize {
-        self.ids.len() + 1
+        self.ids.len() - self.removed.len() + 1
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = FlowId> {
-        self.ids.values().copied().chain([NO_TENANT])
+        (0..self.loads.len()).filter(|&id| id == NO_TENANT || self.loads[id].flow != Flow::NONE)
     }
 
     pub(crate) fn find(&self, flow: Flow) -> Option<FlowId> {
-        if flow == Flow::NONE { Some(NO_TENANT) } else { self.ids.get(&flow).copied() }
+        if flow == Flow::NONE {
+            return Some(NO_TENANT);
+        }
+        self.ids.get(&flow).copied().filter(|&id| self.loads[id].flow == flow)
     }
 
     pub(crate) fn get(&self, flow: Flow) -> Option<&FlowLoad> {
@@ -70,6 +76,7 @@ impl FlowTable {
             return NO_TENANT;
         }
         self.has_tenants = true;
+        self.vacate_removed();
         *self.ids.entry(flow).or_insert_with(|| {
             let id = self.vacant.pop().unwrap_or(self.loads.len());
             self.loads.resize_with(self.loads.len().max(id + 1), FlowLoad::default);
@@ -80,8 +87,14 @@ impl FlowTable {
 
     /// Removes a flow that has no messages, and no change that is yet to be taken.
     pub(crate) fn remove(&mut self, id: FlowId) {
-        self.ids.remove(&self.loads[id].flow);
-        self.vacant.push(id);
+        self.removed.push((std::mem::replace(&mut self.loads[id].flow, Flow::NONE), id));
+    }
+
+    fn vacate_removed(&mut self) {
+        for (flow, id) in self.removed.drain(..) {
+            self.ids.remove(&flow);
+            self.vacant.push(id);
+        }
     }
 
     pub(crate) fn set_wants_newest(&mut self, id: FlowId, wants: bool) {
@@ -106,11 +119,12 @@ impl FlowTable {
 
     /// Frees the memory that past flows needed. Returns whether there was any.
     pub(crate) fn shrink(&mut self) -> bool {
+        self.vacate_removed();
         let shrinks = self.ids.is_empty() && self.loads.len() > 64;
         if shrinks {
             self.loads.truncate(1);
             self.loads.shrink_to_fit();
-            (self.ids, self.vacant) = Default::default();
+            (self.ids, self.vacant, self.removed) = Default::default();
         }
         shrinks
     }

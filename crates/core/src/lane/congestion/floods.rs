@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::Pace;
 use crate::{
     Time,
     lane::{
@@ -36,8 +37,7 @@ pub(super) fn check(
     backlog: &mut Backlog,
     scheduler: &mut Scheduler,
     intake: &mut Intake,
-    is_slow: bool,
-    has_idle_slots: bool,
+    Pace { is_slow, has_idle_slots, stays_very_slow }: Pace,
     now: Time,
 ) {
     let (flows, has_tenants) = (&backlog.window.flows, backlog.window.flows.has_tenants);
@@ -50,7 +50,11 @@ pub(super) fn check(
     };
     let is_flooded = || flows.ids().any(|id| kept(flows[id].counts.fresh, max_fresh).is_some());
     let found = intake.take_found_flow();
-    let spills = intake.waits_for_room(backlog) && (found || is_slow && has_tenants);
+    // Spilling before any flow waits spares that flow the delay. But many small floods make many small
+    // chunks, which would slow a lane that is busy.
+    let has_large_flood = || flows.ids().any(|id| flows[id].counts.fresh > max_fresh / 8);
+    let is_cheap = || has_idle_slots || stays_very_slow || has_large_flood();
+    let spills = intake.waits_for_room(backlog) && (found || is_slow && has_tenants && is_cheap());
     if !spills && (is_slow || has_tenants) && intake.waits_for_room(backlog) && is_flooded() {
         intake.look_ahead(Search::Flow, backlog);
     }

@@ -28,7 +28,19 @@ const STALE: Duration = Duration::from_secs(1);
 pub(super) struct Congestion {
     last_check: Time,
     due: Time,
+    very_slow_since: Option<Time>,
     pub(super) stragglers: Stragglers,
+}
+
+/// How quickly a lane is starting messages.
+#[derive(Clone, Copy)]
+struct Pace {
+    /// It takes over a second to get through its window.
+    is_slow: bool,
+    /// It is slow, and its limits are not the cause.
+    has_idle_slots: bool,
+    /// It would take over eight seconds, and that is more than a passing delay.
+    stays_very_slow: bool,
 }
 
 impl Congestion {
@@ -66,12 +78,16 @@ impl Congestion {
             return;
         }
 
-        // A lane that gets through its window each second will soon reach whatever is behind it.
         let rate = scheduler.take_starts() as f64 / elapsed.as_secs_f64();
-        let is_slow = rate < backlog.config.bounds.window as f64;
+        let windows_a_second = rate / backlog.config.bounds.window as f64;
+        let is_slow = windows_a_second < 1.0;
         let has_idle_slots = is_slow && scheduler.has_idle_slots(backlog, now);
-        let was_full = intake.waits_for_room(backlog);
-        floods::check(backlog, scheduler, intake, is_slow, has_idle_slots, now);
+        let is_very_slow = windows_a_second < 0.125 && backlog.window.len() > 0;
+        self.very_slow_since = self.very_slow_since.or(Some(now)).filter(|_| is_very_slow);
+        let stays_very_slow = self.very_slow_since.is_some_and(is_stale);
+        let (pace, was_full) =
+            (Pace { is_slow, has_idle_slots, stays_very_slow }, intake.waits_for_room(backlog));
+        floods::check(backlog, scheduler, intake, pace, now);
         if was_full && is_slow && !intake.waits_for_room(backlog) {
             self.due = now + SHORT_INTERVAL;
         }

@@ -34,6 +34,17 @@ pub struct ClaimBudget {
 }
 
 impl Scheduler {
+    /// Whether the lane is running short of claims.
+    pub(in crate::lane) fn is_short(&self, backlog: &Backlog, now: Time) -> bool {
+        backlog.window.counts().unstarted <= self.room(backlog, now) / 2
+            || self.claimed_heads(backlog) < self.queue_gate.available(now)
+    }
+
+    /// How many messages are worth having claimed.
+    fn room(&self, Backlog { config, .. }: &Backlog, now: Time) -> usize {
+        self.queue_gate.room(config, now).min(config.bounds.claims * 4)
+    }
+
     /// Chooses the next checkpoint's claims. Unless the lane `commits` anyway, it claims only when
     /// it is running short.
     pub(in crate::lane) fn claim(
@@ -48,12 +59,11 @@ impl Scheduler {
         let heads_only = config.holds() || budget.heads_only;
         self.flows.slots = config.concurrency().min(budget.slots);
         self.limit_doubted(now);
-        let room = self.queue_gate.room(config, now).min(bounds.claims * 4);
-        let short = counts.unstarted <= room / 2 || claimed < self.queue_gate.available(now);
+        let room = self.room(backlog, now);
         if self.stopped || config.paused || window.len() == 0 {
             self.wanted_bytes = 0;
             return Vec::new();
-        } else if !(commits || short) {
+        } else if !(commits || self.is_short(backlog, now)) {
             return Vec::new();
         }
         let most = budget.claims.min(bounds.claims);
@@ -134,7 +144,7 @@ impl Claims<'_> {
             };
             let flow = &mut self.flows[id];
             let (kind, index) = flow.heads.locate(pick, window);
-            let sequence = flow.heads.list(kind)[index];
+            let sequence = flow.heads.list(kind).get(index).expect("it was picked");
             let item = window.get(sequence).filter(|it| it.head && !it.is_claimed());
             if let Some(size) = item.map(|item| item.message.entry.size as usize) {
                 let has_many = counts.claimed_bytes > 0 && counts.claimed_bytes + size > bytes / 64;

@@ -1,8 +1,8 @@
 //! One flow's heads, and which of them is claimed next.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
-use super::{gate::Gate, outage::Probe};
+use super::{gate::Gate, head_list::HeadList, outage::Probe};
 use crate::{
     Time,
     lane::backlog::window::{HeadKind, Item, Window, WindowCounts},
@@ -19,7 +19,7 @@ const SEARCH: usize = 16;
 /// The lists are by [`HeadKind`], oldest first. A list may still name a message that has moved on.
 #[derive(Debug, Default)]
 pub(super) struct Heads {
-    lists: [VecDeque<Sequence>; 4],
+    lists: [HeadList; 4],
     /// Counts the picks, so that the kinds take turns.
     turn: usize,
 }
@@ -35,36 +35,33 @@ pub(super) enum Pick {
 const UNCLAIMED: [HeadKind; 3] = [HeadKind::Retry, HeadKind::Parked, HeadKind::Fresh];
 
 impl Heads {
-    pub(super) fn list(&mut self, kind: HeadKind) -> &mut VecDeque<Sequence> {
+    pub(super) fn list(&mut self, kind: HeadKind) -> &mut HeadList {
         &mut self.lists[kind as usize]
     }
 
     pub(super) fn has(&self, kind: HeadKind) -> bool {
-        !self.lists[kind as usize].is_empty()
+        self.lists[kind as usize].front().is_some()
     }
 
     pub(super) fn unclaimed(&self) -> usize {
         UNCLAIMED.iter().map(|&kind| self.lists[kind as usize].len()).sum()
     }
 
-    /// Empties the lists, and frees their memory unless it is little.
+    /// Empties the lists, and frees their memory.
     pub(super) fn clear(&mut self) {
-        for list in &mut self.lists {
-            list.clear();
-            list.shrink_to(8);
-        }
+        self.lists = Default::default();
     }
 
     /// Drops the heads that are no longer in the window.
     pub(super) fn prune(&mut self, window: &Window) {
-        self.lists.iter_mut().for_each(|list| list.retain(|&at| window.get(at).is_some()));
+        self.lists.iter_mut().for_each(|list| list.retain(|at| window.get(at).is_some()));
     }
 
     /// The oldest head that is ready to start.
     pub(super) fn next_loaded<'a>(&mut self, window: &'a Window) -> Option<&'a Item> {
         let loaded = self.list(HeadKind::Loaded);
         loop {
-            match window.get(*loaded.front()?) {
+            match window.get(loaded.front()?) {
                 Some(item) if item.head && item.is_loaded() => return Some(item),
                 _ => loaded.pop_front(),
             };
@@ -117,7 +114,7 @@ impl Heads {
             Pick::MostTried => {
                 let list = &self.lists[HeadKind::Retry as usize];
                 let attempts = |at: &usize| {
-                    let attempts = window.get(list[*at])?.message.past.attempts;
+                    let attempts = window.get(list.get(*at)?)?.message.past.attempts;
                     Some(attempts).filter(|&attempts| attempts < MAX_PROBE_ATTEMPTS)
                 };
                 (HeadKind::Retry, (0..list.len()).max_by_key(attempts).unwrap_or(0))
@@ -127,8 +124,7 @@ impl Heads {
 
     pub(super) fn remove(&mut self, kind: HeadKind, index: usize) {
         self.turn = self.turn.wrapping_add(1);
-        let list = self.list(kind);
-        _ = if index == 0 { list.pop_front() } else { list.remove(index) };
+        self.list(kind).remove(index);
     }
 
     /// The oldest head of each kind in turn. Retries get a quarter of the slots, and `extra` more, but
@@ -171,11 +167,11 @@ impl Heads {
     }
 
     fn new_head(&self, window: &Window, now: Time) -> Option<Pick> {
-        let is_new = |sequence: &Sequence| window.get(*sequence).is_some_and(|it| is_new(it, now));
+        let is_new = |sequence: Sequence| window.get(sequence).is_some_and(|it| is_new(it, now));
         [HeadKind::Fresh, HeadKind::Parked].into_iter().find_map(|kind| {
             let list = &self.lists[kind as usize];
-            let from_end = list.iter().rev().take(SEARCH).position(is_new)?;
-            Some(Pick::At(kind, list.len() - 1 - from_end))
+            let mut last = (0..list.len()).rev().take(SEARCH);
+            Some(Pick::At(kind, last.find(|&at| list.get(at).is_some_and(is_new))?))
         })
     }
 }

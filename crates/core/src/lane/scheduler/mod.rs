@@ -13,6 +13,7 @@ mod fair_queue;
 mod flows;
 mod gate;
 mod handover;
+mod head_list;
 mod heads;
 mod outage;
 mod queue_gate;
@@ -25,6 +26,7 @@ use std::{collections::VecDeque, time::Duration};
 pub use claims::ClaimBudget;
 use flows::{Flows, Stage};
 use gate::Change;
+use head_list::HeadList;
 use outage::Outage;
 use queue_gate::QueueGate;
 use tenants::Tenants;
@@ -406,7 +408,7 @@ impl Scheduler {
         self.take_new_heads(backlog, now);
         for head in backlog.release_unstarted(chosen).into_iter().rev() {
             let heads = &mut self.flows[head.flow].heads;
-            heads.list(HeadKind::Loaded).clear();
+            *heads.list(HeadKind::Loaded) = HeadList::default();
             match head.kind {
                 HeadKind::Suspect => self.suspects.push_front(head),
                 kind => heads.list(kind).push_front(head.sequence),
