@@ -5,25 +5,34 @@
 //! row, on any relay, and no relay has to be told or even be running.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU8},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 use rustc_hash::FxHashMap;
-use sendoff_core::store::Flow;
+use sendoff_core::{lock, store::Flow};
 use sendoff_destinations::http::webhooks::Recipient;
 use sendoff_postgres::{Database, operations::webhooks::EndpointRow};
 
 use super::{Result, Webhooks, batcher::Batcher};
 
 pub(super) const FRESH_FOR: Duration = Duration::from_millis(250);
+/// The endpoints that are in use are read again once they are this old, at most this often. If they all
+/// went stale together, thousands of attempts would wait for one read, and then each open a connection.
+const REFRESH_AFTER: Duration = Duration::from_millis(150);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(50);
 /// Past this many endpoints, those that are not fresh are forgotten.
 const MAX_REMEMBERED: usize = 4096;
 
 /// An endpoint, as it was read.
 pub(super) struct Known {
     read_at: Instant,
+    /// Another attempt has used it since.
+    in_use: AtomicBool,
     pub(super) revision: i64,
     pub(super) disabled: bool,
     /// The [`Health`] that the database is known to have.
@@ -55,16 +64,23 @@ pub(super) struct Directory {
     database: Database,
     known: Mutex<FxHashMap<Flow, Arc<Known>>>,
     reads: Batcher<Flow, Lookup>,
+    refreshed_at: Mutex<Instant>,
 }
 
 impl Directory {
     pub(super) fn new(webhooks: Webhooks, database: Database) -> Self {
-        Self { webhooks, database, known: Mutex::default(), reads: Batcher::new() }
+        let (known, refreshed_at) = (Mutex::default(), Instant::now().into());
+        Self { webhooks, database, known, reads: Batcher::new(), refreshed_at }
     }
 
     pub(super) async fn get(&self, flow: Flow) -> Lookup {
-        if let Some(known) = self.known().get(&flow).filter(|it| it.read_at.elapsed() < FRESH_FOR) {
-            return Ok(Some(known.clone()));
+        let (known, now) = (self.known().get(&flow).cloned(), Instant::now());
+        if let Some(known) = known.filter(|it| now - it.read_at < FRESH_FOR) {
+            known.in_use.store(true, Relaxed);
+            if now - known.read_at < REFRESH_AFTER || !self.begin_refresh(now) {
+                return Ok(Some(known));
+            }
+            return Box::pin(self.refresh(flow, now)).await;
         }
         let read = Box::pin(self.reads.call(flow, |flows| self.read(flows))).await;
         read.unwrap_or_else(|| Err("the read was cut short".into()))
@@ -72,6 +88,21 @@ impl Directory {
 
     pub(super) fn forget(&self, flow: Flow) {
         self.known().remove(&flow);
+    }
+
+    fn begin_refresh(&self, now: Instant) -> bool {
+        let mut last = lock(&self.refreshed_at);
+        (now - *last >= REFRESH_INTERVAL).then(|| *last = now).is_some()
+    }
+
+    /// Reads an endpoint, along with those in use that will soon be as old.
+    async fn refresh(&self, flow: Flow, now: Instant) -> Lookup {
+        let mut flows = vec![flow];
+        let is_due = |it: &Known| {
+            now - it.read_at >= REFRESH_AFTER - REFRESH_INTERVAL && it.in_use.swap(false, Relaxed)
+        };
+        flows.extend(self.known().iter().filter(|(_, it)| is_due(it)).map(|(flow, _)| flow));
+        self.read(flows).await.swap_remove(0)
     }
 
     async fn read(&self, flows: Vec<Flow>) -> Vec<Lookup> {
@@ -96,8 +127,9 @@ impl Directory {
             };
             let reported =
                 AtomicU8::new(if it.failing { Health::Unsure } else { Health::Up } as u8);
-            let (revision, disabled) = (it.revision, it.disabled);
-            Some((it.flow, Arc::new(Known { read_at, revision, disabled, reported, opened })))
+            let (revision, disabled, in_use) = (it.revision, it.disabled, false.into());
+            let known = Known { read_at, in_use, revision, disabled, reported, opened };
+            Some((it.flow, Arc::new(known)))
         });
         let found: FxHashMap<_, _> = found.collect();
         let answers = flows.iter().map(|flow| Ok(found.get(flow).cloned())).collect();
@@ -117,7 +149,7 @@ impl Directory {
     }
 
     fn known(&self) -> MutexGuard<'_, FxHashMap<Flow, Arc<Known>>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.known)
     }
 }
 
