@@ -6,6 +6,7 @@ use sendoff::{
     Delivery, Destination, Outcome, Reply, async_trait, destinations::http::HeaderName,
     postgres::Error,
 };
+use sendoff_core::send_each;
 use sendoff_destinations::http::{HeaderMap, HeaderValue, Method, Request, Sender};
 use sendoff_postgres::operations::{Moment, TaskAttempts, Tasks};
 use tonic::Code;
@@ -40,20 +41,12 @@ impl Destination for Dispatcher {
         batch: &'a [Delivery],
         replies: &'a mut Vec<Reply>,
     ) -> Pin<Box<dyn Future<Output = Vec<Outcome>> + Send + 'a>> {
-        Box::pin(async move {
-            let mut outcomes = Vec::with_capacity(batch.len());
-            for delivery in batch {
-                let (outcome, status) = match self.request(delivery).await {
-                    Ok(request) => {
-                        let sent = self.sender.send(request).await;
-                        (sent.outcome, sent.status)
-                    }
-                    Err(outcome) => (outcome, None),
-                };
-                outcomes.push(outcome);
-                replies.push(status.map_or_else(Reply::default, |it| Reply::http(it.as_u16())));
-            }
-            outcomes
+        send_each(batch, replies, move |delivery| async move {
+            let sent = match self.request(delivery).await {
+                Ok(request) => self.sender.send(request).await,
+                Err(outcome) => return (outcome, Reply::default()),
+            };
+            (sent.outcome, sent.status.map_or_else(Reply::default, |it| Reply::http(it.as_u16())))
         })
     }
 

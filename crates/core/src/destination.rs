@@ -68,6 +68,23 @@ pub trait Destination: Send + Sync + 'static {
     }
 }
 
+/// [`Destination::send_with_replies`] for a destination that sends one message at a time.
+pub fn send_each<'a, F: Future<Output = (Outcome, Reply)> + Send>(
+    batch: &'a [Delivery],
+    replies: &'a mut Vec<Reply>,
+    send: impl Fn(&'a Delivery) -> F + Send + 'a,
+) -> Pin<Box<dyn Future<Output = Vec<Outcome>> + Send + 'a>> {
+    Box::pin(async move {
+        let mut outcomes = Vec::with_capacity(batch.len());
+        for delivery in batch {
+            let (outcome, reply) = send(delivery).await;
+            outcomes.push(outcome);
+            replies.push(reply);
+        }
+        outcomes
+    })
+}
+
 /// The topics that a [`Destination`] can take, as patterns. It is sent no other: such a message is
 /// `blocked` until a relay that handles its topic is running.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

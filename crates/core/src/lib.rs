@@ -35,6 +35,8 @@ mod validate;
 
 pub use activity::{Activity, Timing};
 pub use bounds::Bounds;
+#[doc(hidden)]
+pub use destination::send_each;
 pub use destination::{Coverage, Delivery, Destination, Outcome, Reconciler, Resolution};
 pub use envelope::{Envelope, JSON, is_json};
 pub use follow_up::DeliveredPayload;

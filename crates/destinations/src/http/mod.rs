@@ -30,7 +30,7 @@ pub use ::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use ::http::{Response, header::CONTENT_TYPE};
 use async_trait::async_trait;
 use bytes::Bytes;
-use sendoff_core::{Delivery, Destination, Outcome, Reply};
+use sendoff_core::{Delivery, Destination, Outcome, Reply, send_each};
 pub use sendoff_webhook::Secret;
 use tokio::time::Instant;
 
@@ -140,15 +140,7 @@ impl Destination for Http {
         batch: &'a [Delivery],
         replies: &'a mut Vec<Reply>,
     ) -> Pin<Box<dyn Future<Output = Vec<Outcome>> + Send + 'a>> {
-        Box::pin(async move {
-            let mut outcomes = Vec::with_capacity(batch.len());
-            for delivery in batch {
-                let (outcome, reply) = self.deliver(delivery).await;
-                outcomes.push(outcome);
-                replies.push(reply);
-            }
-            outcomes
-        })
+        send_each(batch, replies, |delivery| self.deliver(delivery))
     }
 
     fn async_on(&self) -> &[u16] {

@@ -6,13 +6,15 @@
 use std::{
     panic::AssertUnwindSafe,
     pin::{Pin, pin},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use async_trait::async_trait;
 use futures_util::{FutureExt, future::OptionFuture};
-use sendoff_core::{Coverage, Delivery, Destination, MAX_DURATION, Ordering, Outcome, Reply};
+use sendoff_core::{
+    Coverage, Delivery, Destination, MAX_DURATION, Ordering, Outcome, Reply, lock, send_each,
+};
 use sendoff_relay::{HandlerExecutor, Watchdog, Work};
 use tokio::{
     runtime::Handle,
@@ -72,17 +74,11 @@ impl Destination for Handlers {
         batch: &'a [Delivery],
         replies: &'a mut Vec<Reply>,
     ) -> Pin<Box<dyn Future<Output = Vec<Outcome>> + Send + 'a>> {
-        Box::pin(async move {
-            let mut outcomes = Vec::with_capacity(batch.len());
-            for delivery in batch {
-                let (work, watchdog) = self.prepare(delivery.clone(), &Handle::current());
-                let (sender, receiver) = oneshot::channel();
-                tokio::spawn(work.map(|outcome| sender.send(outcome)));
-                let (outcome, reply) = watchdog(receiver).await;
-                outcomes.push(outcome);
-                replies.push(reply);
-            }
-            outcomes
+        send_each(batch, replies, |delivery| {
+            let (work, watchdog) = self.prepare(delivery.clone(), &Handle::current());
+            let (sender, receiver) = oneshot::channel();
+            tokio::spawn(work.map(|outcome| sender.send(outcome)));
+            watchdog(receiver)
         })
     }
 
@@ -192,7 +188,7 @@ impl Attempt {
     }
 
     fn lock(&self) -> MutexGuard<'_, AttemptState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 

@@ -1,11 +1,11 @@
 //! Stragglers: handlers that were cancelled and are still running, because they block their threads.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Mutex, Weak},
     time::{Duration, Instant},
 };
 
-use sendoff_core::{Delivery, Ordering};
+use sendoff_core::{Delivery, Ordering, lock};
 
 use super::context::Call;
 
@@ -18,22 +18,18 @@ pub(crate) struct Stragglers(Mutex<Vec<(Weak<Call>, Instant)>>);
 
 impl Stragglers {
     pub(super) fn add(&self, call: Weak<Call>) {
-        self.lock().push((call, Instant::now()));
+        lock(&self.0).push((call, Instant::now()));
     }
 
     /// How long `next` should wait, if a straggler has the same message or the same key.
     pub(super) fn wait_for(&self, next: &Delivery, ordering: Ordering) -> Option<Duration> {
-        let mut calls = self.lock();
+        let mut calls = lock(&self.0);
         calls.retain(|(call, _)| call.strong_count() > 0);
         let in_the_way = |call: &Weak<Call>| {
             call.upgrade().is_some_and(|call| follows(next, &call.delivery, ordering))
         };
         let (_, since) = calls.iter().find(|(call, _)| in_the_way(call))?;
         Some(since.elapsed().clamp(WAIT.0, WAIT.1))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<(Weak<Call>, Instant)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

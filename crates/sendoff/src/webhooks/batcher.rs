@@ -1,7 +1,8 @@
 //! Joins the calls that many attempts make at once into one statement.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use sendoff_core::lock;
 use tokio::sync::{self, oneshot};
 
 /// One caller at a time runs a batch, for itself and for all that are waiting. There is no task, so
@@ -22,15 +23,14 @@ impl<In, Out> Batcher<In, Out> {
     where
         F: Future<Output = Vec<Out>>,
     {
-        let waiting = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         let (sender, mut answer) = oneshot::channel();
-        waiting().push((input, sender));
+        lock(&self.waiting).push((input, sender));
         let _turn = tokio::select! {
             biased;
             answer = &mut answer => return answer.ok(),
             turn = self.running.lock() => turn,
         };
-        let batch = std::mem::take(&mut *waiting());
+        let batch = std::mem::take(&mut *lock(&self.waiting));
         let (inputs, senders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         if !inputs.is_empty() {
             let outputs = Box::pin(run(inputs)).await;

@@ -2,17 +2,17 @@
 
 use std::{
     pin::Pin,
-    sync::{Mutex, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Mutex, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
-use sendoff_core::{Delivery, Destination, Outcome, Reply, store::Flow};
+use sendoff_core::{Delivery, Destination, Outcome, Reply, lock, send_each, store::Flow};
 use sendoff_postgres::{Database, operations::webhooks::EndpointReport};
 use tokio::time::timeout;
 
 use super::{
-    Options, Webhooks, WebhooksError,
+    Options, Webhooks,
     batcher::Batcher,
     directory::{Directory, Health},
 };
@@ -24,7 +24,7 @@ const UNREAD_WAIT: Duration = Duration::from_secs(1);
 const UNOPENED_WAIT: Duration = Duration::from_secs(10);
 /// Such trouble is logged at most this often.
 const WARN_INTERVAL: Duration = Duration::from_mins(1);
-/// `sendoff.missed` knows the messages that can be recovered by this.
+/// `sendoff.awaits_recovery` knows the messages that can be recovered by this.
 const DISABLED: &str = "the endpoint is disabled";
 const GONE: u16 = 410;
 
@@ -123,7 +123,7 @@ impl WebhookDestination {
     }
 
     fn warn(&self, text: &str) {
-        let mut warned_at = self.warned_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut warned_at = lock(&self.warned_at);
         if warned_at.is_none_or(|at| at.elapsed() > WARN_INTERVAL) {
             *warned_at = Some(Instant::now());
             tracing::warn!("{}: {text}", self.webhooks.name());
@@ -142,15 +142,7 @@ impl Destination for WebhookDestination {
         batch: &'a [Delivery],
         replies: &'a mut Vec<Reply>,
     ) -> Pin<Box<dyn Future<Output = Vec<Outcome>> + Send + 'a>> {
-        Box::pin(async move {
-            let mut outcomes = Vec::with_capacity(batch.len());
-            for delivery in batch {
-                let (outcome, reply) = self.deliver(delivery).await;
-                outcomes.push(outcome);
-                replies.push(reply);
-            }
-            outcomes
-        })
+        send_each(batch, replies, |delivery| self.deliver(delivery))
     }
 
     fn time_limit(&self, timeout: Duration) -> Duration {
@@ -162,12 +154,7 @@ impl Destination for WebhookDestination {
     }
 
     async fn check(&self) -> Result<(), String> {
-        let (used, held) =
-            (self.reporting.endpoint_keys(self.webhooks.name()).await, self.webhooks.0.keys.ids());
-        let missing = used
-            .map_err(|error| error.to_string())?
-            .into_iter()
-            .find(|id| !held.contains(&id.as_str()));
-        missing.map_or(Ok(()), |id| Err(WebhooksError::Key(id).to_string()))
+        let checked = self.webhooks.check_keys(&self.reporting).await;
+        checked.map_err(|error| error.to_string())?.map(drop)
     }
 }

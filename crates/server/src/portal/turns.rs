@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use axum::http::StatusCode;
+use sendoff_core::lock;
 use tokio::sync::Semaphore;
 
 use crate::Problem;
@@ -55,7 +56,7 @@ impl Turns {
     }
 
     fn keys(&self) -> MutexGuard<'_, HashMap<String, (usize, Arc<Semaphore>)>> {
-        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.keys)
     }
 }
 

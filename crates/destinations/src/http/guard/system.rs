@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     io,
     net::{IpAddr, ToSocketAddrs},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -12,6 +12,7 @@ use async_trait::async_trait;
 use tokio::sync::{Semaphore, watch};
 
 use super::Resolver;
+use crate::lock;
 
 /// The most names that one guard looks up at once.
 const MAX_LOOKUPS: usize = 512;
@@ -73,10 +74,6 @@ impl Resolver for System {
 fn copy(error: &io::Error) -> io::Error {
     let described = || io::Error::new(error.kind(), error.to_string());
     error.raw_os_error().map_or_else(described, io::Error::from_raw_os_error)
-}
-
-fn lock(under_way: &UnderWay) -> MutexGuard<'_, HashMap<String, Lookup>> {
-    under_way.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
