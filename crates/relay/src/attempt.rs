@@ -149,3 +149,32 @@ pub(crate) async fn contain<T>(
         Err(_) => Err(format!("no answer within the timeout of {limit:?}")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        future::poll_fn,
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    };
+
+    use futures_util::{StreamExt, stream::FuturesUnordered};
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn many_attempts_that_end_together_are_each_polled_once() {
+        static POLLS: AtomicUsize = AtomicUsize::new(0);
+        let answered = |sequence| {
+            let (sender, mut receiver) = oneshot::channel();
+            sender.send(()).unwrap();
+            let end = poll_fn(move |task| {
+                POLLS.fetch_add(1, Relaxed);
+                receiver.poll_unpin(task).map(|_| AttemptEnd::Released)
+            });
+            Attempt::external(0, sequence, Time(0), end)
+        };
+        let attempts: FuturesUnordered<_> = (0..4096).map(answered).collect();
+        assert_eq!((attempts.count().await, POLLS.load(Relaxed)), (4096, 4096));
+    }
+}

@@ -73,6 +73,38 @@ fn the_first_tenant_is_found_behind_a_flood_with_none() {
     });
 }
 
+/// A world in which 50 tenants have sent 400 messages each, in turn.
+fn small_floods(payload: &str) -> Arc<World> {
+    let world = small_world(Policy::default());
+    (0..50).cycle().take(20_000).for_each(|it| _ = world.fill_for(&it.to_string(), payload, 1));
+    world
+}
+
+#[test]
+fn a_busy_lane_spills_small_floods_only_for_a_tenant_that_waits() {
+    simulate(|| async {
+        let world = small_floods("50");
+        let _relay = world.relay();
+        sleep(secs(5)).await;
+        let unspilled = world.truth().written;
+        let found = world.trickle("quiet", ms(50), 1).await;
+        let waits = world.trickle("quiet", ms(73), 50).await;
+        assert!(found[0] < secs(1) && waits.iter().all(|it| *it < ms(200)), "{found:?} {waits:?}");
+        assert!(world.truth().written > 3 * unspilled, "{unspilled} {}", world.truth().written);
+        world.check_history();
+    });
+}
+
+#[test]
+fn a_very_slow_lane_spills_small_floods_before_any_tenant_waits() {
+    simulate(|| async {
+        let world = small_floods("slow");
+        let _relay = world.relay();
+        sleep(secs(5)).await;
+        assert!(world.truth().written > 20_000 * 16, "{}", world.truth().written);
+    });
+}
+
 #[test]
 fn a_quiet_tenants_timers_are_not_behind_a_flood_of_them() {
     simulate(|| async {
