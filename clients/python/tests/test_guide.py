@@ -140,7 +140,7 @@ def test_upgrades(db, command):
 def test_the_readmes_example_enqueues_a_message(db):
     [code] = re.findall(r"```python\n([^`]*)```", (ROOT / "README.md").read_text("utf-8"))
     example = {}
-    exec(code, example)
+    exec(code, example)  # noqa: S102
     example["refund"](db)
     messages = db.execute("select topic, ordering_key from sendoff.messages").fetchall()
     assert messages == [("refunds.due", "customer-7")]
