@@ -45,8 +45,8 @@ use unhandled::Unhandled;
 use crate::{
     Time,
     store::{
-        Batch, Checkpoint, Fetch, Fetched, Flow, LaneCursor, LaneStart, LoadedMessage,
-        QueueSettings, Sequence, TrackedMessage,
+        Batch, Checkpoint, Fetch, Fetched, Flow, LaneStart, LoadedMessage, QueueSettings, Sequence,
+        TrackedMessage,
     },
 };
 
@@ -103,7 +103,7 @@ pub struct Lane {
     /// Loads wait here for the tenants' settings that were committed before them.
     early_loads: Vec<Input>,
     flush_at: Option<Time>,
-    /// Until then there is no step, unless the lane runs short of claims.
+    /// Until then, a step that would only record outcomes and refill spilled flows is put off.
     rests_until: Time,
 }
 
@@ -259,8 +259,7 @@ impl Lane {
     pub fn poll_request(&mut self, budget: ClaimBudget, now: Time) -> Option<Request> {
         self.expire(now);
         self.update(now);
-        let rests = now < self.rests_until && !self.scheduler.is_short(&self.backlog, now);
-        if self.between_steps() && !rests {
+        if self.between_steps() {
             self.step(budget, now);
             self.update(now);
         }
@@ -290,6 +289,7 @@ impl Lane {
     pub fn handle_batch(&mut self, batch: Option<Batch>, now: Time) {
         let batch = batch.filter(|_| !self.fetching && !self.scheduler.is_stopped());
         self.intake.handle_batch(&mut self.backlog, batch, now);
+        self.rests_until = Time(0);
         self.update(now);
     }
 
@@ -324,7 +324,15 @@ impl Lane {
                 self.intake.refills.wake(Some(altered));
             }
             let unhandled = std::mem::take(&mut fetched.unhandled);
+            let waited = self.intake.has_waiting_flow(&self.backlog);
             self.intake.handle_fetched(&mut self.backlog, fetch, fetched, now);
+            if !waited && self.intake.has_waiting_flow(&self.backlog) {
+                self.congestion.hurry();
+            }
+            // A new flow's first message should be claimed at once.
+            if fetch.batches.is_some() {
+                self.rests_until = Time(0);
+            }
             // This goes last, because it changes the key queues that were just read.
             if let Some((_, limit)) = fetch.unhandled {
                 self.unhandled.unblock(&mut self.backlog, unhandled, limit, now);
@@ -401,15 +409,23 @@ impl Lane {
             };
             self.flush_at = Some(self.flush_at.map_or(due, |at| at.min(due)));
         }
+        if now < self.rests_until && !parks && !self.is_pressed(now) {
+            return;
+        }
         let flushes = self.flush_at.is_some_and(|at| at <= now);
         let claims = match self.commands.blocks_claims() {
             true => Vec::new(),
             false => self.scheduler.claim(&mut self.backlog, budget, flushes, now),
         };
         let load = Load::of(claims, Some(self.backlog.ledger.next_checkpoint()), now);
-        let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(budget, now));
+        let checkpoint = (flushes || load.is_some()).then(|| self.checkpoint(budget));
         let fetch = fetches.then(|| self.fetch(now));
         self.fetching = fetches;
+        if let Some(Checkpoint { cursor, .. }) = &checkpoint {
+            let ranges = cursor.unread.ranges().len() + cursor.claimed.ranges().len();
+            let rest = (REST_FOR_RANGE * ranges as u32).min(MAX_REST);
+            self.rests_until = if ranges > self.config().bounds.chunk { now + rest } else { now };
+        }
 
         let screening =
             Load::of(self.unhandled.start_screening(&mut self.backlog, stopped), None, now);
@@ -424,18 +440,21 @@ impl Lane {
         }
     }
 
-    fn checkpoint(&mut self, budget: ClaimBudget, now: Time) -> Checkpoint {
+    /// Whether something that a rest must not delay is waiting.
+    fn is_pressed(&self, now: Time) -> bool {
+        self.scheduler.is_short(&self.backlog, now)
+            || self.commands.wants_fetch()
+            || self.scheduler.wants_fetch()
+            || self.intake.wants_batches(&self.backlog)
+    }
+
+    fn checkpoint(&mut self, budget: ClaimBudget) -> Checkpoint {
         self.flush_at = None;
         self.scheduler.save(&mut self.backlog, budget);
         let mut checkpoint = self.backlog.ledger.checkpoint(self.backlog.config.lease);
         self.unhandled.expect_rows(&mut checkpoint.changes);
         self.intake.expect_rows(&checkpoint.changes);
         self.congestion.stragglers.count(&checkpoint);
-        let LaneCursor { unread, claimed, .. } = &checkpoint.cursor;
-        let ranges = unread.ranges().len() + claimed.ranges().len();
-        if ranges > self.config().bounds.chunk {
-            self.rests_until = now + (REST_FOR_RANGE * ranges as u32).min(MAX_REST);
-        }
         checkpoint
     }
 

@@ -149,3 +149,44 @@ fn replies_that_are_not_durable_stop_the_lane_and_past_a_limit_lose_their_bodies
     lane.handle_committed();
     assert!(lane.poll_start(1, NOW).is_some());
 }
+
+#[test]
+fn a_burst_that_a_call_can_still_join_does_not_expire() {
+    let (mut lane, later) = (lane(Vec::new()), NOW + Duration::from_secs(10));
+    lane.backlog.config.policy.expire_after = Some(Duration::from_secs(1));
+    let fetch = lane.fetch(NOW);
+    lane.handle_fetched(&fetch, Fetched { due: vec![row(1, None)], ..Fetched::default() }, NOW);
+    let claims = lane.scheduler.claim(&mut lane.backlog, BUDGET, true, later);
+    let load = Load::of(claims, Some(lane.backlog.ledger.next_checkpoint()), later).unwrap();
+    // The store's clock has been set back, so there the burst is not yet due.
+    let loaded = LoadedMessage {
+        envelope: Some(crate::Envelope::new("id", "t", "", NOW.timestamp()).into()),
+        amendment: Some(crate::store::Amendment::Debouncing(NOW)),
+        ..LoadedMessage::default()
+    };
+    lane.handle(Input::Loaded(load, vec![loaded]), later);
+    let (row, _) = lane.checkpoint(BUDGET).changes.rows.remove(0);
+    assert!(row.state.is_waiting() && row.entry.due > Some(later), "{row:?}");
+}
+
+#[test]
+fn a_rest_puts_off_outcomes_but_no_command_or_new_batch() {
+    let resting = || {
+        let mut lane = lane(Vec::new());
+        let due = (1..=100).map(|sequence| row(sequence, None)).collect();
+        let fetch = lane.fetch(NOW);
+        lane.handle_fetched(&fetch, Fetched { due, ..Fetched::default() }, NOW);
+        let budget = ClaimBudget { claims: 100, bytes: 100, ..BUDGET };
+        lane.scheduler.claim(&mut lane.backlog, budget, true, NOW);
+        (lane.flush_at, lane.rests_until) = (Some(NOW), NOW + MAX_REST);
+        assert!(lane.poll_request(BUDGET, NOW).is_none());
+        assert!(lane.poll_timeout(NOW).is_some_and(|at| at <= NOW + MAX_REST));
+        lane
+    };
+    assert!(resting().poll_request(BUDGET, NOW + MAX_REST).is_some());
+    for news in [Lane::handle_commanded, Lane::flush, |it: &mut Lane| it.handle_batch(None, NOW)] {
+        let mut lane = resting();
+        news(&mut lane);
+        assert!(lane.poll_request(BUDGET, NOW).is_some());
+    }
+}

@@ -1,8 +1,8 @@
 //! What a relay knows of the endpoints that it is sending to.
 //!
-//! An attempt uses an endpoint's row only if the read of it began less than [`FRESH_FOR`] earlier, and a
-//! change waits that long before it answers. So no attempt that starts after the answer uses the old
-//! row, on any relay, and no relay has to be told or even be running.
+//! An attempt uses an endpoint's row only if the read of it began less than [`FRESH_FOR`] before the
+//! attempt did, and a change waits that long before it answers. So no attempt that starts after the answer
+//! uses the old row, on any relay, and no relay has to be told or even be running.
 
 use std::{
     sync::{
@@ -64,7 +64,8 @@ pub(super) struct Directory {
     database: Database,
     known: Mutex<FxHashMap<Flow, Arc<Known>>>,
     reads: Batcher<Flow, Lookup>,
-    refreshed_at: Mutex<Instant>,
+    /// It is locked during a refresh, so that there is one at a time.
+    refreshed_at: tokio::sync::Mutex<Instant>,
 }
 
 impl Directory {
@@ -77,10 +78,14 @@ impl Directory {
         let (known, now) = (self.known().get(&flow).cloned(), Instant::now());
         if let Some(known) = known.filter(|it| now - it.read_at < FRESH_FOR) {
             known.in_use.store(true, Relaxed);
-            if now - known.read_at < REFRESH_AFTER || !self.begin_refresh(now) {
-                return Ok(Some(known));
+            if now - known.read_at >= REFRESH_AFTER
+                && let Ok(mut last) = self.refreshed_at.try_lock()
+                && now - *last >= REFRESH_INTERVAL
+            {
+                *last = now;
+                return Box::pin(self.refresh(flow, now)).await.or(Ok(Some(known)));
             }
-            return Box::pin(self.refresh(flow, now)).await;
+            return Ok(Some(known));
         }
         let read = Box::pin(self.reads.call(flow, |flows| self.read(flows))).await;
         read.unwrap_or_else(|| Err("the read was cut short".into()))
@@ -88,11 +93,6 @@ impl Directory {
 
     pub(super) fn forget(&self, flow: Flow) {
         self.known().remove(&flow);
-    }
-
-    fn begin_refresh(&self, now: Instant) -> bool {
-        let mut last = lock(&self.refreshed_at);
-        (now - *last >= REFRESH_INTERVAL).then(|| *last = now).is_some()
     }
 
     /// Reads an endpoint, along with those in use that will soon be as old.

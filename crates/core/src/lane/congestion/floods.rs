@@ -49,7 +49,7 @@ pub(super) fn check(
         (count > (2 * share).max(if is_slow { least } else { room / 8 })).then_some(share)
     };
     let is_flooded = || flows.ids().any(|id| kept(flows[id].counts.fresh, max_fresh).is_some());
-    let found = intake.take_found_flow();
+    let found = intake.has_waiting_flow(backlog);
     // Spilling before any flow waits spares that flow the delay. But many small floods make many small
     // chunks, which would slow a lane that is busy.
     let has_large_flood = || flows.ids().any(|id| flows[id].counts.fresh > max_fresh / 8);

@@ -50,6 +50,11 @@ impl Congestion {
         busy.then_some(self.due)
     }
 
+    /// Makes the next check due now.
+    pub(super) fn hurry(&mut self) {
+        self.due = self.last_check;
+    }
+
     /// Must run between steps, since it would change what a fetch under way is reading.
     pub(super) fn check(
         &mut self,
@@ -83,12 +88,16 @@ impl Congestion {
         let is_slow = windows_a_second < 1.0;
         let has_idle_slots = is_slow && scheduler.has_idle_slots(backlog, now);
         let is_very_slow = windows_a_second < 0.125 && backlog.window.len() > 0;
-        self.very_slow_since = self.very_slow_since.or(Some(now)).filter(|_| is_very_slow);
+        // A short interval may hold a whole wave of starts.
+        if elapsed >= INTERVAL {
+            self.very_slow_since = self.very_slow_since.or(Some(now)).filter(|_| is_very_slow);
+        }
         let stays_very_slow = self.very_slow_since.is_some_and(is_stale);
         let (pace, was_full) =
             (Pace { is_slow, has_idle_slots, stays_very_slow }, intake.waits_for_room(backlog));
         floods::check(backlog, scheduler, intake, pace, now);
-        if was_full && is_slow && !intake.waits_for_room(backlog) {
+        let spills_on = is_slow || intake.has_waiting_flow(backlog);
+        if was_full && spills_on && !intake.waits_for_room(backlog) {
             self.due = now + SHORT_INTERVAL;
         }
         if is_slow {

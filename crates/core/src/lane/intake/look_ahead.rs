@@ -50,14 +50,14 @@ impl LookAhead {
         self.reached_end = false;
     }
 
-    /// Returns whether the batches have what the search is for.
+    /// Returns the first message in the batches that the search is for.
     pub(super) fn handle_fetched(
         &mut self,
         Backlog { window, ledger, .. }: &Backlog,
         refills: &Refills,
         batches: &[Batch],
         more: bool,
-    ) -> bool {
+    ) -> Option<Sequence> {
         let waits = |key| window.key_queue(key).is_some() || ledger.held.contains(key);
         let is_wanted = |entry: &Entry| match self.search {
             _ if refills.has_spilled(entry.flow) => false,
@@ -67,15 +67,17 @@ impl LookAhead {
                     && window.flows.get(entry.flow).is_none_or(|load| load.counts.fresh == 0)
             }
         };
-        if batches.iter().flat_map(|batch| &batch.entries).any(is_wanted) {
+        if let Some(found) =
+            batches.iter().flat_map(|batch| &batch.entries).find(|it| is_wanted(it))
+        {
             self.from = None;
-            return true;
+            return Some(found.sequence);
         }
         if let Some(last) = batches.last().and_then(|batch| batch.entries.last()) {
             self.searched_to = last.sequence + 1;
         }
         self.reached_end = batches.is_empty();
         self.from = more.then_some(self.searched_to);
-        false
+        None
     }
 }

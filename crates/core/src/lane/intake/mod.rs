@@ -36,8 +36,8 @@ pub(super) struct Intake {
     /// How many messages the relay's other lanes have in memory.
     other_lanes: usize,
     searches: [LookAhead; 2],
-    /// A search has found a flow that is waiting behind a flood.
-    found_flow: bool,
+    /// Where a search last found a flow that is waiting behind a flood.
+    found_flow: Option<Sequence>,
     /// Where the chunks that earlier owners spilled end, until the lane has read past them all.
     spilled_to: FxHashMap<Flow, Sequence>,
     /// The messages that are being spilled, and get a place in the window all the same.
@@ -106,8 +106,9 @@ impl Intake {
         }
     }
 
-    pub(super) fn take_found_flow(&mut self) -> bool {
-        std::mem::take(&mut self.found_flow)
+    /// Whether the lane has yet to read as far as the flow that a search found.
+    pub(super) fn has_waiting_flow(&self, backlog: &Backlog) -> bool {
+        self.found_flow >= Some(backlog.ledger.read_to)
     }
 
     /// Makes sure that the rows in a checkpoint will be fetched when they are due.
@@ -131,12 +132,17 @@ impl Intake {
         self.searches.iter_mut().for_each(LookAhead::handle_batch);
     }
 
+    /// Whether the next fetch would read or search batches.
+    pub(super) fn wants_batches(&self, backlog: &Backlog) -> bool {
+        self.behind && self.has_fresh_room(backlog)
+            || self.searches.iter().any(|it| it.from.is_some())
+    }
+
     pub(super) fn wants_fetch(&self, backlog: &Backlog, unhandled: &Unhandled, now: Time) -> bool {
         let parked = self.is_due(now)
             || backlog.ledger.held.wants_fetch()
             || self.unhandled_page(backlog, unhandled).is_some();
-        self.behind && self.has_fresh_room(backlog)
-            || self.searches.iter().any(|it| it.from.is_some())
+        self.wants_batches(backlog)
             || self.refills.wants_fetch(self.refill_room(backlog))
             || parked && self.parked_page(backlog) > 0
     }
@@ -215,9 +221,9 @@ impl Intake {
         let more = entries >= fetch.limit;
         if let Some(it) = self.searches.iter_mut().find(|it| it.from.is_some()) {
             match (it.handle_fetched(backlog, &self.refills, &fetched.batches, more), it.search) {
-                (false, _) => {}
-                (true, Search::Flow) => self.found_flow = true,
-                (true, Search::Key) => {
+                (None, _) => {}
+                (found, Search::Flow) => self.found_flow = found,
+                (_, Search::Key) => {
                     let window = &backlog.window;
                     let average = window.counts().fresh / window.key_queues().len().max(1);
                     backlog.trim_key_queues(now, |head, _, len| head.is_fresh() && len >= average);

@@ -96,6 +96,18 @@ fn a_busy_lane_spills_small_floods_only_for_a_tenant_that_waits() {
 }
 
 #[test]
+fn a_busy_lane_reads_quickly_past_small_floods_that_came_one_after_another() {
+    simulate(|| async {
+        let world = small_world(Policy::default());
+        (0..200).for_each(|it| _ = world.fill_for(&it.to_string(), "50", 200));
+        let _relay = world.relay();
+        sleep(secs(1)).await;
+        let waits = world.trickle("quiet", ms(73), 50).await;
+        assert!(waits.iter().all(|it| *it < ms(200)), "{waits:?}");
+    });
+}
+
+#[test]
 fn a_very_slow_lane_spills_small_floods_before_any_tenant_waits() {
     simulate(|| async {
         let world = small_floods("slow");
