@@ -119,6 +119,15 @@ async fn a_schedule_that_fails_is_locked_or_is_far_behind_stops_no_other() {
 }
 
 #[tokio::test]
+async fn skipping_missed_ticks_keeps_those_that_are_still_on_time() {
+    let db = Db::new().await;
+    db.text("select sendoff.put_schedule('a', '* * * * * *', 't', missed => 'none')").await;
+    db.rewind("1 minute").await;
+    db.text(TICK).await;
+    assert_eq!(db.text(COUNTS).await, "a 5");
+}
+
+#[tokio::test]
 async fn a_tick_that_only_waits_for_its_turn_is_not_missed() {
     let db = Db::new().await;
     let many = "select count(sendoff.put_schedule(n::text, '@yearly', 't', missed => 'none')) from generate_series(1, 2001) n";

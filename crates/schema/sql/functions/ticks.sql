@@ -36,11 +36,10 @@ language plpgsql stable as $$
 begin
     ticks := '{}';
     next := due;
-    if due < missed_before and missed <> 'all' then
+    if due < missed_before and missed = 'latest' then
         next := sendoff.last_tick(cron, zone, due, now());
-        if next < missed_before and missed = 'none' then
-            next := sendoff.tick_after(cron, zone, next);
-        end if;
+    elsif due < missed_before and missed = 'none' then
+        next := sendoff.tick_after(cron, zone, sendoff.last_tick(cron, zone, due, missed_before - interval '1 microsecond'));
     end if;
     while next <= now() and cardinality(ticks) < max_count loop
         ticks := ticks || next;
