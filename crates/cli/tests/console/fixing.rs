@@ -71,7 +71,7 @@ fn a_workers_overdue_claim_is_resolved_from_its_messages_page() {
     let origin = format!("http://{}", api.address);
     let browser = crate::Browser::signed_in(&origin, OPERATOR);
     browser.open(&format!("{origin}/messages?queue=q"));
-    browser.click("main a", &id);
+    browser.click(&format!("main a[href*='{id}']"), "");
     browser.click("main button", "Resolve");
     browser.click("#dialog [value=dead]", "");
     browser.confirm("Resolve: 1 message", "hung");

@@ -69,7 +69,7 @@ fn a_message_that_only_disabled_endpoints_have_can_be_dropped() {
         eventually_eq(|| site.missed(endpoint), ["purged"]);
     }
     assert!(shown("by-id")["awaits_recovery"].is_null());
-    site.operate("discard by-id").refused(&["is discarded"]);
+    site.operate("discard by-id").refused(&["is in state discarded"]);
     site.operate("discard --key by-key").refused(&["no message"]);
 
     site.app.cli("queues purge customers").ok();

@@ -60,7 +60,7 @@ fn a_resize_waits_for_open_claims_and_keeps_each_key_in_order() {
     let claim = api.claim("q", 1).remove(0);
     app.config(&pulled("timeout = '1h'\nlanes = 3"));
     app.declare();
-    eventually_eq(|| app.sql("select count(*) from sendoff.lanes where stage = 'closing'"), "1");
+    eventually_eq(|| app.sql("select count(*) from sendoff.lanes where stage = 'waiting'"), "3");
     assert!(api.try_claim("q", 5, "1s").is_empty() && api.settle(&claim, "delivered"));
     let next = api.claim("q", 1);
     assert_eq!((ids(&next)[0], &next[0]["attempt"]), (&*sent[1], &json!(1)));
