@@ -7847,9 +7847,14 @@ begin
         select q.id, coalesce(sendoff.limit_reached(array[q.id], q.policy), shared.reached,
             case when sendoff.lacks_workers(q.id) then 'workers' end) as reached
         from busy q left join shared on shared.name = q.policy ->> 'limit'),
-    counted as (
+    slowed as materialized (
         select queue, flow = 0 as no_tenant, state, count(*) from sendoff.slowed_flows
-        where only_queue is null or queue = (select id from wanted where name = only_queue) group by 1, 2, 3
+        where only_queue is null or queue = (select id from wanted where name = only_queue) group by 1, 2, 3),
+    counted as (
+        -- A lane remembers a tenant's trouble for some minutes after its last message has gone.
+        select * from slowed f where no_tenant or (
+            select sum(given + counts[1] + counts[2] + counts[3] + counts[4] + counts[5]) > 0
+            from sendoff.lane_checkpoints where queue = f.queue)
         union all
         select queue, false, 'paused', count(*) from sendoff.tenant_settings
         where paused and (only_queue is null or queue = (select id from wanted where name = only_queue)) group by 1),
@@ -7859,7 +7864,9 @@ begin
         union all
         select queue, 'no_tenant', to_jsonb(state) from counted where no_tenant
         union all
-        select queue, 'tenants', jsonb_object_agg(state, count) from counted where not no_tenant group by queue)
+        select queue, 'tenants', jsonb_object_agg(state, count) from counted where not no_tenant group by queue
+        union all
+        select distinct queue, 'counts_endpoints', 'true'::jsonb from counted where sendoff.is_webhooks_queue(queue))
     select q.name::text collate "default", jsonb_object_agg(part, value) from parts join wanted q using (id) group by q.name;
 end $$;
 
@@ -9394,11 +9401,10 @@ language plpgsql stable as $$
 begin
     ticks := '{}';
     next := due;
-    if due < missed_before and missed <> 'all' then
+    if due < missed_before and missed = 'latest' then
         next := sendoff.last_tick(cron, zone, due, now());
-        if next < missed_before and missed = 'none' then
-            next := sendoff.tick_after(cron, zone, next);
-        end if;
+    elsif due < missed_before and missed = 'none' then
+        next := sendoff.tick_after(cron, zone, sendoff.last_tick(cron, zone, due, missed_before - interval '1 microsecond'));
     end if;
     while next <= now() and cardinality(ticks) < max_count loop
         ticks := ticks || next;

@@ -76,13 +76,7 @@ fn slowdowns(queue @ QueueStatus { name, slowdowns, .. }: &QueueStatus) -> Vec<S
             .no_tenant_slowdown()
             .map(|state| format!("In {name}, messages with no tenant are {}.", state.describe())),
     );
-    let tenants = slowdowns.tenants.iter().map(|(state, &count)| {
-        format!(
-            "{count} {} {}",
-            if count == 1 { "tenant is" } else { "tenants are" },
-            state.describe()
-        )
-    });
+    let tenants = slowdowns.describe_tenants().map(|(_, words)| words);
     let tenants = tenants.collect::<Vec<_>>().join(", ");
     if !tenants.is_empty() {
         notes.push(format!("In {name}, {tenants}: see `sendoff tenants --queue {name}`."));

@@ -16,9 +16,22 @@ pub struct Slowdowns {
     pub no_tenant: Option<TenantState>,
     /// How many tenants are in each state, other than `active` and `idle`.
     pub tenants: BTreeMap<TenantState, i64>,
+    /// It is a webhooks queue, so the counts are of endpoints, except that of the paused tenants.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub counts_endpoints: bool,
 }
 
 impl Slowdowns {
+    /// Each count, as in "2 tenants are in an outage".
+    pub fn describe_tenants(&self) -> impl Iterator<Item = (TenantState, String)> {
+        self.tenants.iter().map(|(&state, &count)| {
+            let of_endpoints = self.counts_endpoints && state != TenantState::Paused;
+            let noun = if of_endpoints { "endpoint" } else { "tenant" };
+            let verb = if count == 1 { " is" } else { "s are" };
+            (state, format!("{count} {noun}{verb} {}", state.describe()))
+        })
+    }
+
     /// Whether nothing is held back.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()

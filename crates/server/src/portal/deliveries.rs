@@ -27,8 +27,8 @@ impl Progress for WebhookDelivery {
     fn status(&self) -> (&'static str, &'static str) {
         match self.state {
             State::Delivered => ("Delivered", "good"),
-            State::Pending | State::InFlight => ("Sending", "accent"),
-            State::Scheduled | State::Blocked => ("Waiting", "calm"),
+            State::InFlight => ("Sending", "accent"),
+            State::Pending | State::Scheduled | State::Blocked => ("Waiting", "calm"),
             State::Retrying => ("Retrying", "warn"),
             State::Unknown => ("Unconfirmed", "doubt"),
             State::Dead => ("Failed", "bad"),
