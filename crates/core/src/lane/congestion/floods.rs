@@ -37,7 +37,8 @@ pub(super) fn check(
     backlog: &mut Backlog,
     scheduler: &mut Scheduler,
     intake: &mut Intake,
-    Pace { is_slow, has_idle_slots, stays_very_slow }: Pace,
+    &Pace { is_slow, is_very_slow, .. }: &Pace,
+    has_idle_slots: bool,
     now: Time,
 ) {
     let (flows, has_tenants) = (&backlog.window.flows, backlog.window.flows.has_tenants);
@@ -53,7 +54,7 @@ pub(super) fn check(
     // Spilling before any flow waits spares that flow the delay. But many small floods make many small
     // chunks, which would slow a lane that is busy.
     let has_large_flood = || flows.ids().any(|id| flows[id].counts.fresh > max_fresh / 8);
-    let is_cheap = || has_idle_slots || stays_very_slow || has_large_flood();
+    let is_cheap = || has_idle_slots || is_very_slow || has_large_flood();
     let spills = intake.waits_for_room(backlog) && (found || is_slow && has_tenants && is_cheap());
     if !spills && (is_slow || has_tenants) && intake.waits_for_room(backlog) && is_flooded() {
         intake.look_ahead(Search::Flow, backlog);

@@ -2,10 +2,12 @@
 //! messages, or making checkpoints large.
 
 mod floods;
+mod pace;
 mod stragglers;
 
 use std::time::Duration;
 
+use pace::Pace;
 use stragglers::Stragglers;
 
 use super::{
@@ -28,19 +30,8 @@ const STALE: Duration = Duration::from_secs(1);
 pub(super) struct Congestion {
     last_check: Time,
     due: Time,
-    very_slow_since: Option<Time>,
+    pace: Pace,
     pub(super) stragglers: Stragglers,
-}
-
-/// How quickly a lane is starting messages.
-#[derive(Clone, Copy)]
-struct Pace {
-    /// It takes over a second to get through its window.
-    is_slow: bool,
-    /// It is slow, and its limits are not the cause.
-    has_idle_slots: bool,
-    /// It would take over eight seconds, and that is more than a passing delay.
-    stays_very_slow: bool,
 }
 
 impl Congestion {
@@ -66,7 +57,6 @@ impl Congestion {
         if now < self.due {
             return;
         }
-        let elapsed = now.since(self.last_check);
         (self.last_check, self.due) = (now, now + INTERVAL);
         scheduler.shrink(backlog);
 
@@ -83,19 +73,12 @@ impl Congestion {
             return;
         }
 
-        let rate = scheduler.take_starts() as f64 / elapsed.as_secs_f64();
-        let windows_a_second = rate / backlog.config.bounds.window as f64;
-        let is_slow = windows_a_second < 1.0;
+        self.pace.update(scheduler.take_starts(), backlog, now);
+        let is_slow = self.pace.is_slow;
+        // The lane is slow, and its limits are not the cause.
         let has_idle_slots = is_slow && scheduler.has_idle_slots(backlog, now);
-        let is_very_slow = windows_a_second < 0.125 && backlog.window.len() > 0;
-        // A short interval may hold a whole wave of starts.
-        if elapsed >= INTERVAL {
-            self.very_slow_since = self.very_slow_since.or(Some(now)).filter(|_| is_very_slow);
-        }
-        let stays_very_slow = self.very_slow_since.is_some_and(is_stale);
-        let (pace, was_full) =
-            (Pace { is_slow, has_idle_slots, stays_very_slow }, intake.waits_for_room(backlog));
-        floods::check(backlog, scheduler, intake, pace, now);
+        let was_full = intake.waits_for_room(backlog);
+        floods::check(backlog, scheduler, intake, &self.pace, has_idle_slots, now);
         let spills_on = is_slow || intake.has_waiting_flow(backlog);
         if was_full && spills_on && !intake.waits_for_room(backlog) {
             self.due = now + SHORT_INTERVAL;

@@ -101,7 +101,8 @@ fn a_busy_lane_reads_quickly_past_small_floods_that_came_one_after_another() {
         let world = small_world(Policy::default());
         (0..200).for_each(|it| _ = world.fill_for(&it.to_string(), "50", 200));
         let _relay = world.relay();
-        sleep(secs(1)).await;
+        // Delivering them all takes half a minute.
+        sleep(secs(2)).await;
         let waits = world.trickle("quiet", ms(73), 50).await;
         assert!(waits.iter().all(|it| *it < ms(200)), "{waits:?}");
     });
