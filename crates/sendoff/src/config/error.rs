@@ -9,7 +9,7 @@ use std::{
 };
 
 use miette::{Diagnostic, MietteError, MietteSpanContents, SourceCode, SourceSpan, SpanContents};
-use sendoff_core::text::lookalike_hint;
+use sendoff_core::text::{escape, lookalike_hint};
 
 /// What is wrong with a configuration, as `FILE:LINE: cause; remedy`.
 #[derive(Debug, thiserror::Error, Diagnostic)]
@@ -86,7 +86,11 @@ impl Place {
             rest @ ("" | "]") => rest,
             _ => " …",
         };
-        let (name, text) = (path.display().to_string(), [before, marked, after].concat());
+        // miette turns tabs into spaces, and prints the other control characters as they are.
+        let [before, marked] = [before, marked].map(|part| {
+            escape(part, |c| if c == '\t' { c.into() } else { c.escape_unicode().to_string() })
+        });
+        let (name, text) = (path.display().to_string(), [&before, &marked, after].concat());
         ConfigError {
             message: format!("{name}:{line}: {cause}"),
             marked: Some((before.len(), marked.len()).into()),
