@@ -32,9 +32,9 @@ fn an_operator_limits_pauses_and_resumes_a_tenant_whose_name_stays_text() {
 
     for page in ["/", "/queue?name=q"] {
         browser.open(&site.url(page));
-        browser.sees(".notice", "Some tenants of q are held back: 1 paused");
+        browser.sees(".notice", "Part of q is held back: 1 tenant is paused");
     }
-    browser.click(".notice a", "1 paused");
+    browser.click(".notice a", "1 tenant is paused");
     browser.click("tbody button", "Resume");
     browser.confirm("Resume: tenant", "it was not");
     assert_eq!(own(), format!("{NAME}|5|3|f"));
