@@ -17,11 +17,11 @@ const TABLES: &str = files!("tables":
 
 /// Every other function, view and trigger, each after those that its definition needs.
 const FUNCTIONS: &str = files!("functions":
-    "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "task_topics" "topics" "fan_out" "queues" "rounds"
+    "version" "access" "jobs" "log" "envelope" "dedupe" "enqueue" "topics" "fan_out" "queues" "rounds"
     "repair" "origin" "reasons" "copies" "chunks" "flows" "checkpoints" "fetch" "resizing" "commands" "deliveries"
     "amending" "leases" "asks" "settlements" "offers" "ownership" "declarations" "views" "replies" "unrouted"
-    "selection" "operations" "erase"
-    "prunable" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
+    "selection" "inspection" "operations" "deleting" "erase"
+    "prunable" "sweeps" "recycling" "pruning" "restore" "tasks" "samples" "packing" "charts" "attention" "search"
     "inbox" "rates" "tenant_settings" "slowdowns" "stalls" "tenants" "old_names" "old_signatures"
     "expiry" "debounce" "endpoints" "endpoint_health" "endpoint_deliveries" "portal_links"
     "cron" "ticks" "schedules" "captured_rows" "capture"

@@ -619,11 +619,10 @@ begin
     perform sendoff.revoke_public();
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
-        sendoff.audit_log, sendoff.tenants, sendoff.endpoints to %I', role);
-    execute format('grant select on sendoff.schedules, sendoff.captures to %I', role);
+        sendoff.audit_log, sendoff.tenants, sendoff.endpoints, sendoff.schedules, sendoff.captures to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
-        sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
-    execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
+        sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit,
+        sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
 end $$;
 
 -- Lets a role change the settings of any tenant, in any queue. It can read nothing.
@@ -1353,19 +1352,17 @@ begin
         kind = any('{text[], varchar[]}'::regtype[]), expires_ats);
 end $$;
 
--- Keeps Cloud Tasks from other queues, since a task's metadata has credentials.
-
--- The topics of Cloud Tasks, which are private. The pattern is fixed, because it must also hold for a task whose queue
--- has been deleted, or that is read from an archive into another database.
-create or replace function sendoff.private_topics() returns text
-language sql immutable return 'projects/*/locations/*/queues/*';
-
 -- Which topics a queue's patterns take.
 
 -- A topic pattern, for LIKE.
 create or replace function sendoff.like_pattern(pattern text) returns text
 language sql immutable
 return replace(regexp_replace(pattern, $r$[%_\\]$r$, $r$\\\&$r$, 'g'), '*', '%');
+
+-- The topics of Cloud Tasks, which are private because a task's metadata has credentials. The pattern is fixed, because it
+-- must also hold for a task whose queue has been deleted, or that is read from an archive into another database.
+create or replace function sendoff.private_topics() returns text
+language sql immutable return 'projects/*/locations/*/queues/*';
 
 -- A private topic goes only to a queue that names it in full. No pattern with a * takes it.
 create or replace function sendoff.is_private_topic(topic text) returns boolean
@@ -1386,8 +1383,11 @@ return topic = any(patterns) or topic like any(wildcards) and not sendoff.is_pri
 create or replace function sendoff.is_endpoint(flow bigint) returns boolean
 language sql immutable parallel safe return flow between 1 and 1099511627776;
 
+create or replace function sendoff.sends_webhooks(policy jsonb) returns boolean
+language sql immutable parallel safe return policy @> '{"webhooks": true}';
+
 create or replace function sendoff.is_webhooks_queue(queue_id integer) returns boolean
-language sql stable return exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"webhooks": true}');
+language sql stable return exists (select from sendoff.subscriptions where id = queue_id and sendoff.sends_webhooks(policy));
 
 -- The endpoints of some tenants. A disabled one is given its messages too, so that they can be recovered.
 create or replace function sendoff.endpoint_routes(queue_name text, tenants text[])
@@ -1624,7 +1624,7 @@ begin
     loop
         select * into old from sendoff.subscriptions where name = new.name;
         -- The one kind's entries are tenants' and the other's are endpoints', so neither could deliver the other's.
-        if (old.policy @> '{"webhooks": true}') <> (new.policy @> '{"webhooks": true}') then
+        if sendoff.sends_webhooks(old.policy) <> sendoff.sends_webhooks(new.policy) then
             raise using errcode = 'SD096', message = format('queue "%s" cannot change to or from a webhooks queue', new.name),
                 hint = 'Give the topics to a queue with another name, or delete this one first.';
         end if;
@@ -1716,7 +1716,7 @@ begin
     routes := coalesce((
         select json_agg(json_build_object(
             'queue', q.name, 'topics', q.topics, 'ordering', q.policy -> 'ordering', 'catch_up', q.catch_up,
-            'webhooks', q.policy @> '{"webhooks": true}',
+            'webhooks', sendoff.sends_webhooks(q.policy),
             'private_topics', sendoff.private_topics(), 'lanes', array(
                 select id from sendoff.lanes
                 where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)
@@ -2531,7 +2531,7 @@ begin
     select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused, t.flow
     from (
         select tenants_version, since not between tenants_deleted_in and tenants_version as complete,
-            policy @> '{"webhooks": true}' as webhooks
+            sendoff.sends_webhooks(policy) as webhooks
         from sendoff.subscriptions where id = queue_id) q
     left join lateral (
         select null::bigint as flow, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused from sendoff.tenant_settings t
@@ -3180,7 +3180,7 @@ begin
     if waiting.verb in ('replay', 'discard') or waiting.verb like 'resolve%' then
         waiting.sequences := sendoff.unchanged_since_selected(waiting.action, queue_id, waiting.sequences, waiting.verb = 'discard');
     elsif waiting.verb = 'recover' then
-        waiting.sequences := sendoff.missed(queue_id, waiting.sequences);
+        waiting.sequences := sendoff.missed_by_endpoint(queue_id, waiting.sequences);
     elsif waiting.verb = 'erase' then
         waiting.sequences := array(
             select wanted from unnest(waiting.sequences) wanted
@@ -4250,6 +4250,15 @@ select l.queue, q.name as queue_name, l.id as lane, s.number, s.counts, s.unread
 from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id
 cross join lateral (select * from sendoff.checkpoints where lane = l.id order by number desc limit 1) s;
 
+-- Each lane's count of messages in each state. A checkpoint has them in the order of the type sendoff.state, and leaves
+-- what the lane was given out of the first.
+create or replace view sendoff.lane_counts as
+select queue, lane, number, outage, quiet_until, counts[1] + given as pending, counts[2] as in_flight, counts[3] as scheduled,
+    counts[4] as retrying, counts[5] as blocked, counts[6] as unknown, counts[7] as dead, counts[8] as delivered,
+    counts[9] as discarded, counts[10] as cancelled, counts[11] as erased, counts[12] as expired,
+    counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5] as unfinished
+from sendoff.lane_checkpoints;
+
 -- Turns JIT compilation off for the rest of the transaction. The planner overrates the cost of some views by so much that
 -- it would compile for seconds, even with no rows to read. A view cannot have settings, but the planner calls an
 -- immutable function before it decides.
@@ -4377,15 +4386,15 @@ left join (
 -- How many of each queue's messages are in each state.
 create or replace view sendoff.backlog as
 select q.name as queue, q.paused,
-    sum(s.counts[1] + s.given)::bigint as pending, sum(s.counts[2])::bigint as in_flight,
-    sum(s.counts[3])::bigint as scheduled, sum(s.counts[4])::bigint as retrying, sum(s.counts[5])::bigint as blocked,
-    sum(s.counts[6])::bigint as unknown, sum(s.counts[7])::bigint as dead, sum(s.counts[8])::bigint as delivered,
-    sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
-    case when sum(s.counts[1] + s.given + s.counts[3] + s.counts[4]) > 0 then sendoff.oldest_pending_at(q.id) end
+    sum(s.pending)::bigint as pending, sum(s.in_flight)::bigint as in_flight,
+    sum(s.scheduled)::bigint as scheduled, sum(s.retrying)::bigint as retrying, sum(s.blocked)::bigint as blocked,
+    sum(s.unknown)::bigint as unknown, sum(s.dead)::bigint as dead, sum(s.delivered)::bigint as delivered,
+    sum(s.discarded)::bigint as discarded, sum(s.cancelled)::bigint as cancelled, sum(s.erased)::bigint as erased,
+    case when sum(s.pending + s.scheduled + s.retrying) > 0 then sendoff.oldest_pending_at(q.id) end
         as oldest_pending_at,
-    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.counts[12]), 0)::bigint as expired
+    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.expired), 0)::bigint as expired
 from sendoff.subscriptions q
-join sendoff.lane_checkpoints s on s.queue = q.id
+join sendoff.lane_counts s on s.queue = q.id
 where sendoff.without_jit()
 group by q.id;
 
@@ -4932,6 +4941,18 @@ begin
     order by d.sequence;
 end $$;
 
+-- How many committed messages up to a position are still unsorted. The count stops at `max_count`.
+create or replace function sendoff.count_unsorted(upto bigint, max_count bigint) returns bigint
+language plpgsql stable as $$
+begin
+    return (select count(*) from (
+        select from sendoff.unsorted_positions() gap, lateral (
+            select from sendoff.live where position >= lower(gap) and position < least(upper(gap), upto + 1) offset 0) m
+        limit max_count) counted);
+end $$;
+
+-- Describing one message to an operator: its envelope, its state in each queue and its attempts.
+
 -- A message's state in one queue, as an operator sees it. Times are in microseconds.
 create or replace function sendoff.describe(queue_id integer, d sendoff.delivery) returns jsonb
 language plpgsql stable as $$
@@ -4946,7 +4967,7 @@ begin
         'behind', case when d.state = 'blocked' then sendoff.blocked_behind(d.lane, d.key, d.sequence) end)
         || coalesce((
             select jsonb_build_object('endpoint', id, 'awaits_recovery',
-                case when d.state = 'discarded' and not deleted then sendoff.missed(queue_id, array[d.sequence]) <> '{}' else false end)
+                case when d.state = 'discarded' and not deleted then sendoff.missed_by_endpoint(queue_id, array[d.sequence]) <> '{}' else false end)
             from sendoff.endpoints_of(queue_id, array[d.sequence])), '{}');
 end $$;
 
@@ -5054,23 +5075,13 @@ begin
                 when sendoff.awaits_catch_up(pos, m.topic) then 'unsorted'
                 when exists (
                     select from sendoff.subscriptions q
-                    where policy @> '{"webhooks": true}' and sendoff.takes_topic(q.topics, sendoff.wildcards(q.topics), m.topic))
+                    where sendoff.sends_webhooks(policy) and sendoff.takes_topic(q.topics, sendoff.wildcards(q.topics), m.topic))
                     then 'no_endpoint'
                 else 'queue_deleted' end,
             'metadata', case when with_content then metadata end,
             'payload', case when with_content then sendoff.base64(payload) end,
             'queues', coalesce(deliveries, '[]')) || sendoff.lineage(pos, metadata)
         from sendoff.remembered m where sendoff.slot(position) = sendoff.slot(pos) and position = pos);
-end $$;
-
--- How many committed messages up to a position are still unsorted. The count stops at `max_count`.
-create or replace function sendoff.count_unsorted(upto bigint, max_count bigint) returns bigint
-language plpgsql stable as $$
-begin
-    return (select count(*) from (
-        select from sendoff.unsorted_positions() gap, lateral (
-            select from sendoff.live where position >= lower(gap) and position < least(upper(gap), upto + 1) offset 0) m
-        limit max_count) counted);
 end $$;
 
 -- What an operator changes. Each change goes to the audit log in its own transaction.
@@ -5110,6 +5121,83 @@ begin
         changes || jsonb_build_object('cleared', (select jsonb_agg(key) from jsonb_each(changes) where value = 'null')),
         previous => previous);
 end $$;
+
+-- Leaves out of `sequences` the dead messages that their producers have cancelled, which no replay may send.
+create or replace function sendoff.without_cancelled(queue_id integer, sequences bigint[]) returns bigint[]
+language plpgsql as $$
+declare
+    cancelled constant bigint[] := sendoff.repeat_cancels(array(
+        select position from unnest(sequences) wanted, lateral (
+            select position from sendoff.parked where queue = queue_id and sequence = wanted and state = 'dead' offset 0) p));
+begin
+    return case when cancelled = '{}' then sequences else array(
+        select sequence from sendoff.batch_entries(queue_id, sequences) where pos <> all(cancelled) order by sequence) end;
+end $$;
+
+-- The two functions below each take one page of an action, and add it to the action's counts.
+
+create or replace function sendoff.command_page(action_id bigint, queue_id integer, verb text, sequences bigint[]) returns void
+language plpgsql as $$
+declare
+    targets bigint[] := case
+        when verb = 'replay'
+        then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
+        else sequences end;
+    ended bigint := 0;
+begin
+    perform sendoff.command(queue_id, verb, targets, null, action_id);
+    -- A lane skips a message that is in flight, so a worker's claim is settled here.
+    if verb like 'resolve%' then
+        ended := sendoff.resolve_claims(action_id, queue_id, verb, targets);
+    end if;
+    update sendoff.actions set selected = selected + cardinality(sequences), changed = changed + ended where id = action_id;
+end $$;
+
+-- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.
+create or replace function sendoff.replay_as_new(action_id bigint, queue_id integer, sequences bigint[]) returns void
+language plpgsql as $$
+declare
+    dead bigint[];
+    finished bigint;
+    wanted bigint[];
+    positions bigint[];
+    sources bigint[];
+begin
+    -- An original stays dead until its lane has discarded it. So calls take turns, and each leaves out the messages for
+    -- which another action's replay or discard is waiting.
+    perform sendoff.lock_retention(), sendoff.check_sequence();
+    wanted := array(
+        select unnest(sendoff.without_cancelled(queue_id, replay_as_new.sequences))
+        except
+        select unnest(c.sequences) from sendoff.lanes l join sendoff.commands c on c.lane = l.id
+        where l.queue = queue_id and c.verb in ('replay', 'discard') and c.action <> action_id
+        order by 1);
+    with originals as materialized (
+        select d.sequence, d.state, m.*
+        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered, expired}', '{}') d, lateral (
+            select * from sendoff.log
+            where sendoff.slot(position) = sendoff.slot(d.position) and position = d.position and payload is not null
+            offset 0) m
+        order by d.sequence),
+    drawn as materialized (select *, sendoff.draw() as pos from originals),
+    written as (
+        insert into sendoff.log (
+            position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
+        select pos, clock_timestamp(), payload_version, sendoff.generate_id(pos), topic, ordering_key, content_type,
+            coalesce(metadata, '{}') || jsonb_build_object('replay-of', coalesce(given_id, generated_id::text)), payload, tenant
+        from drawn)
+    select coalesce(array_agg(sequence order by sequence) filter (where state = 'dead'), '{}'),
+        count(*) filter (where state <> 'dead'), array_agg(pos), array_agg(position)
+    into dead, finished, positions, sources from drawn;
+    perform sendoff.record_copies(positions, sources, replays => true);
+    perform sendoff.wake_sorter();
+    perform sendoff.command_page(action_id, queue_id, 'discard', dead);
+    update sendoff.actions
+    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + finished
+    where id = action_id;
+end $$;
+
+-- Deleting queues and limits. A queue goes at once, and its rows are swept away afterwards.
 
 create or replace function sendoff.count_undelivered(queue_name text) returns bigint
 language sql stable
@@ -5218,81 +5306,6 @@ begin
     perform sendoff.routing_changed(), sendoff.cluster_state_changed();
     delete from sendoff.limits l
     where name = any(names) and not exists (select from sendoff.subscriptions where policy ->> 'limit' = l.name);
-end $$;
-
--- Leaves out of `sequences` the dead messages that their producers have cancelled, which no replay may send.
-create or replace function sendoff.without_cancelled(queue_id integer, sequences bigint[]) returns bigint[]
-language plpgsql as $$
-declare
-    cancelled constant bigint[] := sendoff.repeat_cancels(array(
-        select position from unnest(sequences) wanted, lateral (
-            select position from sendoff.parked where queue = queue_id and sequence = wanted and state = 'dead' offset 0) p));
-begin
-    return case when cancelled = '{}' then sequences else array(
-        select sequence from sendoff.batch_entries(queue_id, sequences) where pos <> all(cancelled) order by sequence) end;
-end $$;
-
--- The two functions below each take one page of an action, and add it to the action's counts.
-
-create or replace function sendoff.command_page(action_id bigint, queue_id integer, verb text, sequences bigint[]) returns void
-language plpgsql as $$
-declare
-    targets bigint[] := case
-        when verb = 'replay'
-        then sendoff.retain_for_replay(queue_id, sendoff.without_expired(queue_id, sendoff.without_cancelled(queue_id, sequences)))
-        else sequences end;
-    ended bigint := 0;
-begin
-    perform sendoff.command(queue_id, verb, targets, null, action_id);
-    -- A lane skips a message that is in flight, so a worker's claim is settled here.
-    if verb like 'resolve%' then
-        ended := sendoff.resolve_claims(action_id, queue_id, verb, targets);
-    end if;
-    update sendoff.actions set selected = selected + cardinality(sequences), changed = changed + ended where id = action_id;
-end $$;
-
--- Enqueues copies under new ids, with no expires_at. A dead original is discarded, so that it stops holding its key.
-create or replace function sendoff.replay_as_new(action_id bigint, queue_id integer, sequences bigint[]) returns void
-language plpgsql as $$
-declare
-    dead bigint[];
-    finished bigint;
-    wanted bigint[];
-    positions bigint[];
-    sources bigint[];
-begin
-    -- An original stays dead until its lane has discarded it. So calls take turns, and each leaves out the messages for
-    -- which another action's replay or discard is waiting.
-    perform sendoff.lock_retention(), sendoff.check_sequence();
-    wanted := array(
-        select unnest(sendoff.without_cancelled(queue_id, replay_as_new.sequences))
-        except
-        select unnest(c.sequences) from sendoff.lanes l join sendoff.commands c on c.lane = l.id
-        where l.queue = queue_id and c.verb in ('replay', 'discard') and c.action <> action_id
-        order by 1);
-    with originals as materialized (
-        select d.sequence, d.state, m.*
-        from sendoff.matching(queue_id, sendoff.unchanged_since_selected(action_id, queue_id, wanted, false), '{dead, delivered, expired}', '{}') d, lateral (
-            select * from sendoff.log
-            where sendoff.slot(position) = sendoff.slot(d.position) and position = d.position and payload is not null
-            offset 0) m
-        order by d.sequence),
-    drawn as materialized (select *, sendoff.draw() as pos from originals),
-    written as (
-        insert into sendoff.log (
-            position, created_at, payload_version, generated_id, topic, ordering_key, content_type, metadata, payload, tenant)
-        select pos, clock_timestamp(), payload_version, sendoff.generate_id(pos), topic, ordering_key, content_type,
-            coalesce(metadata, '{}') || jsonb_build_object('replay-of', coalesce(given_id, generated_id::text)), payload, tenant
-        from drawn)
-    select coalesce(array_agg(sequence order by sequence) filter (where state = 'dead'), '{}'),
-        count(*) filter (where state <> 'dead'), array_agg(pos), array_agg(position)
-    into dead, finished, positions, sources from drawn;
-    perform sendoff.record_copies(positions, sources, replays => true);
-    perform sendoff.wake_sorter();
-    perform sendoff.command_page(action_id, queue_id, 'discard', dead);
-    update sendoff.actions
-    set selected = selected + cardinality(sequences) - cardinality(dead), changed = changed + finished
-    where id = action_id;
 end $$;
 
 -- Erasing a message's content.
@@ -5666,6 +5679,29 @@ begin
     order by m.position;
 end $$;
 
+-- Where each periodic pass over a table has got to.
+
+-- The cursor from which a pass goes on, or null if none is due.
+create or replace function sendoff.due_cursor(sweep text, every interval) returns bigint[]
+language sql stable
+return (
+    select case
+        when max(after) is not null then max(after)
+        when (max(finished_at) > now() - every) is not true then '{0, 0}' end
+    from sendoff.sweeps where name = sweep);
+
+-- The same for a pass that prunes by one of the policy's periods. It is due twelve times in that period.
+create or replace function sendoff.sweep_cursor(sweep text, period text) returns bigint[]
+language sql stable
+return case when sendoff.cutoff(period) > '-infinity' then sendoff.due_cursor(sweep, sendoff.period(period) / 12) end;
+
+-- Records how far a pruning pass has got. A null cursor ends the pass.
+create or replace function sendoff.save_sweep_cursor(sweep text, cursor bigint[]) returns void
+language sql as $$
+    insert into sendoff.sweeps (name, after, finished_at) values (sweep, cursor, now())
+    on conflict (name) do update set after = excluded.after, finished_at = excluded.finished_at
+$$;
+
 -- Recycling the log. Each function is one short step, safe to repeat and for anyone to take.
 --
 -- A slot of the ring is closed by a rotation, and goes once it is past retention: what is still needed
@@ -5942,27 +5978,6 @@ exception when lock_not_available then
     bytes := null;
     blocker := 'another transaction is using it';
 end $$;
-
--- The cursor from which a pass goes on, or null if none is due.
-create or replace function sendoff.due_cursor(sweep text, every interval) returns bigint[]
-language sql stable
-return (
-    select case
-        when max(after) is not null then max(after)
-        when (max(finished_at) > now() - every) is not true then '{0, 0}' end
-    from sendoff.sweeps where name = sweep);
-
--- The same for a pass that prunes by one of the policy's periods. It is due twelve times in that period.
-create or replace function sendoff.sweep_cursor(sweep text, period text) returns bigint[]
-language sql stable
-return case when sendoff.cutoff(period) > '-infinity' then sendoff.due_cursor(sweep, sendoff.period(period) / 12) end;
-
--- Records how far a pruning pass has got. A null cursor ends the pass.
-create or replace function sendoff.save_sweep_cursor(sweep text, cursor bigint[]) returns void
-language sql as $$
-    insert into sendoff.sweeps (name, after, finished_at) values (sweep, cursor, now())
-    on conflict (name) do update set after = excluded.after, finished_at = excluded.finished_at
-$$;
 
 -- The prunable positions in the next page of sendoff.kept, and where the page ends. Both are null if no pass is due.
 create or replace function sendoff.kept_page(max_count integer, out prunable bigint[], out through bigint)
@@ -6585,10 +6600,10 @@ begin
     return true;
 end $$;
 
--- Storing each queue's history.
+-- Taking samples of each queue, for charts and rates.
 --
 -- A sample holds running totals, so what happened between two times is the difference of two rows,
--- and making old history coarser is only removing rows. A queue gets a sample only if it has changed.
+-- and making old samples coarser is only removing rows. A queue gets a sample only if it has changed.
 
 -- The last time, up to a given one, at which samples are due.
 create or replace function sendoff.tick(moment timestamptz) returns timestamptz
@@ -6674,11 +6689,10 @@ begin
                 or scheduled > 0 and last.oldest_waiting_at is null and sendoff.oldest_pending_at(present.queue) is not null)
                 and coalesce(last.at < moment, true) as changed
         from (
-            select queue, sum(counts[3]) as scheduled,
-                sum(counts[1] + given + counts[2] + counts[4] + counts[5]) as depth,
-                sum(counts[7]) as dead, sum(counts[8]) as delivered,
+            select queue, sum(scheduled) as scheduled, sum(unfinished - scheduled) as depth,
+                sum(dead) as dead, sum(delivered) as delivered,
                 jsonb_object_agg(lane, number) filter (where number > 0) as read_through
-            from sendoff.lane_checkpoints group by queue) present
+            from sendoff.lane_counts group by queue) present
         left join lateral sendoff.sample_at(present.queue, 'infinity') last on true
     loop
         oldest := q.oldest_waiting_at;
@@ -6986,20 +7000,20 @@ begin
     done := lane_id is null;
 end $$;
 
--- Reading each queue's history, for charts and recent rates.
+-- Reading each queue's samples, for charts and recent rates.
 
 -- The newest samples that a reader can count on.
 create or replace function sendoff.sampled_until() returns timestamptz
 language sql stable return sendoff.tick(now() - interval '1 second');
 
--- Where the history ends. A new installation's runs up to the present, or its first page would have nothing to show. That
+-- Where the samples end. A new installation's run up to the present, or its first page would have nothing to show. That
 -- costs as much as taking a sample, so it lasts for under a minute.
-create or replace function sendoff.history_end() returns timestamptz
+create or replace function sendoff.samples_end() returns timestamptz
 language sql stable
 return case when exists (select from sendoff.sample_at(0, now() - interval '50 seconds')) then sendoff.sampled_until() else now() end;
 
--- When a queue's history began, or that of all queues. A rate is not spread over the time before that.
-create or replace function sendoff.history_start(queue_id integer) returns timestamptz
+-- When a queue's samples began, or those of all queues. A rate is not spread over the time before that.
+create or replace function sendoff.samples_start(queue_id integer) returns timestamptz
 language sql stable
 return case when queue_id <> 0 then (select created_at from sendoff.subscriptions where id = queue_id) else least(
     (select min(created_at) from sendoff.subscriptions),
@@ -7010,7 +7024,7 @@ return case when queue_id <> 0 then (select created_at from sendoff.subscription
 create or replace function sendoff.series(queue_id integer, step interval, steps integer) returns json
 language plpgsql stable as $$
 declare
-    until constant timestamptz := sendoff.history_end();
+    until constant timestamptz := sendoff.samples_end();
     last_start constant timestamptz := sendoff.step_end(step, sendoff.sampled_until()) - step;
     present sendoff.samples;
 begin
@@ -7020,7 +7034,7 @@ begin
         select * from sendoff.sample_at(queue_id, 'infinity') order by at desc;
     end if;
     return (
-        select json_build_object('began', sendoff.micros(sendoff.history_start(queue_id)), 'samples', json_agg(json_build_object(
+        select json_build_object('began', sendoff.micros(sendoff.samples_start(queue_id)), 'samples', json_agg(json_build_object(
             'at', sendoff.micros(moment), 'depth', coalesce((s).depth, 0), 'dead', coalesce((s).dead, 0),
             'oldest_waiting_at', sendoff.micros((s).oldest_waiting_at), 'activity', coalesce((s).activity, '{}'),
             'peaks', case when stored.at > last_start + (nth - 1) * step then
@@ -7074,21 +7088,21 @@ end $$;
 create or replace function sendoff.recent_rates() returns json
 language plpgsql stable as $$
 declare
-    until constant timestamptz := sendoff.history_end();
+    until constant timestamptz := sendoff.samples_end();
 begin
     return (
         with present as materialized (select * from sendoff.new_samples('infinity') where until = now())
         select json_build_object(
             'at', sendoff.micros(now()),
             'relays', (select count(*) from sendoff.running_relays),
-            'recent', sendoff.recent_activity(0, sendoff.history_start(0), until, (select activity from present where queue = 0)),
+            'recent', sendoff.recent_activity(0, sendoff.samples_start(0), until, (select activity from present where queue = 0)),
             'queues', coalesce(json_object_agg(q.name, json_build_object(
                 'rate_limit', q.rate, 'shared_limit', q.shared_limit,
                 'shared_rate_limit', (select settings -> 'rate' from sendoff.limits where name = q.shared_limit),
                 'served', q.served_by <> '{}',
                 'oldest_waiting_at', (
-                    select sendoff.micros(sendoff.oldest_waiting_at(s.id)) from sendoff.lane_checkpoints where queue = s.id
-                    having sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) > 0),
+                    select sendoff.micros(sendoff.oldest_waiting_at(s.id)) from sendoff.lane_counts where queue = s.id
+                    having sum(unfinished) > 0),
                 'recent', sendoff.recent_activity(s.id, s.created_at, until, present.activity))), '{}'))
         from sendoff.queues q join sendoff.subscriptions s using (name) left join present on present.queue = s.id);
 end $$;
@@ -7648,7 +7662,7 @@ begin
 
     -- Creating an endpoint locks this row too. So either that sees these settings, or the lanes read them after it.
     insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
-    select now(), 0, q.id, tenant_name, 'changes' where q.policy @> '{"webhooks": true}'
+    select now(), 0, q.id, tenant_name, 'changes' where sendoff.sends_webhooks(q.policy)
     on conflict (queue, tenant, kind) do update set count = u.count;
 
     insert into sendoff.tenant_settings as old (queue, tenant, version, rate, burst, concurrency, weight, paused)
@@ -7836,8 +7850,8 @@ begin
         where only_queue is null or name = only_queue),
     busy as materialized (
         select q.* from wanted q, lateral (
-            select sum(counts[1] + given + counts[3] + counts[4]) as waiting, bool_or(outage or quiet_until is not null) as backs_off
-            from sendoff.lane_checkpoints where queue = q.id) s
+            select sum(pending + scheduled + retrying) as waiting, bool_or(outage or quiet_until is not null) as backs_off
+            from sendoff.lane_counts where queue = q.id) s
         where not q.paused and s.waiting > 0 and not s.backs_off),
     shared as materialized (
         select name, 'shared_' || sendoff.limit_reached(
@@ -7852,9 +7866,7 @@ begin
         where only_queue is null or queue = (select id from wanted where name = only_queue) group by 1, 2, 3),
     counted as (
         -- A lane remembers a tenant's trouble for some minutes after its last message has gone.
-        select * from slowed f where no_tenant or (
-            select sum(given + counts[1] + counts[2] + counts[3] + counts[4] + counts[5]) > 0
-            from sendoff.lane_checkpoints where queue = f.queue)
+        select * from slowed f where no_tenant or (select sum(unfinished) > 0 from sendoff.lane_counts where queue = f.queue)
         union all
         select queue, false, 'paused', count(*) from sendoff.tenant_settings
         where paused and (only_queue is null or queue = (select id from wanted where name = only_queue)) group by 1),
@@ -7956,11 +7968,11 @@ begin
     with busy as materialized (
         select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*,
             -- Some customer's endpoint is always failing, and that is no fault of the queue.
-            q.policy @> '{"webhooks": true}' as webhooks
+            sendoff.sends_webhooks(q.policy) as webhooks
         from sendoff.subscriptions q join sendoff.queues settings using (name), lateral (
-            select sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) as unfinished,
-                sum(counts[2]) as in_flight, sum(counts[5]) as blocked, sum(counts[8])::bigint as delivered
-            from sendoff.lane_checkpoints where queue = q.id) s
+            select sum(unfinished) as unfinished, sum(in_flight) as in_flight, sum(blocked) as blocked,
+                sum(delivered)::bigint as delivered
+            from sendoff.lane_counts where queue = q.id) s
         where not q.paused and s.unfinished > 0),
     told_to_wait as materialized (
         select queue from sendoff.slowdowns()
@@ -8523,9 +8535,7 @@ begin
     values (
         pos, coalesce(began, made_at), least(made_at + wait, coalesce(began, made_at) + max_wait), nullif(payload_version, 1),
         generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''), true);
-    if sendoff.sorter_sleeps() then
-        rule := sendoff.signal('enqueued');
-    end if;
+    perform sendoff.wake_sorter();
     return generated;
 end $$;
 
@@ -8584,7 +8594,7 @@ language plpgsql stable as $$
 declare
     q constant sendoff.subscriptions := (select s from sendoff.subscriptions s where name = scope ->> 'queue');
 begin
-    if (q.policy @> '{"webhooks": true}') is not true then
+    if sendoff.sends_webhooks(q.policy) is not true then
         perform sendoff.refuse_webhooks('SD090', 'queue', format('the database has no webhooks queue %s', scope -> 'queue'));
     elsif scope ->> 'tenant' = '' or sendoff.broken_tenant_rule(scope ->> 'tenant') is not null then
         perform sendoff.refuse_webhooks('SD091', 'tenant', 'tenant must have 1 to 255 bytes');
@@ -8903,7 +8913,7 @@ where e.sealed is not null;
 
 -- Those of some sequences that an endpoint has missed, because they are dead or came while it was disabled. It leaves out
 -- what an operator has discarded, which has another reason or, if it was discarded after a recovery, no attempt.
-create or replace function sendoff.missed(queue_id integer, sequences bigint[]) returns bigint[]
+create or replace function sendoff.missed_by_endpoint(queue_id integer, sequences bigint[]) returns bigint[]
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return sendoff.without_expired(queue_id, array(
@@ -8940,7 +8950,7 @@ returns table (sequence bigint, pos bigint, delivery jsonb)
 language plpgsql stable as $$
 #variable_conflict use_column
 declare
-    missed constant bigint[] := sendoff.missed(e.queue, sequences);
+    missed constant bigint[] := sendoff.missed_by_endpoint(e.queue, sequences);
 begin
     return query
     with own as materialized (select * from sendoff.batch_entries(e.queue, sequences) where flow = e.flow),
@@ -8979,7 +8989,7 @@ declare
     page bigint[] := seen;
 begin
     if of_state = 'missed' then
-        page := sendoff.missed(e.queue, seen);
+        page := sendoff.missed_by_endpoint(e.queue, seen);
     elsif of_state is not null then
         page := array(select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state::text = of_state order by 1);
     end if;
@@ -9017,7 +9027,7 @@ end $$;
 create or replace function sendoff.resend(action_id bigint, queue_id integer, sequences bigint[]) returns integer
 language plpgsql as $$
 declare
-    missed constant bigint[] := sendoff.missed(queue_id, sequences);
+    missed constant bigint[] := sendoff.missed_by_endpoint(queue_id, sequences);
     retrying constant bigint[] := array(
         select wanted from unnest(sequences) wanted
         where exists (select from sendoff.parked where queue = queue_id and sequence = wanted and state = 'retrying' offset 0));

@@ -66,11 +66,10 @@ begin
     perform sendoff.revoke_public();
     execute format('grant usage on schema %s to %I', sendoff.own_schema(), role);
     execute format('grant select on sendoff.queues, sendoff.backlog, sendoff.messages, sendoff.attempts,
-        sendoff.audit_log, sendoff.tenants, sendoff.endpoints to %I', role);
-    execute format('grant select on sendoff.schedules, sendoff.captures to %I', role);
+        sendoff.audit_log, sendoff.tenants, sendoff.endpoints, sendoff.schedules, sendoff.captures to %I', role);
     execute format('grant execute on function sendoff.slot, sendoff.moment, sendoff.blocked_behind,
-        sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit to %I', role);
-    execute format('grant execute on function sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
+        sendoff.oldest_pending_at, sendoff.unsorted_positions, sendoff.tenants_of, sendoff.without_jit,
+        sendoff.sees_content, sendoff.public_reason, sendoff.shown_reason to %I', role);
 end $$;
 
 -- Lets a role change the settings of any tenant, in any queue. It can read nothing.

@@ -1,17 +1,17 @@
--- Reading each queue's history, for charts and recent rates.
+-- Reading each queue's samples, for charts and recent rates.
 
 -- The newest samples that a reader can count on.
 create or replace function sendoff.sampled_until() returns timestamptz
 language sql stable return sendoff.tick(now() - interval '1 second');
 
--- Where the history ends. A new installation's runs up to the present, or its first page would have nothing to show. That
+-- Where the samples end. A new installation's run up to the present, or its first page would have nothing to show. That
 -- costs as much as taking a sample, so it lasts for under a minute.
-create or replace function sendoff.history_end() returns timestamptz
+create or replace function sendoff.samples_end() returns timestamptz
 language sql stable
 return case when exists (select from sendoff.sample_at(0, now() - interval '50 seconds')) then sendoff.sampled_until() else now() end;
 
--- When a queue's history began, or that of all queues. A rate is not spread over the time before that.
-create or replace function sendoff.history_start(queue_id integer) returns timestamptz
+-- When a queue's samples began, or those of all queues. A rate is not spread over the time before that.
+create or replace function sendoff.samples_start(queue_id integer) returns timestamptz
 language sql stable
 return case when queue_id <> 0 then (select created_at from sendoff.subscriptions where id = queue_id) else least(
     (select min(created_at) from sendoff.subscriptions),
@@ -22,7 +22,7 @@ return case when queue_id <> 0 then (select created_at from sendoff.subscription
 create or replace function sendoff.series(queue_id integer, step interval, steps integer) returns json
 language plpgsql stable as $$
 declare
-    until constant timestamptz := sendoff.history_end();
+    until constant timestamptz := sendoff.samples_end();
     last_start constant timestamptz := sendoff.step_end(step, sendoff.sampled_until()) - step;
     present sendoff.samples;
 begin
@@ -32,7 +32,7 @@ begin
         select * from sendoff.sample_at(queue_id, 'infinity') order by at desc;
     end if;
     return (
-        select json_build_object('began', sendoff.micros(sendoff.history_start(queue_id)), 'samples', json_agg(json_build_object(
+        select json_build_object('began', sendoff.micros(sendoff.samples_start(queue_id)), 'samples', json_agg(json_build_object(
             'at', sendoff.micros(moment), 'depth', coalesce((s).depth, 0), 'dead', coalesce((s).dead, 0),
             'oldest_waiting_at', sendoff.micros((s).oldest_waiting_at), 'activity', coalesce((s).activity, '{}'),
             'peaks', case when stored.at > last_start + (nth - 1) * step then
@@ -86,21 +86,21 @@ end $$;
 create or replace function sendoff.recent_rates() returns json
 language plpgsql stable as $$
 declare
-    until constant timestamptz := sendoff.history_end();
+    until constant timestamptz := sendoff.samples_end();
 begin
     return (
         with present as materialized (select * from sendoff.new_samples('infinity') where until = now())
         select json_build_object(
             'at', sendoff.micros(now()),
             'relays', (select count(*) from sendoff.running_relays),
-            'recent', sendoff.recent_activity(0, sendoff.history_start(0), until, (select activity from present where queue = 0)),
+            'recent', sendoff.recent_activity(0, sendoff.samples_start(0), until, (select activity from present where queue = 0)),
             'queues', coalesce(json_object_agg(q.name, json_build_object(
                 'rate_limit', q.rate, 'shared_limit', q.shared_limit,
                 'shared_rate_limit', (select settings -> 'rate' from sendoff.limits where name = q.shared_limit),
                 'served', q.served_by <> '{}',
                 'oldest_waiting_at', (
-                    select sendoff.micros(sendoff.oldest_waiting_at(s.id)) from sendoff.lane_checkpoints where queue = s.id
-                    having sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) > 0),
+                    select sendoff.micros(sendoff.oldest_waiting_at(s.id)) from sendoff.lane_counts where queue = s.id
+                    having sum(unfinished) > 0),
                 'recent', sendoff.recent_activity(s.id, s.created_at, until, present.activity))), '{}'))
         from sendoff.queues q join sendoff.subscriptions s using (name) left join present on present.queue = s.id);
 end $$;

@@ -89,7 +89,7 @@ begin
     if waiting.verb in ('replay', 'discard') or waiting.verb like 'resolve%' then
         waiting.sequences := sendoff.unchanged_since_selected(waiting.action, queue_id, waiting.sequences, waiting.verb = 'discard');
     elsif waiting.verb = 'recover' then
-        waiting.sequences := sendoff.missed(queue_id, waiting.sequences);
+        waiting.sequences := sendoff.missed_by_endpoint(queue_id, waiting.sequences);
     elsif waiting.verb = 'erase' then
         waiting.sequences := array(
             select wanted from unnest(waiting.sequences) wanted

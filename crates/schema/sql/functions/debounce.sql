@@ -137,9 +137,7 @@ begin
     values (
         pos, coalesce(began, made_at), least(made_at + wait, coalesce(began, made_at) + max_wait), nullif(payload_version, 1),
         generated, topic, ordering_key, content_type, meta, bytes, nullif(tenant, ''), true);
-    if sendoff.sorter_sleeps() then
-        rule := sendoff.signal('enqueued');
-    end if;
+    perform sendoff.wake_sorter();
     return generated;
 end $$;
 

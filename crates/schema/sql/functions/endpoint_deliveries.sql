@@ -2,7 +2,7 @@
 
 -- Those of some sequences that an endpoint has missed, because they are dead or came while it was disabled. It leaves out
 -- what an operator has discarded, which has another reason or, if it was discarded after a recovery, no attempt.
-create or replace function sendoff.missed(queue_id integer, sequences bigint[]) returns bigint[]
+create or replace function sendoff.missed_by_endpoint(queue_id integer, sequences bigint[]) returns bigint[]
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 begin
     return sendoff.without_expired(queue_id, array(
@@ -39,7 +39,7 @@ returns table (sequence bigint, pos bigint, delivery jsonb)
 language plpgsql stable as $$
 #variable_conflict use_column
 declare
-    missed constant bigint[] := sendoff.missed(e.queue, sequences);
+    missed constant bigint[] := sendoff.missed_by_endpoint(e.queue, sequences);
 begin
     return query
     with own as materialized (select * from sendoff.batch_entries(e.queue, sequences) where flow = e.flow),
@@ -78,7 +78,7 @@ declare
     page bigint[] := seen;
 begin
     if of_state = 'missed' then
-        page := sendoff.missed(e.queue, seen);
+        page := sendoff.missed_by_endpoint(e.queue, seen);
     elsif of_state is not null then
         page := array(select sequence from sendoff.deliveries_in_queue(e.queue, seen) where state::text = of_state order by 1);
     end if;
@@ -116,7 +116,7 @@ end $$;
 create or replace function sendoff.resend(action_id bigint, queue_id integer, sequences bigint[]) returns integer
 language plpgsql as $$
 declare
-    missed constant bigint[] := sendoff.missed(queue_id, sequences);
+    missed constant bigint[] := sendoff.missed_by_endpoint(queue_id, sequences);
     retrying constant bigint[] := array(
         select wanted from unnest(sequences) wanted
         where exists (select from sendoff.parked where queue = queue_id and sequence = wanted and state = 'retrying' offset 0));

@@ -15,7 +15,7 @@ language plpgsql stable as $$
 declare
     q constant sendoff.subscriptions := (select s from sendoff.subscriptions s where name = scope ->> 'queue');
 begin
-    if (q.policy @> '{"webhooks": true}') is not true then
+    if sendoff.sends_webhooks(q.policy) is not true then
         perform sendoff.refuse_webhooks('SD090', 'queue', format('the database has no webhooks queue %s', scope -> 'queue'));
     elsif scope ->> 'tenant' = '' or sendoff.broken_tenant_rule(scope ->> 'tenant') is not null then
         perform sendoff.refuse_webhooks('SD091', 'tenant', 'tenant must have 1 to 255 bytes');

@@ -4,8 +4,11 @@
 create or replace function sendoff.is_endpoint(flow bigint) returns boolean
 language sql immutable parallel safe return flow between 1 and 1099511627776;
 
+create or replace function sendoff.sends_webhooks(policy jsonb) returns boolean
+language sql immutable parallel safe return policy @> '{"webhooks": true}';
+
 create or replace function sendoff.is_webhooks_queue(queue_id integer) returns boolean
-language sql stable return exists (select from sendoff.subscriptions where id = queue_id and policy @> '{"webhooks": true}');
+language sql stable return exists (select from sendoff.subscriptions where id = queue_id and sendoff.sends_webhooks(policy));
 
 -- The endpoints of some tenants. A disabled one is given its messages too, so that they can be recovered.
 create or replace function sendoff.endpoint_routes(queue_name text, tenants text[])

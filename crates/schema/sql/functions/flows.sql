@@ -36,7 +36,7 @@ begin
     select q.tenants_version, q.complete, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused, t.flow
     from (
         select tenants_version, since not between tenants_deleted_in and tenants_version as complete,
-            policy @> '{"webhooks": true}' as webhooks
+            sendoff.sends_webhooks(policy) as webhooks
         from sendoff.subscriptions where id = queue_id) q
     left join lateral (
         select null::bigint as flow, t.tenant, t.rate, t.burst, t.concurrency, t.weight, t.paused from sendoff.tenant_settings t

@@ -102,7 +102,7 @@ begin
     loop
         select * into old from sendoff.subscriptions where name = new.name;
         -- The one kind's entries are tenants' and the other's are endpoints', so neither could deliver the other's.
-        if (old.policy @> '{"webhooks": true}') <> (new.policy @> '{"webhooks": true}') then
+        if sendoff.sends_webhooks(old.policy) <> sendoff.sends_webhooks(new.policy) then
             raise using errcode = 'SD096', message = format('queue "%s" cannot change to or from a webhooks queue', new.name),
                 hint = 'Give the topics to a queue with another name, or delete this one first.';
         end if;

@@ -20,7 +20,7 @@ begin
     routes := coalesce((
         select json_agg(json_build_object(
             'queue', q.name, 'topics', q.topics, 'ordering', q.policy -> 'ordering', 'catch_up', q.catch_up,
-            'webhooks', q.policy @> '{"webhooks": true}',
+            'webhooks', sendoff.sends_webhooks(q.policy),
             'private_topics', sendoff.private_topics(), 'lanes', array(
                 select id from sendoff.lanes
                 where queue = q.id and generation = (select max(generation) from sendoff.lanes where queue = q.id)

@@ -1,7 +1,7 @@
--- Storing each queue's history.
+-- Taking samples of each queue, for charts and rates.
 --
 -- A sample holds running totals, so what happened between two times is the difference of two rows,
--- and making old history coarser is only removing rows. A queue gets a sample only if it has changed.
+-- and making old samples coarser is only removing rows. A queue gets a sample only if it has changed.
 
 -- The last time, up to a given one, at which samples are due.
 create or replace function sendoff.tick(moment timestamptz) returns timestamptz
@@ -87,11 +87,10 @@ begin
                 or scheduled > 0 and last.oldest_waiting_at is null and sendoff.oldest_pending_at(present.queue) is not null)
                 and coalesce(last.at < moment, true) as changed
         from (
-            select queue, sum(counts[3]) as scheduled,
-                sum(counts[1] + given + counts[2] + counts[4] + counts[5]) as depth,
-                sum(counts[7]) as dead, sum(counts[8]) as delivered,
+            select queue, sum(scheduled) as scheduled, sum(unfinished - scheduled) as depth,
+                sum(dead) as dead, sum(delivered) as delivered,
                 jsonb_object_agg(lane, number) filter (where number > 0) as read_through
-            from sendoff.lane_checkpoints group by queue) present
+            from sendoff.lane_counts group by queue) present
         left join lateral sendoff.sample_at(present.queue, 'infinity') last on true
     loop
         oldest := q.oldest_waiting_at;

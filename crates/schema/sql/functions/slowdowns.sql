@@ -63,8 +63,8 @@ begin
         where only_queue is null or name = only_queue),
     busy as materialized (
         select q.* from wanted q, lateral (
-            select sum(counts[1] + given + counts[3] + counts[4]) as waiting, bool_or(outage or quiet_until is not null) as backs_off
-            from sendoff.lane_checkpoints where queue = q.id) s
+            select sum(pending + scheduled + retrying) as waiting, bool_or(outage or quiet_until is not null) as backs_off
+            from sendoff.lane_counts where queue = q.id) s
         where not q.paused and s.waiting > 0 and not s.backs_off),
     shared as materialized (
         select name, 'shared_' || sendoff.limit_reached(
@@ -79,9 +79,7 @@ begin
         where only_queue is null or queue = (select id from wanted where name = only_queue) group by 1, 2, 3),
     counted as (
         -- A lane remembers a tenant's trouble for some minutes after its last message has gone.
-        select * from slowed f where no_tenant or (
-            select sum(given + counts[1] + counts[2] + counts[3] + counts[4] + counts[5]) > 0
-            from sendoff.lane_checkpoints where queue = f.queue)
+        select * from slowed f where no_tenant or (select sum(unfinished) > 0 from sendoff.lane_counts where queue = f.queue)
         union all
         select queue, false, 'paused', count(*) from sendoff.tenant_settings
         where paused and (only_queue is null or queue = (select id from wanted where name = only_queue)) group by 1),

@@ -84,11 +84,11 @@ begin
     with busy as materialized (
         select q.id, q.name, settings.timeout, settings.served_by <> '{}' as served, s.*,
             -- Some customer's endpoint is always failing, and that is no fault of the queue.
-            q.policy @> '{"webhooks": true}' as webhooks
+            sendoff.sends_webhooks(q.policy) as webhooks
         from sendoff.subscriptions q join sendoff.queues settings using (name), lateral (
-            select sum(counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5]) as unfinished,
-                sum(counts[2]) as in_flight, sum(counts[5]) as blocked, sum(counts[8])::bigint as delivered
-            from sendoff.lane_checkpoints where queue = q.id) s
+            select sum(unfinished) as unfinished, sum(in_flight) as in_flight, sum(blocked) as blocked,
+                sum(delivered)::bigint as delivered
+            from sendoff.lane_counts where queue = q.id) s
         where not q.paused and s.unfinished > 0),
     told_to_wait as materialized (
         select queue from sendoff.slowdowns()

@@ -66,7 +66,7 @@ begin
 
     -- Creating an endpoint locks this row too. So either that sees these settings, or the lanes read them after it.
     insert into sendoff.webhook_usage as u (since, count, queue, tenant, kind)
-    select now(), 0, q.id, tenant_name, 'changes' where q.policy @> '{"webhooks": true}'
+    select now(), 0, q.id, tenant_name, 'changes' where sendoff.sends_webhooks(q.policy)
     on conflict (queue, tenant, kind) do update set count = u.count;
 
     insert into sendoff.tenant_settings as old (queue, tenant, version, rate, burst, concurrency, weight, paused)

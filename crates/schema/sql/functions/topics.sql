@@ -5,6 +5,11 @@ create or replace function sendoff.like_pattern(pattern text) returns text
 language sql immutable
 return replace(regexp_replace(pattern, $r$[%_\\]$r$, $r$\\\&$r$, 'g'), '*', '%');
 
+-- The topics of Cloud Tasks, which are private because a task's metadata has credentials. The pattern is fixed, because it
+-- must also hold for a task whose queue has been deleted, or that is read from an archive into another database.
+create or replace function sendoff.private_topics() returns text
+language sql immutable return 'projects/*/locations/*/queues/*';
+
 -- A private topic goes only to a queue that names it in full. No pattern with a * takes it.
 create or replace function sendoff.is_private_topic(topic text) returns boolean
 language sql immutable return topic like sendoff.like_pattern(sendoff.private_topics());

@@ -29,6 +29,15 @@ select l.queue, q.name as queue_name, l.id as lane, s.number, s.counts, s.unread
 from sendoff.subscriptions q join sendoff.lanes l on l.queue = q.id
 cross join lateral (select * from sendoff.checkpoints where lane = l.id order by number desc limit 1) s;
 
+-- Each lane's count of messages in each state. A checkpoint has them in the order of the type sendoff.state, and leaves
+-- what the lane was given out of the first.
+create or replace view sendoff.lane_counts as
+select queue, lane, number, outage, quiet_until, counts[1] + given as pending, counts[2] as in_flight, counts[3] as scheduled,
+    counts[4] as retrying, counts[5] as blocked, counts[6] as unknown, counts[7] as dead, counts[8] as delivered,
+    counts[9] as discarded, counts[10] as cancelled, counts[11] as erased, counts[12] as expired,
+    counts[1] + given + counts[2] + counts[3] + counts[4] + counts[5] as unfinished
+from sendoff.lane_checkpoints;
+
 -- Turns JIT compilation off for the rest of the transaction. The planner overrates the cost of some views by so much that
 -- it would compile for seconds, even with no rows to read. A view cannot have settings, but the planner calls an
 -- immutable function before it decides.
@@ -156,15 +165,15 @@ left join (
 -- How many of each queue's messages are in each state.
 create or replace view sendoff.backlog as
 select q.name as queue, q.paused,
-    sum(s.counts[1] + s.given)::bigint as pending, sum(s.counts[2])::bigint as in_flight,
-    sum(s.counts[3])::bigint as scheduled, sum(s.counts[4])::bigint as retrying, sum(s.counts[5])::bigint as blocked,
-    sum(s.counts[6])::bigint as unknown, sum(s.counts[7])::bigint as dead, sum(s.counts[8])::bigint as delivered,
-    sum(s.counts[9])::bigint as discarded, sum(s.counts[10])::bigint as cancelled, sum(s.counts[11])::bigint as erased,
-    case when sum(s.counts[1] + s.given + s.counts[3] + s.counts[4]) > 0 then sendoff.oldest_pending_at(q.id) end
+    sum(s.pending)::bigint as pending, sum(s.in_flight)::bigint as in_flight,
+    sum(s.scheduled)::bigint as scheduled, sum(s.retrying)::bigint as retrying, sum(s.blocked)::bigint as blocked,
+    sum(s.unknown)::bigint as unknown, sum(s.dead)::bigint as dead, sum(s.delivered)::bigint as delivered,
+    sum(s.discarded)::bigint as discarded, sum(s.cancelled)::bigint as cancelled, sum(s.erased)::bigint as erased,
+    case when sum(s.pending + s.scheduled + s.retrying) > 0 then sendoff.oldest_pending_at(q.id) end
         as oldest_pending_at,
-    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.counts[12]), 0)::bigint as expired
+    bool_or(s.outage) as outage, max(s.quiet_until) as quiet_until, coalesce(sum(s.expired), 0)::bigint as expired
 from sendoff.subscriptions q
-join sendoff.lane_checkpoints s on s.queue = q.id
+join sendoff.lane_counts s on s.queue = q.id
 where sendoff.without_jit()
 group by q.id;
 
