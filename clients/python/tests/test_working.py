@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 from datetime import UTC, datetime, timedelta
 
@@ -13,6 +14,7 @@ from pulling import SCHEMA, until, working
 
 import sendoff
 import sendoff.aio
+from sendoff._http import Connection, Relays
 
 
 def test_a_job_has_every_field_and_goes_to_the_handler_of_its_topic(new_queue):
@@ -161,6 +163,20 @@ def test_wrong_settings_end_the_worker_at_once(new_queue):
         with pytest.raises(sendoff.RelayError) as raised:
             worker.run()
         assert raised.value.status == status
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_one_relays_refusal_is_not_final_while_another_is_down(new_queue, first):
+    queue = new_queue()
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        relays = Relays(
+            [queue.relay.url, f"http://127.0.0.1:{down.getsockname()[1]}"], "wrong", None
+        )
+        relays.current = first
+        with pytest.raises(sendoff.RelayError, match="did not answer") as raised:
+            Connection(relays).post("claims/extend", b"{}", 5)
+    assert not raised.value.is_refusal
 
 
 @pytest.mark.parametrize(

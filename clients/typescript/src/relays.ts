@@ -47,7 +47,7 @@ export class Relays {
   onMove: ((error: RelayError) => void) | undefined;
 
   constructor(options: RelayOptions, tokenVariable = "SENDOFF_WORKER_TOKEN") {
-    const { url = process.env.SENDOFF_URL?.split(","), token = process.env[tokenVariable], tls } = options;
+    const { url = process.env.SENDOFF_URL?.match(/[^\s,]+/g), token = process.env[tokenVariable], tls } = options;
     this.#urls = [url ?? []].flat().map(parseUrl);
     if (this.#urls.length === 0) throw new TypeError("give the url of a relay, or set SENDOFF_URL");
     if (!token || !/^[!-~]+$/.test(token.trim())) {
@@ -157,8 +157,8 @@ interface Reply {
 
 function parseUrl(text: string): URL {
   const url = URL.canParse(text) ? new URL(text) : undefined;
-  if (!url || !/^https?:$/.test(url.protocol) || url.username || url.password) {
-    throw new TypeError("a relay's url must be like http://127.0.0.1:8080 or https://relay.example, with no password");
+  if (!url || !/^https?:$/.test(url.protocol) || url.username || url.password || url.search || url.hash) {
+    throw new TypeError("a relay's url must be like http://127.0.0.1:8080 or https://relay.example, with no password or query");
   }
   if (!url.pathname.endsWith("/")) url.pathname += "/";
   return url;

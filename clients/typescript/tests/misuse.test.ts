@@ -45,6 +45,17 @@ test("an unknown option is named", async () => {
   await refused(() => new sendoff.Retry("busy", 60 as never), /afterSeconds; got Number/);
 });
 
+test("SENDOFF_URL may have spaces and spare commas, and no query", async (t) => {
+  t.after(() => delete process.env.SENDOFF_URL);
+  const claims = (url: string) => () => {
+    process.env.SENDOFF_URL = url;
+    return new sendoff.Claims({ token: "token" });
+  };
+  assert.doesNotThrow(claims(`${relay.url}, ${relay.url},`));
+  await refused(claims(""), /set SENDOFF_URL/);
+  await refused(claims(`${relay.url}?a=b`), /no password or query/);
+});
+
 test("a value that would lose its contents is refused", async () => {
   const values = { Promise: Promise.resolve(1), Map: new Map([["a", "b"]]), Set: new Set([1]), Error: new Error("oops") };
   for (const [kind, value] of Object.entries(values) as [string, never][]) {

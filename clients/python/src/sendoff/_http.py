@@ -108,8 +108,12 @@ class Connection:
                 if not (was_kept and is_closed):
                     errors.append(error)
                     self._index = self.relays.leave(self._index)
-                if len(errors) == len(urls) or self._interrupted or is_final:
+                if self._interrupted or is_final:
                     raise
+                if len(errors) == len(urls):
+                    # The call is refused only if every relay refuses it.
+                    chosen = next((it for it in errors if not it.is_refusal), error)
+                    raise chosen from chosen.__cause__
             else:
                 if errors:
                     self.relays.current = self._index

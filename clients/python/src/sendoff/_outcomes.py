@@ -38,7 +38,7 @@ class Delivered(Outcome):
 
 
 class Retry(Outcome):
-    """The attempt failed with no effect. The next comes after the queue's backoff, or `after`."""
+    """The attempt failed with no effect. The next waits for both the backoff and `after`."""
 
     name = "retry"
 
