@@ -8,7 +8,7 @@ mod logs;
 mod operate;
 mod output;
 mod reload;
-mod shutdown;
+mod signals;
 mod traces;
 mod watcher;
 
@@ -19,7 +19,7 @@ use clap::Parser;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// A transactional outbox and push dispatcher on PostgreSQL.
+/// A transactional outbox and job queue on PostgreSQL.
 #[derive(Parser)]
 #[command(name = "sendoff", version)]
 struct Cli {

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::{
     arguments::ActorArgs,
     output::{self, Format, note},
-    shutdown,
+    signals,
 };
 
 /// The options of every command that changes messages.
@@ -42,8 +42,7 @@ impl WaitArgs {
     /// Waits until all that was enqueued for `queue` is sorted.
     pub(crate) async fn sort(&self, database: &Database, queue: &str) -> Result<()> {
         let (bar, operator) = (ProgressBar::hidden(), self.operator(database));
-        let sorted =
-            operator.sort(queue, |update| show(&bar, update), shutdown::requested()?).await;
+        let sorted = operator.sort(queue, |update| show(&bar, update), signals::shutdown()?).await;
         sorted.map_err(explain)
     }
 
@@ -57,8 +56,7 @@ impl WaitArgs {
     ) -> Result<i64> {
         let (bar, operator) = (ProgressBar::hidden(), self.operator(database));
         let watch = |update: Update<'_>| show(&bar, update);
-        let deleted =
-            operator.delete_queue(queue, force, actor, watch, shutdown::requested()?).await;
+        let deleted = operator.delete_queue(queue, force, actor, watch, signals::shutdown()?).await;
         deleted.map_err(explain)
     }
 
@@ -78,7 +76,7 @@ impl Operate {
     ) -> Result<()> {
         let request =
             Request { queue: queue.map(Into::into), verb, selector, actor: self.who.actor() };
-        let (operator, interrupt) = (self.waiting.operator(database), shutdown::requested()?);
+        let (operator, interrupt) = (self.waiting.operator(database), signals::shutdown()?);
         let bar = output::progress_bar("{pos} selected");
         // The closure owns the bar, so the bar is cleared when the operation ends.
         let watch = move |update: Update<'_>| show(&bar, update);

@@ -6,7 +6,7 @@ use miette::{IntoDiagnostic, Result};
 use tokio::signal::unix;
 
 /// Completes at the first SIGTERM or Ctrl-C from now on. A Ctrl-C after that ends the process at once.
-pub(crate) fn requested() -> Result<impl Future<Output = ()> + Send> {
+pub(crate) fn shutdown() -> Result<impl Future<Output = ()> + Send> {
     let signal = sendoff::shutdown_signal().into_diagnostic()?;
     let (request, requested) = tokio::sync::oneshot::channel();
     tokio::spawn(async move {
@@ -41,9 +41,9 @@ pub(crate) fn survive_hangups() -> Result<()> {
     Ok(())
 }
 
-/// As [`requested`], and also completes at the SIGHUP of a closed terminal, except under `nohup`.
-pub(crate) fn requested_or_hung_up() -> Result<impl Future<Output = ()> + Send> {
-    let (hangups, requested) = ((!ignores_hangups()).then(hangups).transpose()?, requested()?);
+/// As [`shutdown`], and also completes at the SIGHUP of a closed terminal, except under `nohup`.
+pub(crate) fn shutdown_or_hangup() -> Result<impl Future<Output = ()> + Send> {
+    let (hangups, requested) = ((!ignores_hangups()).then(hangups).transpose()?, shutdown()?);
     Ok(async move {
         tokio::select! {
             () = requested => {}

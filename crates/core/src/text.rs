@@ -147,6 +147,22 @@ pub fn escape(text: &str, spell: fn(char) -> String) -> String {
     escaped
 }
 
+/// At most `max_chars` of some text, on one line. PostgreSQL would refuse a whole write for one NUL in it.
+#[doc(hidden)]
+pub fn storable(text: &str, max_chars: usize) -> String {
+    let end = text.char_indices().nth(max_chars).map_or(text.len(), |(at, _)| at);
+    escape(&text[..end], |_| " ".into())
+}
+
+/// The name in `known` that `written` is probably a misspelling of.
+#[doc(hidden)]
+pub fn nearest<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let written = written.to_lowercase();
+    let scored =
+        known.into_iter().map(|it| (strsim::jaro_winkler(&written, &it.to_lowercase()), it));
+    scored.filter(|(score, _)| *score >= 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, it)| it)
+}
+
 /// For a line that does not parse: names a character in it that looks like another, or like none.
 /// Such characters come with text that is pasted from a web page or a word processor.
 #[doc(hidden)]

@@ -45,7 +45,7 @@ impl Database {
     /// As [`apart`](Self::apart), with prepared statements. Use it only for
     /// [`enqueue`](Self::enqueue), and for reading endpoints before they are sent to.
     #[doc(hidden)]
-    pub fn for_enqueueing(&self, name: &'static str, connections: usize, limit: Duration) -> Self {
+    pub fn apart_prepared(&self, name: &'static str, connections: usize, limit: Duration) -> Self {
         self.apart_with(name, connections, limit, Planning::Once)
     }
 

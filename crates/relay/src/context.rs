@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use rustc_hash::FxHashMap;
-pub(crate) use sendoff_core::lock;
+use sendoff_core::lock;
 use sendoff_core::{
     Bounds, Counts, Step,
     store::{Batch, LaneId, RelayId, Store, StoreError},

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::FutureExt;
 use sendoff_core::{
-    Bounds, Counts, Observer, Step,
+    Bounds, Counts, Observer, Step, lock,
     store::{RelayId, RelayInfo, Store},
 };
 use tokio::{
@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     Endpoint, Endpoints, Health, Meter, QueueTarget,
-    context::{Lost, lock},
+    context::Lost,
     monitor::Monitor,
     pull::{Source, Workers},
     reload::{Reloadable, Reloader},

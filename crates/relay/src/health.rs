@@ -7,9 +7,8 @@ use std::{
     time::Duration,
 };
 
+use sendoff_core::lock;
 use tokio::time::Instant;
-
-use crate::context::lock;
 
 /// Reports on one [`Engine`](crate::Engine), without any database call. Its clones share it.
 #[derive(Clone, Debug, Default)]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use sendoff_core::{
-    Event, Step,
+    Event, Step, lock,
     store::{HeartbeatReply, StoreError},
 };
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use crate::{
-    context::{Lost, SessionContext, lock},
+    context::{Lost, SessionContext},
     group::GroupCommand,
 };
 

@@ -3,9 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use sendoff_core::{Activity, family};
-
-use crate::context::lock;
+use sendoff_core::{Activity, family, lock};
 
 /// Adds up the counts and timings in each checkpoint. Its clones share the totals.
 #[derive(Clone, Debug, Default)]

@@ -13,14 +13,13 @@ use std::{
 
 use futures_util::future::select_all;
 pub use sendoff_core::store::Token;
-use sendoff_core::{Delivery, MAX_DURATION, Outcome, Reply, lane::AttemptEnd};
+use sendoff_core::{Delivery, MAX_DURATION, Outcome, Reply, lane::AttemptEnd, lock};
 use tokio::{
     runtime::Handle,
     sync::{Notify, watch},
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use crate::context::lock;
 #[doc(hidden)]
 pub use crate::workers::{NotServed, Workers};
 

@@ -14,7 +14,7 @@ use futures_util::{
     future::{join, join_all},
 };
 use sendoff_core::{
-    Counts,
+    Counts, lock,
     store::{ClusterState, HeartbeatReply, LaneId, Lease, RelayId, Signal},
 };
 use tokio::{
@@ -30,7 +30,7 @@ use crate::{
     byte_budget::ByteBudget,
     clock::Clock,
     committer::Committer,
-    context::{Lost, SessionContext, joined, lock},
+    context::{Lost, SessionContext, joined},
     group::GroupCommand,
     heartbeat,
     pull::Source,

@@ -1,4 +1,4 @@
-//! A transactional outbox and push dispatcher on PostgreSQL.
+//! A transactional outbox and job queue on PostgreSQL.
 //!
 //! A message exists if and only if its transaction commits. A relay then delivers it at least
 //! once, in order per key. Install the schema first, with `sendoff migrate` or a [`Migration`].

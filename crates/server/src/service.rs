@@ -52,7 +52,7 @@ impl Service {
             tokens,
             database: apart("sendoff api", 4, STATEMENT_TIMEOUT),
             for_readers: relay.database().for_readers("sendoff api read", 4, STATEMENT_TIMEOUT),
-            producing: relay.database().for_enqueueing("sendoff api enqueue", 8, STATEMENT_TIMEOUT),
+            producing: relay.database().apart_prepared("sendoff api enqueue", 8, STATEMENT_TIMEOUT),
             operations: Operations::new(relay, bulk),
         }))
     }

@@ -5,8 +5,7 @@ mod messages;
 mod outbox;
 mod postgres;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use sendoff_core::lock;
 pub use sendoff_relay::memory::{MemoryStore, Status};
 
 pub use self::{
@@ -14,11 +13,6 @@ pub use self::{
     outbox::{MemoryTransaction, Outbox},
     postgres::enqueued_in,
 };
-
-/// Ignores poisoning, so that one failed assertion does not make every later one fail.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/testing-your-app.md")]

@@ -9,7 +9,7 @@ use crate::{
     arguments::ActorArgs,
     globals::Globals,
     output::{escaped, fields},
-    shutdown,
+    signals,
 };
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ impl Prune {
         database.record_prune(&actor).await.into_diagnostic()?;
         let pruned = tokio::select! {
             pruned = sendoff::prune(&database, None, archive) => pruned.into_diagnostic()?,
-            () = shutdown::requested()? => bail!("interrupted; the next run goes on from here"),
+            () = signals::shutdown()? => bail!("interrupted; the next run goes on from here"),
         };
         globals.format.print(&pruned, summary)?;
         match pruned.held_up {

@@ -7,7 +7,7 @@ use sendoff::{Counts, Ended, Report, State, config::QueueConfig, postgres::Prune
 use sendoff_core::text::parse_duration;
 use serde::Serialize;
 
-use crate::{globals::Globals, output, shutdown, traces};
+use crate::{globals::Globals, output, signals, traces};
 
 #[derive(clap::Args)]
 pub(crate) struct RunOnce {
@@ -30,7 +30,7 @@ struct Summary {
 
 impl RunOnce {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
-        shutdown::survive_hangups()?;
+        signals::survive_hangups()?;
         let config = globals.relay_config()?;
         ensure!(
             !config.queues.is_empty() || !config.schedules.is_empty(),
@@ -38,7 +38,7 @@ impl RunOnce {
         );
         let (relay, _) = globals.relay(&config)?;
         let budget = self.budget.saturating_sub(traces::flush_time());
-        let run = relay.run_once(budget).until(shutdown::requested()?);
+        let run = relay.run_once(budget).until(signals::shutdown()?);
         let report = self.job.iter().fold(run, |run, job| run.job(job)).await.into_diagnostic()?;
 
         let Report { ended, counts, attempts, pruned, .. } = report;

@@ -12,7 +12,7 @@ use crate::{
     listen::{self, Listening, Site},
     output::note,
     reload::Reloader,
-    shutdown,
+    signals,
     watcher::Watcher,
 };
 
@@ -33,7 +33,7 @@ pub(crate) struct Serve {
 
 impl Serve {
     pub(super) async fn run(self, globals: &Globals) -> Result<()> {
-        let (hangups, mut watcher) = (shutdown::hangups()?, Watcher::new(globals.config_path()));
+        let (hangups, mut watcher) = (signals::hangups()?, Watcher::new(globals.config_path()));
         let config = globals.relay_config()?;
         watcher.also_watch(config.secret_files());
         let (relay, tasks) = globals.relay(&config)?;
@@ -50,7 +50,7 @@ impl Serve {
         let site = listening.as_ref().map(|listening| listening.site.clone());
         let reloader = Reloader::new(globals, &config, &relay, site)?;
         relay.declare().await.into_diagnostic()?;
-        let shutdown = shutdown::requested()?;
+        let shutdown = signals::shutdown()?;
         tracing::info!(queues = config.queues.len(), "relaying");
         let work = relay.run(async {
             tokio::select! {

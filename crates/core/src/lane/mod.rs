@@ -10,7 +10,6 @@
 //! `commands`, `expiry`, `unhandled` and `congestion` take a message off that path. [`Lane`] passes
 //! each input to the part that needs it, and no part refers back to `Lane`.
 
-mod adoption;
 mod attempt;
 mod backlog;
 mod commands;
@@ -22,6 +21,7 @@ mod journal;
 mod load;
 mod outcomes;
 mod scheduler;
+mod takeover;
 #[cfg(test)]
 mod tests;
 mod transition;
@@ -116,7 +116,7 @@ impl Lane {
         backlog.window.flows.has_tenants =
             !tenants.settings.is_empty() || spilled.iter().any(|(flow, _)| *flow != Flow::NONE);
         let claimed_flows = orphans.iter().map(|it| it.entry.flow).collect();
-        adoption::adopt(&mut backlog, &mut orphans, &offers, now);
+        takeover::resume_offered(&mut backlog, &mut orphans, &offers, now);
         let mut lane = Self {
             scheduler: Scheduler::new(&mut backlog, tenants, &flows, claimed_flows, now),
             unhandled,
@@ -409,7 +409,7 @@ impl Lane {
             };
             self.flush_at = Some(self.flush_at.map_or(due, |at| at.min(due)));
         }
-        if now < self.rests_until && !parks && !self.is_pressed(now) {
+        if now < self.rests_until && !parks && !self.has_urgent_work(now) {
             return;
         }
         let flushes = self.flush_at.is_some_and(|at| at <= now);
@@ -441,7 +441,7 @@ impl Lane {
     }
 
     /// Whether something that a rest must not delay is waiting.
-    fn is_pressed(&self, now: Time) -> bool {
+    fn has_urgent_work(&self, now: Time) -> bool {
         self.scheduler.is_short(&self.backlog, now)
             || self.commands.wants_fetch()
             || self.scheduler.wants_fetch()
@@ -454,7 +454,7 @@ impl Lane {
         let mut checkpoint = self.backlog.ledger.checkpoint(self.backlog.config.lease);
         self.unhandled.expect_rows(&mut checkpoint.changes);
         self.intake.expect_rows(&checkpoint.changes);
-        self.congestion.stragglers.count(&checkpoint);
+        self.congestion.overtaken.count(&checkpoint);
         checkpoint
     }
 

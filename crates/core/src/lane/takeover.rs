@@ -11,7 +11,7 @@ use crate::{
 /// Puts those of the `claimed` messages that are in an offer back in flight, and removes them from the list.
 ///
 /// Each is the first of its key, since a lane that makes offers claims only heads.
-pub(super) fn adopt(
+pub(super) fn resume_offered(
     backlog: &mut Backlog,
     claimed: &mut Vec<TrackedMessage>,
     offers: &[Offer],

@@ -232,6 +232,6 @@ impl Connections {
             http2.open(stream).await?;
             return Ok(Connection::Http2(http2.clone()));
         }
-        Ok(Connection::Http1(Http1::open(stream, self.dialler.strangers.clone()).await?))
+        Ok(Connection::Http1(Http1::open(stream, self.dialler.untrusted.clone()).await?))
     }
 }

@@ -18,7 +18,7 @@ use rustls::{ClientConfig, RootCertStore};
 use tokio::{net::TcpStream, time::sleep};
 use tower::{Service, service_fn};
 
-use super::{Error, Guard, Options, Trust, Url, http1::Strangers, proxy::ProxyDialler};
+use super::{Error, Guard, Options, Trust, Url, http1::UntrustedPool, proxy::ProxyDialler};
 use crate::tls;
 
 pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -44,8 +44,8 @@ pub(super) struct Dialler {
     /// Speak HTTP/2 in cleartext.
     pub(super) http2: bool,
     pub(super) connect_timeout: Duration,
-    /// Set if the receivers are strangers, with whom it speaks only HTTP/1.1.
-    pub(super) strangers: Option<Strangers>,
+    /// Set if the receivers are untrusted, and it then speaks only HTTP/1.1.
+    pub(super) untrusted: Option<UntrustedPool>,
 }
 
 impl Dialler {
@@ -70,7 +70,7 @@ impl Dialler {
             guard: options.guard.clone(),
             http2: options.http2,
             connect_timeout: options.connect_timeout,
-            strangers: None,
+            untrusted: None,
         })
     }
 
@@ -81,7 +81,7 @@ impl Dialler {
     }
 
     pub(super) async fn dial(&self, url: &Url, protocols: Protocols) -> Result<Stream, BoxError> {
-        let protocols = if self.strangers.is_some() { Protocols::Http1 } else { protocols };
+        let protocols = if self.untrusted.is_some() { Protocols::Http1 } else { protocols };
         let mut transport = Some(self.transport(url).await?);
         let opened = service_fn(move |_| ready(transport.take().ok_or("it is called once")));
         HttpsConnector::from((opened, self.tls[protocols as usize].clone()))

@@ -32,12 +32,12 @@ const SERVER_IDLE: Duration = Duration::from_secs(2);
 /// not used this near to its end.
 const IDLE_MARGIN: Duration = Duration::from_secs(1);
 
-/// The most bytes that a stranger's reply can have before its body.
-const MAX_STRANGERS_HEAD: usize = 32 << 10;
+/// The most bytes that an untrusted reply can have before its body.
+const MAX_UNTRUSTED_HEAD: usize = 32 << 10;
 
 /// Bounds the connections to receivers that may be hostile. Each open connection has a clone.
 #[derive(Clone)]
-pub(super) struct Strangers {
+pub(super) struct UntrustedPool {
     /// While more than this many are open, none is kept for another request.
     pub(super) most_kept: Arc<usize>,
 }
@@ -47,18 +47,18 @@ pub(super) struct Http1 {
     driver: http1::Connection<TokioIo<StatusReader<TokioIo<Stream>>>, Full<Bytes>>,
     status: SeenStatus,
     expires_at: Instant,
-    strangers: Option<Strangers>,
+    untrusted: Option<UntrustedPool>,
 }
 
 impl Http1 {
     pub(super) async fn open(
         stream: Stream,
-        strangers: Option<Strangers>,
+        untrusted: Option<UntrustedPool>,
     ) -> hyper::Result<Box<Self>> {
         let (reader, status) = StatusReader::new(TokioIo::new(stream));
         let mut builder = http1::Builder::new();
-        if strangers.is_some() {
-            builder.max_buf_size(MAX_STRANGERS_HEAD);
+        if untrusted.is_some() {
+            builder.max_buf_size(MAX_UNTRUSTED_HEAD);
         }
         let (sender, driver) = builder
             .allow_obsolete_multiline_headers_in_responses(true)
@@ -66,7 +66,7 @@ impl Http1 {
             .ignore_invalid_headers_in_responses(true)
             .handshake(TokioIo::new(reader))
             .await?;
-        Ok(Box::new(Self { sender, driver, status, expires_at: Instant::now(), strangers }))
+        Ok(Box::new(Self { sender, driver, status, expires_at: Instant::now(), untrusted }))
     }
 
     pub(super) fn has_expired(&self) -> bool {
@@ -107,8 +107,9 @@ impl Http1 {
             Either::Right((reply, _)) => {
                 let (answer, idle) = reply?;
                 self.expires_at = Instant::now() + idle;
-                let has_room = |it: &Strangers| Arc::strong_count(&it.most_kept) <= *it.most_kept;
-                if self.strangers.as_ref().is_none_or(has_room) {
+                let has_room =
+                    |it: &UntrustedPool| Arc::strong_count(&it.most_kept) <= *it.most_kept;
+                if self.untrusted.as_ref().is_none_or(has_room) {
                     keep(self);
                 }
                 Ok(answer)

@@ -18,7 +18,7 @@ use super::{
     connections::{Call, Connections},
     dial::Dialler,
     headers::{self, Values},
-    http1::Strangers,
+    http1::UntrustedPool,
     metadata,
     redactor::Redactor,
     reply::{self, BODY_WAIT, ReplyRules},
@@ -118,7 +118,7 @@ impl WebhookSender {
         let guard = options.guard.clone().unwrap_or_else(|| Guard::new([])).for_customers();
         let mut dialler = Dialler::new(options, true, trust)?;
         (dialler.guard, dialler.http2) = (Some(guard.clone()), false);
-        dialler.strangers = Some(Strangers { most_kept: most_kept.into() });
+        dialler.untrusted = Some(UntrustedPool { most_kept: most_kept.into() });
         Ok(Self {
             dialler: dialler.into(),
             guard,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sendoff_core::{lock, store::RelayId, text::escape};
+use sendoff_core::{lock, store::RelayId, text::storable};
 use serde_json::{Value, json};
 
 use super::Declaration;
@@ -38,9 +38,7 @@ impl Registration {
 
     /// A reload has failed, and the relay runs as it did.
     pub fn fail(&self, error: &str) {
-        // One NUL in it would keep the relay from recording anything.
-        let error = escape(error, |_| " ".into());
-        let error: String = error.chars().take(MAX_ERROR_CHARS).collect();
+        let error = storable(error, MAX_ERROR_CHARS);
         lock(&self.0).failure =
             Some(json!({ "at": Timestamp::now().as_microsecond(), "error": error }));
     }

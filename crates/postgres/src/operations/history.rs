@@ -221,7 +221,7 @@ impl Database {
     }
 
     /// Takes samples as they fall due, through any failure, until it is dropped.
-    pub async fn keep_history(&self) -> Infallible {
+    pub async fn keep_sampling(&self) -> Infallible {
         // Sampling has its own connection, so that its timeout does not retire the relay's.
         let database = self.apart("sendoff history", 1, PATIENCE);
         let mut failing = false;

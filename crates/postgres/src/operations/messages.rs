@@ -14,6 +14,7 @@ const BUDGET: usize = 44;
 
 /// A message's state in one queue.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+// Generated clients know it by this name.
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Standing))]
 #[non_exhaustive]
 pub struct DeliveryState {
@@ -67,6 +68,7 @@ pub struct Listed {
 
 /// Where a listed message stands.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+// Generated clients know it by this name.
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Place))]
 #[serde(untagged)]
 pub enum Location {

@@ -208,11 +208,9 @@ impl Database {
     }
 
     pub(super) async fn no_queue(&self, name: &str) -> Result<Error, Error> {
-        let known = self.queue_names();
-        let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), other);
-        let scored = known.await?.into_iter().map(|other| (likeness(&other.to_lowercase()), other));
-        let nearest = scored.filter(|(score, _)| *score >= 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
-        Ok(Error::NoQueue { name: name.into(), nearest: nearest.map(|(_, other)| other) })
+        let known = self.queue_names().await?;
+        let nearest = sendoff_core::text::nearest(name, known.iter().map(String::as_str));
+        Ok(Error::NoQueue { name: name.into(), nearest: nearest.map(Into::into) })
     }
 
     async fn settings(&self, name: Option<&str>) -> Result<Vec<QueueSettings>, Error> {

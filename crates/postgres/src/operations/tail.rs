@@ -20,7 +20,7 @@ pub struct Tail {
     filter: Filter,
     with_payloads: bool,
     round: i64,
-    lanes: BTreeMap<LaneId, LaneCursor>,
+    lanes: BTreeMap<LaneId, TailCursor>,
     /// Events that have been read, and wait for their payloads.
     read: VecDeque<TailEvent>,
     gaps: BTreeSet<Gap>,
@@ -103,7 +103,7 @@ pub enum GapCause {
 
 /// The last batch and checkpoint that have been read.
 #[derive(Serialize, Deserialize)]
-struct LaneCursor {
+struct TailCursor {
     lane: LaneId,
     queue: String,
     sequence: i64,
@@ -117,7 +117,7 @@ struct Step {
     events: Vec<TailEvent>,
     round: i64,
     /// Those that have moved.
-    lanes: Vec<LaneCursor>,
+    lanes: Vec<TailCursor>,
     deleted: Vec<LaneId>,
     gaps: Vec<Gap>,
     more: bool,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sendoff_core::{Archived, Event, Retention, Step};
+use sendoff_core::{Archived, Event, Retention, Step, text::storable};
 use tokio::time::{Instant, sleep};
 use tokio_postgres::{Row, error::SqlState, types::Type};
 
@@ -236,7 +236,7 @@ impl<'a> Pass<'a> {
         self.progress.storing_since = None;
         self.observe(Step::Archive, stored.is_ok(), messages.len(), started);
         let failure = |why: String| {
-            let why: String = why.chars().filter(|c| !c.is_control()).take(REASON).collect();
+            let why = storable(&why, REASON);
             Stop::Held(HeldUp::failing(format!("the archive {name} failed: {why}")))
         };
         stored.map_err(failure)?;

@@ -259,7 +259,6 @@ fn follow_up(FollowUp { position, topic, outcome, in_doubt, payload, reply }: &F
     record
 }
 
-/// A reason comes from a destination. One NUL in it would make the whole checkpoint unsavable.
 pub(super) fn clean(reason: &str) -> String {
-    reason.chars().take(MAX_REASON_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    sendoff_core::text::storable(reason, MAX_REASON_CHARS)
 }

@@ -16,7 +16,7 @@ const OFFER: &str = "select o.id, o.relay, o.number, o.began_at, o.timeout, o.ho
 
 /// A message's earlier attempts, as far as its next one shows them.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
-struct Past {
+struct EarlierAttempts {
     attempts: u32,
     in_doubt: bool,
     replayed_at: Option<i64>,
@@ -172,13 +172,14 @@ fn tokens_of(row: &Row) -> impl Iterator<Item = Token> + use<> {
 
 /// What `sendoff.exchange` takes of an offer, besides its lists.
 fn head(offer: &Offer, serial: i64) -> Value {
-    let past = |AttemptState { attempts, in_doubt, first_attempt, replayed, .. }| Past {
+    let past = |AttemptState { attempts, in_doubt, first_attempt, replayed, .. }| EarlierAttempts {
         attempts,
         in_doubt,
         replayed_at: first_attempt.filter(|_| replayed).map(|at| at.0),
     };
     let pasts = offer.messages.iter().map(|it| past(it.past)).enumerate();
-    let pasts: BTreeMap<_, _> = pasts.filter(|(_, past)| *past != Past::default()).collect();
+    let pasts: BTreeMap<_, _> =
+        pasts.filter(|(_, past)| *past != EarlierAttempts::default()).collect();
     json!({
         "id": offer.id,
         "serial": serial,
@@ -194,10 +195,10 @@ fn head(offer: &Offer, serial: i64) -> Value {
 fn offer(row: &Row) -> Result<Offer> {
     let list = |column| row.get::<_, Vec<i64>>(column);
     let (sequences, positions, secrets) = (list("sequences"), list("positions"), list("secrets"));
-    let (pasts, places): (BTreeMap<usize, Past>, RangeSet) =
+    let (pasts, places): (BTreeMap<usize, EarlierAttempts>, RangeSet) =
         (json(row, "pasts")?, ranges(list("places")));
     let message = |index: usize| {
-        let Past { attempts, in_doubt, replayed_at } =
+        let EarlierAttempts { attempts, in_doubt, replayed_at } =
             pasts.get(&index).copied().unwrap_or_default();
         let (first_attempt, replayed) = (replayed_at.map(Time), replayed_at.is_some());
         OfferedMessage {

@@ -11,6 +11,7 @@ use std::{
 use sendoff_core::{
     Counts, Limiter, State, Time,
     lane::{AttemptEnd, CheckpointEvents, ClaimBudget, Dispatch, Input, Lane, Load, Request},
+    lock,
     store::{Checkpoint, Fetch, Fetched, Lease, Sequence, Token},
 };
 use tokio::sync::OwnedSemaphorePermit;
@@ -19,7 +20,7 @@ use super::offers::{Answer, Offers};
 use crate::{
     QueueTarget,
     attempt::Attempt,
-    context::{Lost, SessionContext, lock},
+    context::{Lost, SessionContext},
 };
 
 /// A lane logs its failures at most this often.

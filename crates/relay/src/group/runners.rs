@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 use sendoff_core::{
     Outcome, Reply, Time,
     lane::{AttemptEnd, Dispatch},
+    lock,
     store::Sequence,
 };
 use tokio::{
@@ -25,11 +26,7 @@ use tokio::{
 };
 
 use super::{driver::LaneDriver, lanes::Lanes};
-use crate::{
-    QueueTarget, Watchdog, Work,
-    attempt::Attempt,
-    context::{SessionContext, lock},
-};
+use crate::{QueueTarget, Watchdog, Work, attempt::Attempt, context::SessionContext};
 
 /// How often the group's task polls busy runners, and how long an attempt runs with no watchdog.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);

@@ -46,12 +46,10 @@ use commands::Request;
 use jiff::Timestamp;
 pub use log::Transaction;
 use sendoff_core::{
-    Counts, Envelope, Limit, Queue, State, TenantSettings, Time,
+    Counts, Envelope, Limit, Queue, State, TenantSettings, Time, lock,
     store::{Action, Amendment, AttemptState, Flow, LaneId, RelayId, Sequence, Signal},
 };
 use tokio::{sync::broadcast, time::Instant};
-
-use crate::context::lock;
 
 /// A [`Store`](sendoff_core::store::Store) in memory. Its clones share one database.
 #[derive(Clone)]

@@ -8,6 +8,7 @@ use std::{
 use sendoff_core::{
     Limit, Step,
     lane::LaneConfig,
+    lock,
     shares::{Group, share},
     store::{ClusterState, HandoverCandidate, Lease, QueueSettings, RelayId},
 };
@@ -16,7 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::LeaseSession;
 use crate::{
     QueueTarget,
-    context::{Lost, SessionContext, joined, lock},
+    context::{Lost, SessionContext, joined},
     group::{GroupCommand, LaneGroup, TimeSlice},
     reload::Reloadable,
     sockets::Sockets,

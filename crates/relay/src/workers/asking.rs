@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use sendoff_core::{
-    Delivery,
+    Delivery, lock,
     store::{Ask, AttemptEnd, Holder, Offer, OfferedMessage, Token},
 };
 use tokio::{
@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{Backoff, waiting::Waiting};
-use crate::context::{Lost, SessionContext, joined, lock};
+use crate::context::{Lost, SessionContext, joined};
 
 /// A worker whose wait has ended usually comes straight back. So an ask is lowered only after this long,
 /// and idle workers cause no writes.

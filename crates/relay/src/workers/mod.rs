@@ -13,13 +13,13 @@ use std::{
 
 pub(crate) use backoff::Backoff;
 use sendoff_core::{
-    Delivery, Envelope, Policy, Time,
+    Delivery, Envelope, Policy, Time, lock,
     store::{AttemptEnd, ClusterState, Holder, OfferId, Store, StoreError, Token},
 };
 use tokio::sync::Notify;
 use waiting::Waiting;
 
-use crate::context::{SessionContext, lock};
+use crate::context::SessionContext;
 
 /// Claims, extends and settles for workers. Its clones share it.
 #[derive(Clone, Default)]

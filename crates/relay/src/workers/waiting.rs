@@ -7,12 +7,10 @@ use std::{
 };
 
 use sendoff_core::{
-    Delivery,
+    Delivery, lock,
     store::{OfferId, Token},
 };
 use tokio::sync::{Notify, oneshot};
-
-use crate::context::lock;
 
 #[derive(Default)]
 pub(super) struct Waiting {

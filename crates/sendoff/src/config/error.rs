@@ -9,7 +9,7 @@ use std::{
 };
 
 use miette::{Diagnostic, MietteError, MietteSpanContents, SourceCode, SourceSpan, SpanContents};
-use sendoff_core::text::{escape, lookalike_hint};
+use sendoff_core::text::{escape, lookalike_hint, nearest};
 
 /// What is wrong with a configuration, as `FILE:LINE: cause; remedy`.
 #[derive(Debug, thiserror::Error, Diagnostic)]
@@ -148,11 +148,9 @@ impl SourceCode for Snippet {
 
 /// A question that offers the nearest of `known` or, if none is near, a list of them.
 pub(super) fn suggest(written: &str, known: &[&str]) -> String {
-    let written = written.to_lowercase();
-    let scored = known.iter().map(|name| (strsim::jaro_winkler(&written, name), name));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((score, name)) if score >= 0.8 => format!("did you mean {name:?}?"),
-        Some(_) => format!("expected one of: {}", known.join(", ")),
-        None => "none is expected here".into(),
+    match nearest(written, known.iter().copied()) {
+        Some(name) => format!("did you mean {name:?}?"),
+        None if known.is_empty() => "none is expected here".into(),
+        None => format!("expected one of: {}", known.join(", ")),
     }
 }

@@ -112,13 +112,13 @@ impl Handlers {
 
 /// What an attempt's work shares with its watchdog.
 struct Attempt {
-    state: Mutex<AttemptState>,
+    state: Mutex<RunningCall>,
     step_began: Notify,
     stragglers: Arc<Stragglers>,
 }
 
 #[derive(Default)]
-struct AttemptState {
+struct RunningCall {
     /// The context of the function that is running.
     running: Option<Context>,
     cancelled: bool,
@@ -160,8 +160,8 @@ impl Attempt {
         let (hold, cancelled) = (delivery.hold, || unknown("it was cancelled"));
         let context = Context::new(step.timeout.unwrap_or(delivery.timeout), delivery);
         match &mut *self.lock() {
-            AttemptState { cancelled: true, .. } => return cancelled(),
-            AttemptState { running, .. } => *running = Some(context.clone()),
+            RunningCall { cancelled: true, .. } => return cancelled(),
+            RunningCall { running, .. } => *running = Some(context.clone()),
         }
         self.step_began.notify_one();
 
@@ -187,7 +187,7 @@ impl Attempt {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, AttemptState> {
+    fn lock(&self) -> MutexGuard<'_, RunningCall> {
         lock(&self.state)
     }
 }
@@ -215,7 +215,7 @@ impl CancelOnDrop {
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
-        let cancelled = AttemptState { running: None, cancelled: true };
+        let cancelled = RunningCall { running: None, cancelled: true };
         let running = std::mem::replace(&mut *self.0.lock(), cancelled).running;
         running.into_iter().for_each(|context| self.0.stragglers.add(context.cancel()));
     }

@@ -247,7 +247,7 @@ impl Configuration {
         let pruner = self.pruner();
         tokio::select! {
             never = pruner.run() => match never {},
-            never = database.keep_history() => match never {},
+            never = database.keep_sampling() => match never {},
             never = database.keep_declared(&declaration, *lease) => match never {},
         }
     }

@@ -139,7 +139,7 @@ impl<'a> Once<'a> {
         let delivering = threads::run(deliver(engine, last_start, stop.clone(), graces));
         let sampling = async {
             sleep(SHORT_RUN).await;
-            settings.database.keep_history().await
+            settings.database.keep_sampling().await
         };
         let (mut report, pruned) = tokio::select! {
             ended = async { tokio::join!(delivering, pruning) } => ended,
@@ -170,7 +170,7 @@ impl<'a> Once<'a> {
             self.configuration.queues.iter().find(|(_, to)| matches!(to, QueueTarget::Workers(_)));
         if let Some((queue, _)) = pulled.filter(|_| self.delivers) {
             return Err(RelayError::Setting(format!(
-                "queue {:?} is pulled, and a claim can outlast any budget; use Relay::run, or `sendoff serve`",
+                "queue {:?} is pulled, and a claim can outlast any budget; use `sendoff serve`, or Relay::run in Rust",
                 queue.name
             )));
         }

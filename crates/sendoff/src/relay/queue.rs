@@ -18,6 +18,7 @@ use sendoff_core::{
 ///     .topics(["refunds.*"])
 ///     .rate(50.0)
 ///     .tenant_rate(5.0)
+///     .tenant_burst(10)
 ///     .tenant_concurrency(2)
 ///     .timeout(Duration::from_secs(10))
 ///     .build()?;

@@ -40,7 +40,7 @@ pub(crate) struct WebhookDestination {
 impl WebhookDestination {
     pub(crate) fn new(webhooks: &Webhooks) -> Self {
         let database = &webhooks.0.database;
-        let reading = database.for_enqueueing("sendoff webhooks read", 1, DATABASE_WAIT);
+        let reading = database.apart_prepared("sendoff webhooks read", 1, DATABASE_WAIT);
         Self {
             webhooks: webhooks.clone(),
             directory: Directory::new(webhooks.clone(), reading),

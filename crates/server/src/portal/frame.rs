@@ -22,13 +22,13 @@ const DEADLINE: Duration = Duration::from_secs(25);
 
 /// Admits requests. A queue has four connections, and looks up two links at once, so neither one
 /// link nor one tenant can take all of either.
-pub(super) struct Entrance {
+pub(super) struct Admission {
     relay: Relay,
     lookups: Turns,
     tenants: Turns,
 }
 
-impl Entrance {
+impl Admission {
     pub(super) fn new(relay: &Relay) -> Arc<Self> {
         Arc::new(Self { relay: relay.clone(), lookups: Turns::new(1), tenants: Turns::new(2) })
     }
@@ -86,16 +86,16 @@ impl Refusal<'_> {
 
 /// Looks up the link on every request, and before the body is read.
 pub(super) async fn admit(
-    State(entrance): State<Arc<Entrance>>,
+    State(admission): State<Arc<Admission>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (queues, links) = (entrance.relay.webhooks(), Links::new(request.uri()));
+    let (queues, links) = (admission.relay.webhooks(), Links::new(request.uri()));
     let (is_events, mut admitted) = (request.uri().path() == "/portal/events", None);
     let answer = async {
         let refuse = |why: &str| Problem::new(StatusCode::FORBIDDEN, why);
         let token = links.kept.text("token");
-        let portal = entrance.lookups.run(token, Portal::open(&queues, token)).await??;
+        let portal = admission.lookups.run(token, Portal::open(&queues, token)).await??;
         let portal = portal.ok_or_else(|| {
             refuse("it has expired or been withdrawn. Go back to the application to get a new one")
         })?;
@@ -105,7 +105,7 @@ pub(super) async fn admit(
         }
         let tenant = [portal.webhooks.queue(), portal.webhooks.tenant()].join("\0");
         request.extensions_mut().insert(portal);
-        entrance.tenants.run(&tenant, next.run(request)).await
+        admission.tenants.run(&tenant, next.run(request)).await
     };
     let late = |_| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "it took too long"));
     let answer = timeout(DEADLINE, answer).await.unwrap_or_else(late);

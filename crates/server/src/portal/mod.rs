@@ -49,7 +49,7 @@ pub fn portal(relay: &Relay) -> Router {
         .route("/portal/test", post(actions::test))
         .route("/portal/retry", post(actions::retry))
         .route("/portal/recover", post(actions::recover))
-        .route_layer(from_fn_with_state(frame::Entrance::new(relay), frame::admit))
+        .route_layer(from_fn_with_state(frame::Admission::new(relay), frame::admit))
         .merge(assets::portal_router())
         .route_layer(from_fn(guard::security_headers))
 }

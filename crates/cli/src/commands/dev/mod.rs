@@ -26,7 +26,7 @@ use crate::{
     listen::{Listening, Site},
     output::note,
     reload::Reloader,
-    shutdown,
+    signals,
     watcher::Watcher,
 };
 
@@ -57,7 +57,7 @@ impl Dev {
         if !self.no_install && !globals.format.json {
             sendoff_devdb::install_if_missing().into_diagnostic()?;
         }
-        let shutdown = shutdown::requested_or_hung_up()?;
+        let shutdown = signals::shutdown_or_hangup()?;
         note(format!("Starting PostgreSQL in {}", self.dir.display()));
         let server = Server::open(&self.dir).start().into_diagnostic()?;
         // Ignore the user's PG* variables, which describe some other server.

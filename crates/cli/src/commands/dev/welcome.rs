@@ -54,7 +54,9 @@ impl Welcome {
         } else {
             (format!(" SENDOFF_SCHEMA={schema}"), format!("\"{schema}\""))
         };
-        let relaying = if prints {
+        let relaying = if prints && demo {
+            "Until you save a sendoff.toml, only the shop's topics have a queue.".into()
+        } else if prints {
             "Until you save a sendoff.toml, messages are only printed here.".into()
         } else {
             let names = queues.iter().map(String::as_str).chain(cloud_tasks.map(|_| "Cloud Tasks"));

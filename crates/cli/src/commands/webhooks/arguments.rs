@@ -27,6 +27,7 @@ pub(crate) enum Webhooks {
     },
     /// Create an endpoint, and print its secret.
     Create {
+        /// Where its requests go: https://, or a host in the queue's allow_hosts.
         url: String,
         #[command(flatten)]
         settings: Settings,

@@ -2,13 +2,13 @@
 //! messages, or making checkpoints large.
 
 mod floods;
+mod overtaken;
 mod pace;
-mod stragglers;
 
 use std::time::Duration;
 
+use overtaken::Overtaken;
 use pace::Pace;
-use stragglers::Stragglers;
 
 use super::{
     backlog::{
@@ -31,11 +31,12 @@ pub(super) struct Congestion {
     last_check: Time,
     due: Time,
     pace: Pace,
-    pub(super) stragglers: Stragglers,
+    pub(super) overtaken: Overtaken,
 }
 
 impl Congestion {
-    /// This timer also starts the claims that had to wait while the relay's lease was overdue.
+    /// When the next check is due, if the lane is busy. That also starts the claims that had to wait
+    /// while the relay's lease was overdue.
     pub(super) fn next_check(&self, Backlog { config, window, .. }: &Backlog) -> Option<Time> {
         let busy = window.counts().started > 0 || window.len() > 0 && !config.paused;
         busy.then_some(self.due)
@@ -84,7 +85,7 @@ impl Congestion {
             self.due = now + SHORT_INTERVAL;
         }
         if is_slow {
-            self.stragglers.check(backlog);
+            self.overtaken.check(backlog);
         }
         if has_idle_slots && backlog.config.outgoing {
             // The queue's new lanes cannot start until these messages are delivered or parked.

@@ -9,12 +9,12 @@ const FREE_RANGES: usize = 4;
 const SPILL_COST: usize = 8;
 
 #[derive(Debug, Default)]
-pub(crate) struct Stragglers {
+pub(crate) struct Overtaken {
     /// The ranges that checkpoints have had beyond their allowance, since they were last within it.
     excess: usize,
 }
 
-impl Stragglers {
+impl Overtaken {
     pub(crate) fn count(&mut self, Checkpoint { cursor, changes, .. }: &Checkpoint) {
         let allowed = FREE_RANGES + cursor.claimed.ranges().len() + changes.first_tries.len() / 4;
         self.excess = match cursor.unread.ranges().len().saturating_sub(allowed) {

@@ -28,7 +28,7 @@ use super::Url;
 pub struct Guard {
     allowed: Arc<[AllowedHost]>,
     resolver: Arc<dyn Resolver>,
-    /// Strangers choose the URLs, and read the refusals.
+    /// Customers choose the URLs, and read the refusals.
     for_customers: bool,
 }
 

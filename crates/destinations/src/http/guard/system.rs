@@ -21,7 +21,7 @@ type Found = io::Result<Vec<IpAddr>>;
 type Lookup = watch::Receiver<Option<Found>>;
 type UnderWay = Mutex<HashMap<String, Lookup>>;
 
-/// A stranger can make its names hang. So callers share the lookup of a name, and it runs outside
+/// A customer can make its names hang. So callers share the lookup of a name, and it runs outside
 /// Tokio's blocking pool, which connecting to the database needs.
 pub(super) struct System {
     look_up: fn(&str) -> Found,
