@@ -1,6 +1,9 @@
 //! `sendoff tail`
 
-use std::{collections::BTreeMap, process::Stdio};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::Stdio,
+};
 
 use serde_json::Value;
 
@@ -155,6 +158,33 @@ fn a_flood_is_printed_whole_and_in_order_by_a_tail_that_was_stopped_and_cut_off(
     }
     assert_eq!(states.len(), COUNT);
     assert_eq!(states.values().find(|it| **it != ["pending", "delivered"]), None);
+}
+
+#[test]
+fn a_message_that_a_resize_moved_arrives_before_its_outcome() {
+    const COUNT: usize = 5000;
+    let file = |lanes| format!("[queues.q]\ntopics = 'q'\nstdout = {{}}\nlanes = {lanes}");
+    let app = App::with(&file(1));
+    let _relay = app.serve();
+    let tail = tail(&app, "--json");
+    tail.freeze();
+    app.sql(&format!(
+        "select count(sendoff.enqueue('q', '1', ordering_key => n::text, available_at => now() + '1h'))
+        from generate_series(1, {COUNT}) n"
+    ));
+    app.await_states("q", &format!("scheduled {COUNT}"));
+    app.config(&file(8));
+    app.cli("apply").ok();
+    eventually_eq(|| app.sql("select count(*) from sendoff.lanes where stage = 'retired'"), "1");
+    app.cli("queues purge q").ok();
+    tail.thaw();
+
+    eventually("it catches up", || tail.stdout().matches("\"discarded\"").count() >= COUNT);
+    let mut arrived = BTreeSet::new();
+    for event in events(&tail) {
+        let is_first = arrived.insert(event["sequence"].as_i64());
+        assert!(!is_first || event["state"] == "scheduled", "{event}");
+    }
 }
 
 #[test]

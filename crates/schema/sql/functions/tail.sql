@@ -113,6 +113,7 @@ declare
     moved json[] := '{}';
     gaps json[] := '{}';
     deleted json[] := '{}';
+    waiting_queues integer[] := '{}';
 begin
     if queue_name is null and with_arrivals then
         room := budget;
@@ -132,27 +133,28 @@ begin
         round_read := newest_round;
     end if;
 
-    -- The order is random, so that a flood in one lane cannot hide another.
+    -- The order is random, so that a flood in one lane cannot hide another. But a resize moves messages between lanes,
+    -- so a queue's retired lanes are read to their ends first.
     for l in
         select * from (
             select lane, stored.queue_id, coalesce(stored.queue, seen.queue) as queue, newest_sequence, newest_checkpoint, newest_time,
                 seen.queue is null as is_new, coalesce(seen.sequence, 0) as sequence, coalesce(seen.checkpoint, 0) as checkpoint,
-                coalesce(seen.at, 0) as at
+                coalesce(seen.at, 0) as at, retired
             from json_to_recordset(cursor -> 'lanes') seen (lane integer, queue text, sequence bigint, checkpoint bigint, at bigint)
             full join (
                 select own.id as lane, q.id as queue_id, q.name::text collate "default" as queue, s.number as newest_checkpoint,
-                    sendoff.micros(s.committed_at) as newest_time,
+                    sendoff.micros(s.committed_at) as newest_time, own.stage = 'retired' as retired,
                     (select coalesce(max(last_sequence), 0) from sendoff.batches where lane = own.id) as newest_sequence
                 from sendoff.subscriptions q join sendoff.lanes own on own.queue = q.id, sendoff.newest_checkpoint(own.id) s
                 where q.name = coalesce(queue_name, q.name)) stored using (lane)) all_lanes
         where is_new or queue_id is null or newest_checkpoint <> checkpoint or newest_sequence > sequence
-        order by random()
+        order by case when retired then lane end, random()
     loop
         if l.queue_id is null then
             deleted := deleted || to_json(l.lane);
             gaps := gaps || json_build_object('queue', l.queue, 'cause', 'deleted');
             continue;
-        elsif budget <= 0 then
+        elsif budget <= 0 or l.queue_id = any(waiting_queues) then
             more := true;
             continue;
         end if;
@@ -193,7 +195,10 @@ begin
         if packed then
             gaps := gaps || json_build_object('queue', l.queue, 'cause', 'packed');
         end if;
-        more := more or sequence_read < l.newest_sequence or checkpoint_read < l.newest_checkpoint;
+        if sequence_read < l.newest_sequence or checkpoint_read < l.newest_checkpoint then
+            more := true;
+            waiting_queues := waiting_queues || case when l.retired then array[l.queue_id] end;
+        end if;
         moved := moved || json_build_object(
             'lane', l.lane, 'queue', l.queue, 'sequence', sequence_read, 'checkpoint', checkpoint_read, 'at', time_read);
     end loop;
