@@ -56,7 +56,9 @@ function identify(control) {
 
 /** As `morph`, but the focus follows its control, and is lost if that has gone. @param {HTMLElement} old @param {Node} fresh */
 function update(old, fresh) {
-  const focused = one(":focus", old);
+  // `:focus` matches nothing while another window is in front.
+  const active = document.activeElement;
+  const focused = active instanceof HTMLElement && active !== old && old.contains(active) ? active : null;
   const before = focused && identify(focused);
   morph(old, fresh);
   if (!focused || (focused.isConnected && identify(focused) === before)) return;

@@ -92,7 +92,9 @@ fn a_refresh_keeps_the_focus_on_its_message_or_drops_it() {
     for (gone, left, focused) in [("m1", "3 messages", "m2"), ("m2", "2 messages", "")] {
         site.app.cli(&format!("messages discard --queue q --reason r {gone}")).ok();
         browser.sees("#total", left);
-        assert_eq!(browser.text("tr:has(button:focus) small.id"), focused);
+        let row =
+            "return document.activeElement.closest('tr')?.querySelector('.id').innerText ?? ''";
+        assert_eq!(browser.run(row, json!([])), focused);
     }
     browser.assert_no_errors();
 }
