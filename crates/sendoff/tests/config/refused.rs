@@ -130,8 +130,8 @@ fn impossible_requests_and_replies() {
         refused(&http(&format!("url = \"{url}?key=hunter2\"")), 5, cause);
     }
     for (keys, cause) in [
-        ("method = 'delete'", "expected one of: GET, POST"),
-        ("method = 'CONNECT'", "unknown value"),
+        ("method = 'delete'", "did you mean \"DELETE\"?"),
+        ("method = 'CONNECT'", "expected one of: GET, POST"),
         ("format = 'envelope'\nmethod = 'GET'", "these requests have no body"),
         ("keep_reply = 100", "a size like \"16KiB\""),
         ("keep_reply = '16'", "is not a size"),

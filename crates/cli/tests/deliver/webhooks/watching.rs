@@ -33,7 +33,7 @@ fn status_and_attention_have_failing_and_disabled_endpoints() {
 fn status_counts_slowed_endpoints_as_such_while_the_queue_has_messages() {
     let site = Site::new(Receiver::new(|_| Reply::status(503)), "", "");
     ["/a", "/b"].into_iter().for_each(|path| _ = site.add("acme", path, none()));
-    (0..50).for_each(|_| site.enqueue("acme", "", "one"));
+    site.enqueue_numbers("acme", "null", 0..50);
     let status = || site.app.cli("status").ok().stdout;
     eventually("both are slowed", || status().contains("2 endpoints are in an outage"));
     eventually("the purge ends that", || {

@@ -122,7 +122,7 @@ fn the_guides_resolve_lets_a_resize_finish_even_with_no_relay() {
     let claim = hang(&app, &api, "video", 1).remove(0);
     app.config(&format!("{file}lanes = 3"));
     app.declare();
-    eventually_eq(|| app.sql("select count(*) from sendoff.lanes where stage = 'closing'"), "1");
+    eventually_eq(|| app.sql("select count(*) from sendoff.lanes where stage = 'waiting'"), "3");
     api.process.stop();
     for line in examples(GUIDE, "sh")[1].lines() {
         app.cli(line.strip_prefix("sendoff ").unwrap()).ok();
