@@ -2,7 +2,7 @@
 
 use std::{fs, ops::Deref, path::Path, process::Command};
 
-use sendoff_devdb::{Server, testing::fresh_database};
+use sendoff_devdb::{Server, testing::migrated_database};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -19,7 +19,7 @@ pub(crate) struct App {
 impl App {
     /// A fresh database with the schema, and an empty folder.
     pub(crate) fn new() -> Self {
-        Self::at(fresh_database()).migrated()
+        Self::at(migrated_database())
     }
 
     /// As [`new`](Self::new), with this `sendoff.toml`.

@@ -13,10 +13,12 @@ mod pgbouncer;
 mod proxy;
 mod standby;
 
-use std::env;
 use std::path::PathBuf;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, Once};
+use std::{env, fs};
+
+use sendoff_schema::Schema;
 
 pub use pgbouncer::PgBouncer;
 pub use proxy::Proxy;
@@ -42,9 +44,31 @@ pub fn shared() -> &'static Server {
 ///
 /// If the database cannot be created.
 pub fn fresh_database() -> String {
+    copy_of("template1")
+}
+
+/// As [`fresh_database`], with Sendoff's schema. It is a copy, which costs a third of an install.
+///
+/// # Panics
+///
+/// If the database cannot be created.
+pub fn migrated_database() -> String {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        let script = shared().dir().join("install.sql");
+        fs::write(&script, Schema::default().migration_sql(0)).unwrap();
+        shared().create_database("migrated").unwrap();
+        shared().psql("migrated", &format!("\\include '{}'", script.display())).unwrap();
+    });
+    copy_of("migrated")
+}
+
+fn copy_of(template: &str) -> String {
     static CREATED: AtomicU32 = AtomicU32::new(0);
     let name = format!("test_{}", CREATED.fetch_add(1, Ordering::Relaxed));
-    shared().create_database(&name).unwrap_or_else(|error| panic!("{error}"))
+    let created = shared().psql("postgres", &format!("create database {name} template {template}"));
+    created.unwrap_or_else(|error| panic!("{error}"));
+    shared().url_for(&name)
 }
 
 /// Finds a program in `first`, on `PATH` or in `/usr/sbin`.

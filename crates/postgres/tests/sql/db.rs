@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, time::Duration};
 
-use sendoff_devdb::{Builder, Server, testing::fresh_database};
+use sendoff_devdb::{Builder, Server, testing::migrated_database};
 use sendoff_postgres::{Database, Schema, Target};
 use tokio::time::{Instant, sleep};
 use tokio_postgres::{Client, SimpleQueryMessage, error::DbError};
@@ -36,7 +36,7 @@ pub(crate) struct Db {
 
 impl Db {
     pub(crate) async fn new() -> Self {
-        Self::at(fresh_database()).await
+        Self::at(migrated_database()).await
     }
 
     pub(crate) async fn at(url: String) -> Self {

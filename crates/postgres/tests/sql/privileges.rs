@@ -55,7 +55,7 @@ async fn each_function_that_runs_as_the_owner_takes_only_built_in_types_and_chec
             and (typtype <> 'b' or typnamespace <> 'pg_catalog'::regnamespace))",
         "'search_path=pg_catalog, pg_temp' <> all(coalesce(proconfig, '{}'))",
         // Whoever writes a captured table needs no grant, so its trigger checks that its creator had one.
-        "strpos(prosrc, case prorettype when 'trigger'::regtype then 'sendoff.check_capture_permit(tg_relid'
+        "strpos(prosrc, case proname when 'capture_changes' then 'sendoff.check_capture_permit(tg_relid'
             else format('sendoff.check_grant(%L)', proname) end) = 0",
     ] {
         assert_eq!(db.text(&format!("{definers} and {fault}")).await, "", "{fault}");

@@ -52,7 +52,7 @@ pub use self::{
 use crate::{handlers::Stragglers, operate::Operator};
 
 /// How long a relay that has stopped waits to add its last work to the history.
-const LAST_SAMPLE_TIME: Duration = Duration::from_millis(250);
+const LAST_SAMPLE_TIME: Duration = Duration::from_secs(1);
 
 /// Delivers queues, and shares the work with every other relay on its database.
 ///

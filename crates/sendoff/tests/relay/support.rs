@@ -9,7 +9,7 @@ use sendoff::{
     Answer, Archive, Archived, Counts, Database, Handlers, QueueBuilder, Relay, RelayBuilder,
     Retention, Schema, State, Target, async_trait,
 };
-use sendoff_devdb::testing::fresh_database;
+use sendoff_devdb::testing::{fresh_database, migrated_database};
 use tokio::{
     sync::oneshot,
     task::JoinHandle,
@@ -49,13 +49,14 @@ pub(crate) struct Db {
 
 impl Db {
     pub(crate) async fn new() -> Self {
-        let db = Self::empty().await;
-        db.database.migrate().await.unwrap();
-        db
+        Self::at(migrated_database()).await
     }
 
     pub(crate) async fn empty() -> Self {
-        let url = fresh_database();
+        Self::at(fresh_database()).await
+    }
+
+    async fn at(url: String) -> Self {
         let (client, connection) = tokio_postgres::connect(&url, NoTls).await.unwrap();
         tokio::spawn(connection);
         Self { database: database(&url), url, client }

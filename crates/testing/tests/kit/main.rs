@@ -9,11 +9,12 @@ mod timing;
 mod transactions;
 
 use sendoff::{Database, Schema, Target};
+use sendoff_devdb::testing::{fresh_database, migrated_database};
 use tokio_postgres::{Client, NoTls};
 
 /// A new database with the schema in it, and its URL.
 async fn database(schema: &Schema) -> (Database, String) {
-    let url = sendoff_devdb::testing::fresh_database();
+    let url = if *schema == Schema::default() { migrated_database() } else { fresh_database() };
     let database = Database::new(Target::parse(&url).unwrap(), schema.clone());
     database.migrate().await.unwrap();
     (database, url)
